@@ -1,0 +1,26 @@
+"""A retrievable piece of text, whichever framework it came from."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Self
+
+
+def content_hash(text: str) -> str:
+    return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:32]
+
+
+def well_formed(text: str) -> str:
+    """Replace lone surrogates, which PDF extractors leave behind and tokenizers refuse."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+@dataclass(frozen=True)
+class Chunk:
+    id: str
+    text: str
+
+    @classmethod
+    def of(cls, text: str, id: str | None = None) -> Self:
+        # Templates and frameworks trim text, so only the stripped form is sure to be in a prompt.
+        text = well_formed(text).strip()
+        return cls(id or content_hash(text), text)

@@ -1,0 +1,48 @@
+"""Settings, checked once and shared by both integrations and the command line."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Reuse = Literal["repair", "exact", "off"]
+
+
+class PrefetchConfig(BaseModel):
+    """When the model looks things up while it writes."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    mode: Literal["predictive", "sync", "off"] = "predictive"
+    entropy_threshold: float | None = Field(default=None, ge=0)
+    """Next-token entropy, in nats, above which the model needs more. `None` is the default θ."""
+    max_retrievals: int = Field(default=4, ge=0)
+    """The budget of one answer, unused prefetches included."""
+    timeout_s: float = Field(default=5.0, gt=0, allow_inf_nan=False)
+    """The longest that the loop stands still for one retrieval."""
+
+
+class Decoding(BaseModel):
+    """The settings that a single call may override."""
+
+    max_new_tokens: int = Field(default=256, gt=0)
+    temperature: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    top_k: int | None = Field(default=None, ge=0)
+    seed: int | None = None
+    drafts: bool = True
+
+
+class Settings(Decoding):
+    """Every argument of `PredictivePrefetchLLM` but the retriever."""
+
+    # Excluded, because both frameworks serialise an LLM's fields for their callbacks.
+    model: Any = Field(exclude=True, repr=False)
+    tokenizer: Any = Field(default=None, exclude=True, repr=False)
+    device: Any = Field(default=None, exclude=True)
+    dtype: Any = Field(default=None, exclude=True)
+    store: str | Path | None = None
+    reuse: Reuse = "repair"
+    repair_share: float = Field(default=0.1, ge=0, le=1)
+    memory_cap_mb: float = Field(default=1024, ge=0)
+    prefetch: PrefetchConfig = PrefetchConfig()

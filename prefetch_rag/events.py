@@ -1,0 +1,27 @@
+"""What a job on the model's thread yields."""
+
+from collections.abc import Generator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Text:
+    """The next piece of the answer. It is never taken back."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Park the job until the future is done or `time.monotonic()` passes the deadline."""
+
+    future: Future[Any]
+    deadline: float
+
+
+# `None` marks the end of a model step: the job may be cancelled there, or give way to another.
+Steps: TypeAlias = Generator[Text | Wait | None, None, T]

@@ -1,0 +1,84 @@
+"""What happened in a call, and how it reaches the caller."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal
+
+from pydantic import BaseModel
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class ChunkReport(BaseModel):
+    """One appearance of a chunk in the prompt, or one that arrived during the answer."""
+
+    id: str
+    hit: bool
+    reason: str | None = None
+
+
+class RetrievalReport(BaseModel):
+    """A retrieval that the loop made. `fired_at` and `needed_at` index the answer's tokens."""
+
+    query: str
+    fired_at: int
+    needed_at: int | None = None
+    wait_s: float = 0.0
+    chunk_ids: list[str] = []
+    error: str | None = None
+
+
+class Report(BaseModel):
+    """The account of one LLM call."""
+
+    prompt_tokens: int = 0
+    reused_tokens: int = 0
+    """Prompt tokens that were not computed for this call."""
+    repaired_tokens: int = 0
+    """Prompt tokens that were loaded, then computed again."""
+    output_tokens: int = 0
+    drafted_tokens: int = 0
+    """Output tokens that were guessed from the prompt, confirmed, and so cost no step."""
+    exact: bool = True
+    """No approximate KV was used."""
+    ttft_s: float | None = None
+    """`None` if the call was cancelled before its first token."""
+    total_s: float = 0.0
+    retrieval_wait_s: float = 0.0
+    chunks: list[ChunkReport] = []
+    retrievals: list[RetrievalReport] = []
+    finish_reason: FinishReason = "cancelled"
+    notes: list[str] = []
+    """Each fallback that the call took, and why."""
+
+    def note(self, message: str | None) -> None:
+        if message and message not in self.notes:
+            self.notes.append(message)
+
+
+class BuildReport(BaseModel):
+    """What `prebuild` did."""
+
+    built: int = 0
+    already_stored: int = 0
+    skipped: dict[str, str] = {}
+    """The reason, by chunk id."""
+
+
+_collectors: ContextVar[tuple[list[Report], ...]] = ContextVar("report_collectors", default=())
+
+
+@contextmanager
+def collect_reports() -> Iterator[list[Report]]:
+    """Gather the report of every LLM call that starts in this context."""
+    reports: list[Report] = []
+    token = _collectors.set((*_collectors.get(), reports))
+    try:
+        yield reports
+    finally:
+        _collectors.reset(token)
+
+
+def current_collectors() -> tuple[list[Report], ...]:
+    return _collectors.get()
