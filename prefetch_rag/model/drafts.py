@@ -1,0 +1,25 @@
+"""Guessing the next tokens by looking the last few up: RAG answers copy from their context."""
+
+# Length of the match -> length of the draft. A longer match is likelier to go on.
+DRAFT_LENGTHS = {4: 7, 3: 7, 2: 5, 1: 3}
+
+
+class Drafter:
+    """Drafts for one growing list of tokens."""
+
+    def __init__(self, ids: list[int]) -> None:
+        self._ids = ids
+        self._follows: dict[tuple[int, ...], int] = {}
+        self._indexed = 0
+
+    def draft(self, limit: int) -> list[int]:
+        ids = self._ids
+        for end in range(self._indexed, len(ids)):
+            for size in DRAFT_LENGTHS:
+                if size <= end:
+                    self._follows[tuple(ids[end - size : end])] = end
+        self._indexed = len(ids)
+        for size, length in DRAFT_LENGTHS.items():
+            if (start := self._follows.get(tuple(ids[-size:]))) is not None:
+                return ids[start : start + min(length, limit)]
+        return []

@@ -1,0 +1,57 @@
+"""A name for everything that decides a model's KV, the same on every machine."""
+
+import json
+from typing import Any
+
+import torch
+import xxhash
+
+# These say where a model came from or how it is run, not what it computes.
+_INCIDENTAL = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"}
+
+
+def fingerprint(model: Any) -> str:
+    """Covers the weights, the config, the adapters and the rotary frequencies."""
+    digest = xxhash.xxh3_128()
+    description = [_essential(model.config.to_dict()), _adapters(model)]
+    digest.update(json.dumps(description, sort_keys=True, default=_plain).encode())
+    for name, tensor in sorted(model.state_dict().items()):
+        digest.update(f"{name}{tuple(tensor.shape)}".encode())
+        if not tensor.is_meta:
+            digest.update(_canonical(tensor).flatten().view(torch.uint8).numpy())
+    for name, frequencies in model.named_buffers(remove_duplicate=False):
+        if name.endswith("original_inv_freq"):
+            # Rounded, because the last bit of a power differs between CPUs.
+            digest.update(" ".join(f"{value:.3e}" for value in frequencies.tolist()).encode())
+    return digest.hexdigest()
+
+
+def _canonical(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values give the same bytes, whatever dtype they were loaded in."""
+    tensor = tensor.detach().cpu().contiguous()
+    if tensor.dtype not in (torch.float32, torch.float16):
+        return tensor
+    narrow = tensor.bfloat16()
+    return narrow if torch.equal(narrow.float(), tensor.float()) else tensor.float()
+
+
+def _essential(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        str(key): _essential(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in _INCIDENTAL and not str(key).startswith("_")
+    }
+
+
+def _adapters(model: Any) -> list[Any]:
+    """The state of PEFT layers that their weights do not show."""
+    fields = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+    return [
+        [name, *(getattr(module, field, None) for field in fields)]
+        for name, module in model.named_modules()
+        if hasattr(module, "adapter_layer_names")
+    ]
+
+
+def _plain(value: Any) -> Any:
+    return sorted(value) if isinstance(value, set) else str(value)

@@ -1,0 +1,88 @@
+"""From what the user named or handed over to a model, a tokenizer, a device and a dtype."""
+
+import copy
+import os
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from prefetch_rag.errors import PrefetchRagError, describe
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def is_name(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def parse_dtype(dtype: Any) -> torch.dtype | None:
+    if dtype is None or dtype == "auto":
+        return None
+    if (name := str(dtype).removeprefix("torch.")) not in DTYPES:
+        raise PrefetchRagError(f"dtype must be one of auto, {', '.join(DTYPES)}; got {dtype!r}")
+    return DTYPES[name]
+
+
+def parse_device(device: Any, model: Any) -> torch.device:
+    if device is None or device == "auto":
+        if not is_name(model):
+            return torch.device(model.device)
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device="cpu" if device == -1 else device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise PrefetchRagError(f"cannot use device {device!r}: {describe(error)}") from error
+
+
+def load_model(source: Any, dtype: torch.dtype | None) -> Any:
+    if is_name(source):
+        # Never narrower than the checkpoint here: the fingerprint must see its true weights.
+        return _load(
+            AutoModelForCausalLM, source, dtype=dtype if dtype == torch.float32 else "auto"
+        )
+    if not (isinstance(source, torch.nn.Module) and hasattr(source, "generate")):
+        raise PrefetchRagError(
+            f"model must be a hub id, a folder or a loaded causal language model; "
+            f"got {type(source).__name__}"
+        )
+    if source.config.is_encoder_decoder:  # type: ignore[union-attr]
+        raise PrefetchRagError(f"{type(source).__name__} is not a decoder-only language model")
+    return source
+
+
+def load_tokenizer(source: Any, model: Any) -> Any:
+    if source is None:
+        source = model if is_name(model) else model.name_or_path
+    if is_name(source) and not os.fspath(source):
+        raise PrefetchRagError("this model was not loaded from a name: pass its tokenizer= too")
+    tokenizer = _load(AutoTokenizer, source) if is_name(source) else source
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise PrefetchRagError(
+            f"{type(tokenizer).__name__} gives no character offsets: pass a tokenizer that is "
+            f"backed by the tokenizers library"
+        )
+    return tokenizer
+
+
+def _load(auto_class: Any, name: Any, **options: Any) -> Any:
+    try:
+        return auto_class.from_pretrained(os.fspath(name), **options)
+    except (OSError, ValueError) as error:
+        raise PrefetchRagError(f"cannot load {os.fspath(name)!r}: {describe(error)}") from error
+
+
+def make_twin(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """A copy of the modules that we are free to change. It shares the weights where it can."""
+    move, cast = device != model.device, dtype != model.dtype
+    weights = {}
+    for weight in model.parameters():
+        converted = weight.detach().to(device) if move else weight
+        if cast and weight.is_floating_point():
+            converted = converted.detach().to(dtype)
+        is_shared = converted is weight
+        weights[id(weight)] = weight if is_shared else torch.nn.Parameter(converted, False)
+    twin = copy.deepcopy(model, weights).eval()
+    if hasattr(twin, "get_base_model"):  # PEFT: the adapters live inside the base model's modules
+        twin = twin.get_base_model()
+    return twin.to(device) if move else twin

@@ -1,0 +1,95 @@
+"""Choosing the dtype and the linear back end by timing them on this CPU."""
+
+import logging
+import math
+import platform
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+from torch import nn
+
+from prefetch_rag.errors import describe
+from prefetch_rag.model.linears import BACKENDS, fits_half, packable
+
+logger = logging.getLogger(__name__)
+
+# More than a CPU cache holds, because a real step streams its weights from memory.
+SAMPLE_WEIGHTS = 48_000_000
+# A typical answer, as rows in a step -> steps: writing without and with drafts, and reading.
+WORKLOAD = {1: 8, 4: 12, 64: 3}
+REPEATS = 3
+
+
+class Arithmetic(BaseModel):
+    dtype: str
+    backend: str = "torch"
+
+
+def cpu_name() -> str:
+    return _cpuinfo("model name") or platform.processor() or platform.machine()
+
+
+def cpu_identity() -> str:
+    """Changes when the fastest arithmetic might: virtual machines share names but not flags."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    return f"{cpu_name()} {capability} {torch.get_num_threads()} {_cpuinfo('flags')}"
+
+
+def _cpuinfo(field: str) -> str:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if line.startswith(field):
+                return line.partition(":")[2].strip()
+    return ""
+
+
+def choose_arithmetic(model: Any, device: torch.device, dtype: torch.dtype | None) -> Arithmetic:
+    """The fastest way to run the model in `dtype`, or without one, in any that loses nothing."""
+    linears = [linear for _, linear in packable(model)]
+    if device.type != "cpu" or getattr(model, "is_quantized", False) or not linears:
+        return Arithmetic(dtype=_name(dtype or model.dtype))
+    dtypes = [dtype] if dtype else list(dict.fromkeys([model.dtype, torch.float32]))
+    candidates = [(each, backend) for each in dtypes for backend in ("torch", "onednn")]
+    if torch.float32 in dtypes and all(fits_half(linear.weight) for linear in linears):
+        candidates.append((torch.float32, "fbgemm-fp16"))
+    best_dtype, backend = min(candidates, key=lambda candidate: _cost(linears, *candidate))
+    return Arithmetic(dtype=_name(best_dtype), backend=backend)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _cost(linears: list[nn.Linear], dtype: torch.dtype, backend: str) -> float:
+    try:
+        sample = [(BACKENDS[backend](each), each.in_features) for each in _sample(linears, dtype)]
+        return sum(steps * _time(sample, rows, dtype) for rows, steps in WORKLOAD.items())
+    except (RuntimeError, AttributeError) as error:
+        logger.info("no %s linears in %s here: %s", backend, dtype, describe(error))
+        return math.inf
+
+
+def _sample(linears: list[nn.Linear], dtype: torch.dtype) -> list[nn.Linear]:
+    sample, weights = [], 0
+    for linear in linears:
+        copy = nn.Linear(linear.in_features, linear.out_features, bias=False, device="meta")
+        copy.weight = nn.Parameter(linear.weight.detach().to("cpu", dtype), requires_grad=False)
+        sample.append(copy)
+        if (weights := weights + linear.weight.numel()) >= SAMPLE_WEIGHTS:
+            break
+    return sample
+
+
+def _time(sample: list[tuple[nn.Module, int]], rows: int, dtype: torch.dtype) -> float:
+    inputs = {width: torch.ones(1, rows, width, dtype=dtype) for _, width in sample}
+    fastest = math.inf
+    for _ in range(REPEATS):
+        start = time.perf_counter()
+        for linear, width in sample:
+            linear(inputs[width])
+        fastest = min(fastest, time.perf_counter() - start)
+    return fastest

@@ -1,0 +1,125 @@
+"""A loaded model, ready to step, shared by every LLM object that runs it."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from prefetch_rag.errors import describe
+from prefetch_rag.events import Steps
+from prefetch_rag.model.fingerprint import fingerprint
+from prefetch_rag.model.linears import pack_linears
+from prefetch_rag.model.loading import DTYPES, make_twin
+from prefetch_rag.model.positions import Rotation, context_window
+from prefetch_rag.model.probe import Arithmetic, choose_arithmetic, cpu_identity
+from prefetch_rag.model.remember import remembered
+from prefetch_rag.model.selfcheck import Abilities, check
+from prefetch_rag.model.sequence import PlainSequence, TunedSequence, use_tuned_attention
+from prefetch_rag.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+
+class Runtime:
+    """Only jobs on `worker` may use the model or its sequences."""
+
+    model: Any
+    arithmetic: Arithmetic
+    abilities: Abilities
+
+    def __init__(
+        self,
+        model: Any,
+        fingerprint: str,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        sample: list[int],
+    ) -> None:
+        self.fingerprint = fingerprint
+        self.window = context_window(model.config)
+        self.rotation: Rotation | None = None
+        self._plain_attention = model.config._attn_implementation
+        self._spare: TunedSequence | None = None
+        self.worker = Worker()
+        weakref.finalize(self, self.worker.stop)
+        self.worker.run(self._tune(model, device, dtype, sample))
+
+    def _tune(
+        self, model: Any, device: torch.device, dtype: torch.dtype | None, sample: list[int]
+    ) -> Steps[None]:
+        self.arithmetic = remembered(
+            Arithmetic,
+            f"{self.fingerprint} {model.dtype} {dtype} {device.type} {cpu_identity()}",
+            lambda: choose_arithmetic(model, device, dtype),
+        )
+        yield None
+        plain = make_twin(model, device, DTYPES[self.arithmetic.dtype])
+        tuned = make_twin(plain, plain.device, plain.dtype)
+        try:
+            use_tuned_attention(tuned)
+            pack_linears(tuned, self.arithmetic.backend)
+            self.abilities = remembered(
+                Abilities,
+                f"{self.fingerprint} {self.arithmetic} {device.type}",
+                lambda: check(plain, tuned, sample),
+            )
+        except Exception as error:  # any failure here only means that the model is not for us
+            self.abilities = Abilities(plain_reason=f"the self-check raised {describe(error)}")
+        if self.abilities.plain_reason:
+            logger.warning("this model runs on the plain path: %s", self.abilities.plain_reason)
+        elif not self.abilities.fixed_reason:
+            self.rotation = self.abilities.rotation(tuned)
+        self.model = plain if self.abilities.plain_reason else tuned
+
+    def _why_plain(self, length: int) -> str | None:
+        if self.abilities.plain_reason:
+            return f"this model runs on the plain path, because {self.abilities.plain_reason}"
+        if length > (limit := self.abilities.tuned_length):
+            return (
+                f"this call ran on the plain path: it may reach {length} tokens, and the "
+                f"model's positions or masks change after {limit}"
+            )
+        return None
+
+    def why_fixed(self) -> str | None:
+        """Why KV cannot be stored for use at other positions, if it cannot."""
+        reason = self.abilities.plain_reason or self.abilities.fixed_reason
+        return reason and f"this model's KV cannot be moved, because {reason}"
+
+    @contextmanager
+    def sequence(self, length: int) -> Iterator[TunedSequence | PlainSequence]:
+        """A sequence on the fastest path that serves a text of up to this many tokens."""
+        if reason := self._why_plain(length):
+            yield PlainSequence(self.model, self._plain_attention, reason)
+        else:
+            with self.tuned_sequence() as sequence:
+                yield sequence
+
+    @contextmanager
+    def tuned_sequence(self) -> Iterator[TunedSequence]:
+        # Fresh memory costs a page fault every 4 KB, so the last buffer is kept for the next.
+        sequence, self._spare = self._spare or TunedSequence(self.model), None
+        try:
+            yield sequence
+        finally:
+            self._spare = sequence
+
+
+_runtimes: weakref.WeakValueDictionary[object, Runtime] = weakref.WeakValueDictionary()
+_loading = threading.Lock()
+
+
+def shared_runtime(
+    model: Any, is_ours: bool, device: torch.device, dtype: torch.dtype | None, sample: list[int]
+) -> Runtime:
+    name = fingerprint(model)
+    # A user may change their model later, so it never lends its weights to another one's LLM.
+    key = (name, None if is_ours else id(model), model.dtype, device, dtype)
+    with _loading:
+        if (runtime := _runtimes.get(key)) is None:
+            runtime = _runtimes[key] = Runtime(model, name, device, dtype, sample)
+        return runtime

@@ -1,0 +1,54 @@
+"""Choosing the next token, with transformers' own logits processors."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from prefetch_rag.config import Decoding
+
+
+class Sampler:
+    """Greedy unless a temperature is given. The model's own penalties apply, as in `generate`."""
+
+    def __init__(self, decoding: Decoding, defaults: Any) -> None:
+        self._processors: list[Any] = []
+        self._random: torch.Generator | None = None
+        add = self._processors.append
+        if defaults.repetition_penalty not in (None, 1.0):
+            add(transformers.RepetitionPenaltyLogitsProcessor(float(defaults.repetition_penalty)))
+        if defaults.no_repeat_ngram_size:
+            add(transformers.NoRepeatNGramLogitsProcessor(defaults.no_repeat_ngram_size))
+        if defaults.bad_words_ids:
+            add(transformers.NoBadWordsLogitsProcessor(defaults.bad_words_ids))
+        if defaults.suppress_tokens:
+            add(transformers.SuppressTokensLogitsProcessor(defaults.suppress_tokens))
+        if not decoding.temperature:
+            return
+
+        add(transformers.TemperatureLogitsWarper(float(decoding.temperature)))
+        if top_k := defaults.top_k if decoding.top_k is None else decoding.top_k:
+            add(transformers.TopKLogitsWarper(top_k))
+        if top_p := decoding.top_p or defaults.top_p:
+            add(transformers.TopPLogitsWarper(top_p))
+        self._random = torch.Generator()
+        if decoding.seed is None:
+            self._random.seed()
+        else:
+            self._random.manual_seed(decoding.seed)
+
+    def pick(self, logits: Tensor, ids: list[int]) -> int:
+        if self._processors:
+            history, scores = torch.tensor([ids]), logits.cpu()[None]
+            for processor in self._processors:
+                scores = processor(history, scores)
+            logits = scores[0]
+        if self._random is None:
+            return int(logits.argmax())
+        return int(torch.multinomial(logits.softmax(-1), 1, generator=self._random))
+
+
+def end_tokens(defaults: Any, tokenizer: Any) -> frozenset[int]:
+    ends = tokenizer.eos_token_id if defaults.eos_token_id is None else defaults.eos_token_id
+    return frozenset([ends] if isinstance(ends, int) else ends or [])

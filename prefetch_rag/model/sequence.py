@@ -1,0 +1,133 @@
+"""One request's working KV, and the step that fills it."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from prefetch_rag.events import Steps
+from prefetch_rag.model import attention
+from prefetch_rag.model.attention import Focus, Step
+from prefetch_rag.model.positions import longrope_switch, reset_dynamic_rope
+
+# A long read is cut into steps of this many rows, so that it can be cancelled in between.
+MAX_STEP_ROWS = 512
+# Capacity grows in these units, so that the next request usually fits the same buffer.
+CAPACITY_UNIT = 256
+
+
+class TunedSequence:
+    """KV in one preallocated tensor, `[layers, key or value, heads, position, width]`.
+
+    Any rows may be computed, in any state of the rest: prefill, repair, replay and checking
+    drafts are all `step`. A row overwrites its own position and sees the positions before it.
+    """
+
+    def __init__(self, model: Any) -> None:
+        config = model.config.get_text_config()
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        width = (
+            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        )
+        self._model = model
+        self._layers: list[tuple[Tensor, Tensor]] = []
+        self.windows: set[int | None] = set()
+        self.kv = torch.empty(
+            config.num_hidden_layers, 2, heads, 0, width, dtype=model.dtype, device=model.device
+        )
+
+    def reserve(self, length: int) -> None:
+        layers, _, heads, capacity, width = self.kv.shape
+        if length > capacity:
+            roomy = length + length // 4
+            grown = self.kv.new_empty(layers, 2, heads, roomy + -roomy % CAPACITY_UNIT, width)
+            grown[..., :capacity, :] = self.kv
+            self.kv = grown
+            self._layers = [(keys[None], values[None]) for keys, values in grown]
+
+    def step(
+        self,
+        tokens: list[int],
+        positions: list[int],
+        keep: int,
+        focus: Focus | None = None,
+        shift: int = 0,
+    ) -> Tensor:
+        """Compute tokens at ascending positions. Returns the logits of the last `keep` rows.
+
+        The model is told that each position is `shift` further on.
+        """
+        self.reserve(positions[-1] + 1)
+        step = Step(self._layers, positions, focus)
+        inputs = {
+            "input_ids": torch.tensor([tokens], device=self.kv.device),
+            "position_ids": step.index[None] + shift,
+            "use_cache": False,
+            "step": step,
+        }
+        if keep:
+            logits: Tensor = self._model(**inputs, logits_to_keep=keep).logits[0, -keep:].float()
+        else:
+            self._model.base_model(**inputs)
+            logits = torch.empty(0)
+        self.windows = step.windows
+        return logits
+
+    def compute(
+        self, ids: list[int], positions: Iterable[int], keep: int = 0, focus: Focus | None = None
+    ) -> Steps[Tensor]:
+        """`step` over any number of the positions of `ids`."""
+        remaining, logits = list(positions), torch.empty(0)
+        while remaining:
+            # Even parts, so that the last is never a small step that reads all weights again.
+            parts = -(-len(remaining) // MAX_STEP_ROWS)
+            size = len(remaining) // parts
+            part, remaining = remaining[:size], remaining[size:]
+            logits = self.step([ids[at] for at in part], part, 0 if remaining else keep, focus)
+            yield None
+        return logits
+
+
+class PlainSequence:
+    """transformers' own attention and cache, for what the tuned path cannot serve. Append-only."""
+
+    def __init__(self, model: Any, implementation: str, reason: str) -> None:
+        self.reason = reason
+        self._model = model
+        self._implementation = implementation
+        self._can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._switch = longrope_switch(model.config)
+        self._ids: list[int] = []
+        self._cache: Any = None
+
+    def step(self, tokens: list[int], positions: list[int], keep: int) -> Tensor:
+        start = positions[0]
+        rescaled = start <= self._switch <= positions[-1]  # LongRoPE now turns every key anew
+        if start != len(self._ids) or rescaled:
+            self._cache = None
+        self._ids[start:] = tokens
+        new = self._ids if self._cache is None else tokens
+
+        config = self._model.config
+        previous, config._attn_implementation = config._attn_implementation, self._implementation
+        try:
+            output = self._model(
+                input_ids=torch.tensor([new], device=self._model.device),
+                cache=self._cache,
+                use_cache=True,
+                **({"logits_to_keep": keep} if self._can_skip_logits else {}),
+            )
+        finally:
+            config._attn_implementation = previous
+            reset_dynamic_rope(self._model)
+        self._cache = getattr(output, "cache", None)
+        logits: Tensor = output.logits[0, -keep:].float()
+        return logits
+
+
+def use_tuned_attention(twin: Any) -> None:
+    AttentionInterface.register(attention.NAME, attention.attend)
+    twin.config._attn_implementation = attention.NAME
