@@ -1,0 +1,67 @@
+"""Drift correction: the predictable part of how a chunk's KV differs in a real prompt.
+
+For each layer, `true - stored ≈ stored @ own + place_features @ place`. The first term is folded
+in when an entry is built; the second is added when a prompt is assembled.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from prefetch_rag.store.sealed import Sealed, checksum
+
+# Wider KV than this is fitted head by head: a full matrix would need far more samples.
+MAX_FULL_WIDTH = 1024
+
+
+def place_features(offsets: range, order: int, question_first: bool) -> Tensor:
+    """`[tokens, features]` for the tokens at `offsets` in the prompt's chunk number `order`."""
+    offset = torch.arange(offsets.start, offsets.stop, dtype=torch.float32)
+    in_chunk = torch.stack([torch.ones_like(offset), (-offset / 3).exp(), (-offset / 30).exp()], 1)
+    in_prompt = torch.tensor(
+        [1, order == 0, order == 1, math.log1p(min(order, 6)), question_first],
+        dtype=torch.float32,
+    )
+    return (in_chunk[:, :, None] * in_prompt).flatten(1)
+
+
+def head_groups(kv: Tensor) -> int:
+    _, _, heads, _, width = kv.shape
+    return 1 if 2 * heads * width <= MAX_FULL_WIDTH else heads
+
+
+def as_rows(kv: Tensor) -> Tensor:
+    """`[layers, 2, heads, tokens, width]` as `[layers, groups, tokens, values of a group]`."""
+    return kv.unflatten(2, (head_groups(kv), -1)).permute(0, 2, 4, 1, 3, 5).flatten(3)
+
+
+def as_kv(rows: Tensor, width: int) -> Tensor:
+    return rows.unflatten(3, (2, -1, width)).permute(0, 3, 1, 4, 2, 5).flatten(2, 3).contiguous()
+
+
+@dataclass(frozen=True)
+class Drift:
+    """A fitted correction, or the reason that there is none."""
+
+    content: Sealed
+
+    @cached_property
+    def name(self) -> str:
+        return checksum(self.content)
+
+    @property
+    def absent_reason(self) -> str | None:
+        return self.content.facts.get("absent")
+
+    def fold(self, kv: Tensor) -> Tensor:
+        if self.absent_reason:
+            return kv
+        return kv + as_kv(as_rows(kv) @ self.content.tensors["own"].to(kv), kv.shape[-1])
+
+    def add_place_(self, kv: Tensor, layers: slice, features: Tensor) -> None:
+        if not self.absent_reason:
+            place = self.content.tensors["place"][layers].to(kv).flatten(0, 2)
+            kv.view(-1, *kv.shape[3:]).baddbmm_(features.expand(len(place), -1, -1), place)

@@ -1,0 +1,84 @@
+"""Finding chunks and the question in a prompt that a framework rendered."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from prefetch_rag.model.prompt import Prompt
+from prefetch_rag.store.keys import ChunkKey
+from prefetch_rag.store.shelf import Entry
+
+# Where the retriever's query is not known, this much of the user's own words stands for it.
+QUESTION_CHARACTERS = 300
+
+
+@dataclass
+class Found:
+    """One appearance of a chunk in a prompt."""
+
+    id: str
+    key: ChunkKey
+    start: int
+    entry: Entry | None = None
+    reason: str | None = None
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.key.length
+
+    def covers(self, start: int, stop: int) -> bool:
+        return self.start <= start and stop <= self.stop
+
+
+class Run(NamedTuple):
+    """Tokens that are the same in the prompt, from `position`, and in an entry, from `row`."""
+
+    position: int
+    row: int
+    length: int
+
+
+class Question(NamedTuple):
+    text: str
+    is_first: bool
+    """It stands before the chunks and not after them."""
+
+
+def tokens_of(prompt: Prompt, start: int, stop: int) -> range:
+    """The positions of the tokens that end within a stretch of characters."""
+    return range(bisect_right(prompt.ends, start), bisect_right(prompt.ends, stop))
+
+
+def matching_runs(prompt: Prompt, start: int, ids: list[int], ends: list[int]) -> Iterator[Run]:
+    """Align a chunk's own tokens with the prompt's, which may differ around its edges."""
+    position, row, length = bisect_right(prompt.ends, start), 0, 0
+    while position < len(prompt.ids) and row < len(ids):
+        ahead = prompt.ends[position] - start - ends[row]
+        if ahead == 0 and prompt.ids[position] == ids[row]:
+            length += 1
+        elif length:
+            yield Run(position - length, row - length, length)
+            length = 0
+        position += ahead <= 0
+        row += ahead >= 0
+    if length:
+        yield Run(position - length, row - length, length)
+
+
+def find_question(prompt: Prompt, chunks: list[Found], queries: Iterable[str]) -> Question:
+    """The longest recent query that the user's turn holds outside its chunks, or a guess."""
+    turn = prompt.user_turn
+    inside = [chunk for chunk in chunks if turn.start <= chunk.start < turn.stop]
+    before = prompt.text[turn.start : min((chunk.start for chunk in inside), default=turn.start)]
+    after = prompt.text[max((chunk.stop for chunk in inside), default=turn.start) : turn.stop]
+    if query := max((q for q in queries if q in before or q in after), key=len, default=None):
+        return Question(query, is_first=query not in after)
+    is_first = bool(inside) and _asks(before) > _asks(after)
+    words = (before if is_first else after).strip() or before.strip()
+    return Question(words[-QUESTION_CHARACTERS:], is_first)
+
+
+def _asks(text: str) -> tuple[bool, bool]:
+    """How much a text looks like a question: a question mark, or more than a label."""
+    return "?" in text or "\uff1f" in text, len(text.split()) > 3

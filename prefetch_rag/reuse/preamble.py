@@ -1,0 +1,61 @@
+"""The fixed, neutral text that every chunk is read behind.
+
+A chunk read from the very start of a text would act as an attention sink wherever it was put.
+"""
+
+from datetime import datetime
+
+from torch import Tensor
+
+from prefetch_rag.events import Steps
+from prefetch_rag.model.prompt import Message, PromptWriter
+from prefetch_rag.model.runtime import Runtime
+from prefetch_rag.model.sequence import TunedSequence
+
+_TEXT = """Read the following passages, then answer the question.
+
+A river that crosses a wide plain slows down and drops the silt it has carried from the hills. \
+Over several centuries the bends grow wider, until a flood cuts through the neck of one and leaves \
+a curved lake behind. Early surveyors recorded these changes on maps, which were usually redrawn \
+every 20 or 30 years, and towns that had been built on the bank sometimes found themselves more \
+than 2 miles (3 km) from the water.
+
+Most public libraries sort their holdings by subject and then by author. The practice spread in \
+the late 19th century, when collections became too large for a single printed list. According to \
+one annual report, about 40% of all requests concerned only a small part of the shelves, so the \
+committee voted to keep a second copy of those volumes in the reading room, "where anyone may \
+consult them without delay".
+
+"""
+_CHUNK = "CHUNK-GOES-HERE"
+# Some chat templates write the date, which must not rename every entry overnight.
+FIXED_DAY = datetime(2025, 1, 15)
+
+
+class Preamble:
+    def __init__(self, runtime: Runtime, writer: PromptWriter) -> None:
+        self._runtime = runtime
+        self._kv: Tensor | None = None
+        room = runtime.abilities.tuned_length
+        prompt = writer.write([Message("user", _TEXT[:room] + _CHUNK)], FIXED_DAY)
+        opening = prompt.text.index(_CHUNK)
+        ids = [id for id, end in zip(prompt.ids, prompt.ends, strict=True) if end <= opening]
+        self.ids = ids[: room // 3]
+        self.max_chunk_tokens = room - len(self.ids)
+
+    def read_behind(self, ids: list[int]) -> Steps[Tensor]:
+        """A chunk's KV in fp32, with its keys before rotation."""
+        assert self._runtime.rotation
+        start, text = len(self.ids), self.ids + ids
+        with self._runtime.tuned_sequence() as sequence:
+            sequence.reserve(len(text))
+            yield from self._fill(sequence)
+            yield from sequence.compute(text, range(start, len(text)))
+            return self._runtime.rotation.unturned(sequence.kv[..., start : len(text), :], start)
+
+    def _fill(self, sequence: TunedSequence) -> Steps[None]:
+        own = sequence.kv[..., : len(self.ids), :]
+        if self._kv is None:
+            yield from sequence.compute(self.ids, range(len(self.ids)))
+            self._kv = own.clone()
+        own.copy_(self._kv)

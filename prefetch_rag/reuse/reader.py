@@ -1,0 +1,122 @@
+"""Getting a prompt into a sequence with as little computing as the settings allow."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from prefetch_rag.config import Settings
+from prefetch_rag.events import Steps
+from prefetch_rag.model.prompt import Prompt, PromptWriter
+from prefetch_rag.model.runtime import Runtime
+from prefetch_rag.model.sequence import TunedSequence
+from prefetch_rag.reuse.assemble import assemble, plan
+from prefetch_rag.reuse.find import Found, Question
+from prefetch_rag.reuse.library import Library
+from prefetch_rag.reuse.prefixes import Prefixes
+from prefetch_rag.reuse.repair import MAX_ASKING_TOKENS, repair
+from prefetch_rag.reuse.retrieved import Retrieved
+from prefetch_rag.store.folder import Store
+
+
+@dataclass
+class Reading:
+    logits: Tensor
+    reused: int = 0
+    repaired: int = 0
+    exact: bool = True
+    note: str | None = None
+
+
+class Reader:
+    def __init__(
+        self, runtime: Runtime, writer: PromptWriter, store: Store, settings: Settings
+    ) -> None:
+        self._runtime = runtime
+        self._writer = writer
+        self._aliases = store.aliases
+        self.reuse = settings.reuse
+        self._share = settings.repair_share
+        half_cap = settings.memory_cap_mb * 2**20 / 2
+        self.prefixes = Prefixes(0 if self.reuse == "off" else half_cap)
+        self.library = Library(runtime, writer, store, half_cap) if runtime.rotation else None
+
+    def why_no_chunks(self) -> str | None:
+        """Why stored chunks cannot be put into a prompt, if they cannot."""
+        if self.reuse != "repair":
+            return f'reuse="{self.reuse}" does not use stored chunks'
+        return self._runtime.why_fixed()
+
+    def find(self, prompt: Prompt, retrieved: Retrieved | None, why_not: str | None) -> list[Found]:
+        """The chunks in a prompt, in order, each with its entry or the reason that it has none."""
+        named = retrieved.find(prompt.text) if retrieved else {}
+        stored = self.library.shelf.find(prompt.text) if self.library else set()
+        chunks: list[Found] = []
+        for start, key in sorted({*named, *stored}, key=lambda hit: (hit[0], -hit[1].length)):
+            chunk = Found(named.get((start, key)) or self._aliases.id_of(key), key, start)
+            around = [other for other in chunks if other.covers(chunk.start, chunk.stop)]
+            if not any(other.entry for other in around):
+                self.look_up(chunk, why_not)
+                # A chunk inside another matters only where it can stand in for a missed one.
+                if chunk.entry or not around:
+                    chunks.append(chunk)
+        return chunks
+
+    def look_up(self, chunk: Found, why_not: str | None) -> None:
+        chunk.reason = why_not or self.why_no_chunks()
+        if self.library and not chunk.reason:
+            self.library.look_up(chunk)
+
+    def read(
+        self,
+        sequence: TunedSequence,
+        prompt: Prompt,
+        chunks: list[Found],
+        question: Question,
+        answer: list[int],
+        kept: int,
+    ) -> Steps[Reading]:
+        """Read the prompt and the answer so far, whose first `kept` tokens are in place already."""
+        ids = prompt.ids + answer
+        sequence.reserve(len(ids) + MAX_ASKING_TOKENS)
+        # The last token is always computed: its scores are not stored.
+        placements = plan(prompt, chunks, range(kept, len(ids) - 1))
+        if not placements:
+            return (yield from self._read_exactly(sequence, ids, kept, keep=1))
+
+        assert self.library and self.library.drift and self._runtime.rotation
+        drift, start = self.library.drift, placements[0][2].position
+        reading = yield from self._read_exactly(sequence, ids[:start], kept, keep=0)
+        assemble(sequence, placements, self._runtime.rotation, drift, question.is_first)
+        stored = {at + step for _, _, (at, _, length) in placements for step in range(length)}
+        room = min(MAX_ASKING_TOKENS, self._runtime.abilities.tuned_length - len(ids))
+        copy = self._writer.encode_text(question.text)[0][:room] if question.is_first else []
+        reading.logits, again = yield from repair(sequence, ids, start, stored, copy, self._share)
+
+        reading.repaired = len(stored.intersection(again))
+        reading.reused += len(stored) - reading.repaired
+        reading.exact = len(again) == len(ids) - start
+        if drift.absent_reason:
+            reading.note = f"stored KV was used without drift correction: {drift.absent_reason}"
+        return reading
+
+    def _read_exactly(
+        self, sequence: TunedSequence, ids: list[int], kept: int, keep: int
+    ) -> Steps[Reading]:
+        if kept:  # what is in place may be approximate, so nothing behind it is remembered
+            logits = yield from sequence.compute(ids, range(kept, len(ids)), keep)
+            return Reading(logits.flatten())
+        reused = 0
+        if prefix := self.prefixes.longest(ids):
+            reused = prefix.kv.shape[3]
+            sequence.kv[..., :reused, :] = prefix.kv
+            if prefix.logits is not None:
+                return Reading(prefix.logits, reused)
+            reused = min(reused, len(ids) - keep)
+        logits = (yield from sequence.compute(ids, range(reused, len(ids)), keep)).flatten()
+        self.prefixes.keep(ids, sequence.kv, logits if keep else None)
+        return Reading(logits, reused)
+
+    def drop_memory(self) -> None:
+        self.prefixes.clear()
+        if self.library:
+            self.library.shelf.hot.clear()

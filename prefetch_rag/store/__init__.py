@@ -1,0 +1,1 @@
+"""The KV folder: names, codecs and files."""

@@ -1,0 +1,44 @@
+"""Node ids as durable records beside the entries. Paths hold only hashes, never an id."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from prefetch_rag.chunk import content_hash
+from prefetch_rag.files import list_dir, write_atomically
+from prefetch_rag.store.keys import ChunkKey
+
+
+class Aliases:
+    """Each pair of id and text is recorded in both directions, so neither look-up scans."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def add(self, id: str, key: ChunkKey) -> None:
+        for path in self._records(id, key):
+            if not path.exists():
+                write_atomically(path, json.dumps({"id": id}).encode())
+
+    def remove(self, id: str, key: ChunkKey) -> None:
+        for path in reversed(self._records(id, key)):
+            path.unlink(missing_ok=True)
+            with suppress(OSError):
+                path.parent.rmdir()
+
+    def keys_of(self, id: str) -> list[ChunkKey]:
+        """Every version that was stored under an id."""
+        records = list_dir(self._root / "by-id" / content_hash(id))
+        return [key for record in records if (key := ChunkKey.parse(record.name))]
+
+    def id_of(self, key: ChunkKey) -> str:
+        """The id that a text was last stored under, or else its content hash."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            records = list_dir(self._root / "by-text" / key.digest)
+            newest = max(records, key=lambda record: record.stat().st_mtime_ns)
+            return str(json.loads(newest.read_bytes())["id"])
+        return key.digest
+
+    def _records(self, id: str, key: ChunkKey) -> tuple[Path, Path]:
+        name = content_hash(id)
+        return self._root / "by-id" / name / key.name, self._root / "by-text" / key.digest / name

@@ -1,0 +1,62 @@
+"""safetensors files with a format version and a checksum over everything in them."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+import xxhash
+from safetensors import SafetensorError
+from torch import Tensor
+
+from prefetch_rag.errors import PrefetchRagError, describe
+from prefetch_rag.files import write_atomically
+
+FORMAT = "prefetch-rag/1"
+
+
+class MissError(PrefetchRagError):
+    """A stored file cannot be used. The message is the reason that goes into the report."""
+
+
+class Sealed(NamedTuple):
+    tensors: dict[str, Tensor]
+    facts: dict[str, str]
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+
+def checksum(content: Sealed) -> str:
+    digest = xxhash.xxh3_128(json.dumps(content.facts, sort_keys=True).encode())
+    for name, tensor in sorted(content.tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def write_sealed(path: Path, content: Sealed) -> None:
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in content.tensors.items()}
+    seal = {"format": FORMAT, "checksum": checksum(Sealed(tensors, content.facts))}
+    write_atomically(path, safetensors.torch.save(tensors, content.facts | seal))
+
+
+def read_sealed(path: Path) -> Sealed:
+    try:
+        # Read, not mapped: a mapped file that someone truncates kills the process.
+        data = path.read_bytes()
+        tensors = safetensors.torch.load(data)
+    except FileNotFoundError:
+        raise MissError("not stored") from None
+    except OSError as error:
+        raise MissError(f"its file cannot be read ({describe(error)})") from error
+    except (SafetensorError, KeyError, RuntimeError) as error:
+        raise MissError("its file is damaged") from error
+    facts = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
+    if (found := facts.pop("format", None)) != FORMAT:
+        raise MissError(f"its file has the format {found!r}, not {FORMAT!r}")
+    if facts.pop("checksum", None) != checksum(Sealed(tensors, facts)):
+        raise MissError("its file is damaged")
+    return Sealed(tensors, facts)

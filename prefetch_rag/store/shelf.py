@@ -1,0 +1,111 @@
+"""One model's chunk entries: the files, an index of their names, and the hot ones in memory."""
+
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from prefetch_rag.files import list_dir
+from prefetch_rag.lru import Lru
+from prefetch_rag.store import codec
+from prefetch_rag.store.keys import ChunkKey, KeyIndex
+from prefetch_rag.store.sealed import MissError, Sealed, read_sealed, write_sealed
+
+SUFFIX = ".safetensors"
+# File systems stamp times coarsely, so a folder that changed this recently may change unseen.
+_SETTLE_NS = 2_000_000_000
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A chunk's stored KV. Nothing may write to its tensors."""
+
+    content: Sealed
+
+    @property
+    def ids(self) -> list[int]:
+        return self.content.tensors["ids"].tolist()
+
+    @property
+    def ends(self) -> list[int]:
+        return self.content.tensors["ends"].tolist()
+
+    @property
+    def calibration(self) -> str:
+        return self.content.facts["calibration"]
+
+    def kv(self, layers: slice, rows: slice, device: torch.device) -> Tensor:
+        return codec.decode(self.content.tensors, layers, rows, device)
+
+
+def entry_path(shelf: Path, key: ChunkKey) -> Path:
+    return shelf / "chunks" / key.digest[:2] / (key.name + SUFFIX)
+
+
+class Shelf:
+    def __init__(self, path: Path, hot_bytes: float) -> None:
+        self.path = path
+        self.hot: Lru[ChunkKey, tuple[object, Entry]] = Lru(hot_bytes)
+        self._index = KeyIndex()
+        self._listed: dict[Path, tuple[int | None, set[ChunkKey]]] = {}
+        self._listing = threading.Lock()
+        self._reading = threading.Lock()
+
+    def find(self, text: str) -> set[tuple[int, ChunkKey]]:
+        """Where stored chunks stand in a text, those that other processes just wrote included."""
+        with self._listing:
+            for folder in {*list_dir(self.path / "chunks"), *self._listed}:
+                self._relist(folder)
+        return self._index.find(text)
+
+    def _relist(self, folder: Path) -> None:
+        try:
+            changed = folder.stat().st_mtime_ns
+        except OSError:
+            changed = 0
+        seen, before = self._listed.get(folder, (None, set()))
+        if changed == seen:
+            return
+        is_settled = time.time_ns() - changed > _SETTLE_NS
+        names = (ChunkKey.parse(path.name.removesuffix(SUFFIX)) for path in list_dir(folder))
+        now = {key for key in names if key}
+        for key in before - now:
+            self._index.discard(key)
+        for key in now - before:
+            self._index.add(key)
+        self._listed[folder] = (changed if is_settled else None, now)
+
+    def read(self, key: ChunkKey) -> Entry:
+        """Raises `MissError`. A hot entry is served only while its file is unchanged."""
+        path = entry_path(self.path, key)
+        with self._reading:  # a request waits for a preload instead of reading the file again
+            try:
+                stat = path.stat()
+                version: object = (stat.st_ino, stat.st_mtime_ns, stat.st_size)
+            except OSError:
+                version = None
+            if (hot := self.hot.get(key)) and hot[0] == version:
+                return hot[1]
+            self.hot.discard(key)
+            content = read_sealed(path)
+            if not self._label(key).items() <= content.facts.items():
+                raise MissError("its file holds another model's or another chunk's KV")
+            self.hot.put(key, (version, entry := Entry(content)), content.size)
+            return entry
+
+    def write(
+        self, text: str, ids: list[int], ends: list[int], kv: Tensor, calibration: str
+    ) -> None:
+        key = ChunkKey.of(text)
+        tensors = codec.encode(kv) | {
+            "ids": torch.tensor(ids, dtype=torch.int32),
+            "ends": torch.tensor(ends, dtype=torch.int32),
+        }
+        facts = self._label(key) | {"text": text, "calibration": calibration}
+        write_sealed(entry_path(self.path, key), Sealed(tensors, facts))
+
+    def _label(self, key: ChunkKey) -> dict[str, str]:
+        return {"shelf": self.path.name, "key": key.name, "codec": codec.NAME}
