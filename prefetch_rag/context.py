@@ -1,0 +1,97 @@
+"""The text that one answer is written from: its prompt, and the chunks that join it later."""
+
+from prefetch_rag.chunk import Chunk
+from prefetch_rag.errors import ContextWindowError
+from prefetch_rag.events import Steps
+from prefetch_rag.model.decoder import Decoder
+from prefetch_rag.model.prompt import Prompt, PromptWriter
+from prefetch_rag.model.sequence import PlainSequence, TunedSequence
+from prefetch_rag.report import ChunkReport, Report
+from prefetch_rag.reuse.find import Found, find_question, tokens_of
+from prefetch_rag.reuse.prefixes import shared_length
+from prefetch_rag.reuse.reader import Reader, Reading
+from prefetch_rag.reuse.retrieved import Retrieved
+from prefetch_rag.store.keys import ChunkKey
+
+SEPARATOR = "\n\n"
+
+
+class Context:
+    def __init__(
+        self,
+        writer: PromptWriter,
+        reader: Reader,
+        sequence: TunedSequence | PlainSequence,
+        prompt: Prompt,
+        retrieved: Retrieved | None,
+        max_prompt_tokens: int,
+        drafts: bool,
+        report: Report,
+    ) -> None:
+        self._writer = writer
+        self._reader = reader
+        self._sequence = sequence
+        self._prompt = prompt
+        self._max_prompt_tokens = max_prompt_tokens
+        self._report = report
+        self._why_plain = sequence.reason if isinstance(sequence, PlainSequence) else None
+        self._drafts = drafts and not self._why_plain
+        self.chunks = reader.find(prompt, retrieved, self._why_plain)
+        self.question = find_question(prompt, self.chunks, retrieved.queries() if retrieved else [])
+
+    def read(self) -> Steps[Decoder]:
+        reading = yield from self._read([], kept=0)
+        self._report.reused_tokens = reading.reused
+        self._report.repaired_tokens = reading.repaired
+        self._report.note(self._why_plain)
+        for chunk in self.chunks:
+            if self._reader.reuse == "exact" and not self._why_plain:
+                is_cached = tokens_of(self._prompt, chunk.start, chunk.stop).stop <= reading.reused
+                chunk.reason = None if is_cached else "no recent prompt began with the same tokens"
+            self._record(chunk.id, chunk.reason)
+        return Decoder(self._sequence, self._prompt.ids, reading.logits, self._drafts)
+
+    def join(self, fetched: list[Chunk], decoder: Decoder) -> Steps[Decoder]:
+        """Put new chunks behind the prompt's last one, and replay what stood after it."""
+        before = self._prompt
+        for chunk in fetched:
+            if chunk.text not in self._prompt.text:
+                self._insert(chunk)
+        if self._prompt is before:
+            return decoder
+        answer = decoder.ids[len(before.ids) :]
+        kept = min(shared_length(before.ids, self._prompt.ids), len(self._prompt.ids) - 1)
+        reading = yield from self._read(answer, kept)
+        return Decoder(self._sequence, self._prompt.ids + answer, reading.logits, self._drafts)
+
+    def _insert(self, chunk: Chunk) -> None:
+        text = self._prompt.text
+        at = max((each.stop for each in self.chunks), default=self._prompt.user_turn.start)
+        lead = SEPARATOR if self.chunks else ""
+        trail = "" if self.chunks and text.startswith(SEPARATOR, at) else SEPARATOR
+        try:
+            prompt = self._writer.insert(self._prompt, at, lead + chunk.text + trail)
+        except ContextWindowError:
+            prompt = None
+        if prompt is None or len(prompt.ids) > self._max_prompt_tokens:
+            self._record(chunk.id, "left out: it arrived mid-answer and does not fit the window")
+            return
+        found = Found(chunk.id, ChunkKey.of(chunk.text), at + len(lead))
+        self._reader.look_up(found, self._why_plain)
+        self._record(found.id, found.reason)
+        self._prompt = prompt
+        self.chunks.append(found)
+
+    def _record(self, id: str, reason: str | None) -> None:
+        self._report.chunks.append(ChunkReport(id=id, hit=reason is None, reason=reason))
+
+    def _read(self, answer: list[int], kept: int) -> Steps[Reading]:
+        if isinstance(self._sequence, PlainSequence):
+            ids = self._prompt.ids + answer
+            return Reading(self._sequence.step(ids, list(range(len(ids))), keep=1)[0])
+        reading = yield from self._reader.read(
+            self._sequence, self._prompt, self.chunks, self.question, answer, kept
+        )
+        self._report.exact &= reading.exact
+        self._report.note(reading.note)
+        return reading

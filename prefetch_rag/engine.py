@@ -1,0 +1,179 @@
+"""The framework-neutral LLM: what both integrations and the command line call."""
+
+import contextvars
+import copy
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from prefetch_rag.answer import Answer
+from prefetch_rag.chunk import Chunk
+from prefetch_rag.config import Decoding, Settings
+from prefetch_rag.context import Context
+from prefetch_rag.errors import ContextWindowError, PrefetchRagError, describe
+from prefetch_rag.events import Steps
+from prefetch_rag.loop import Loop
+from prefetch_rag.model import loading
+from prefetch_rag.model.positions import context_window
+from prefetch_rag.model.prompt import Message, Prompt, PromptWriter
+from prefetch_rag.model.runtime import shared_runtime
+from prefetch_rag.model.sampling import Sampler, end_tokens
+from prefetch_rag.model.sequence import TunedSequence
+from prefetch_rag.model.text import TextStream
+from prefetch_rag.prefetch.policy import make_policy
+from prefetch_rag.prefetch.prefetcher import Prefetcher, Search
+from prefetch_rag.progress import progress
+from prefetch_rag.report import BuildReport, FinishReason, Report
+from prefetch_rag.reuse.reader import Reader
+from prefetch_rag.reuse.retrieved import Retrieved
+from prefetch_rag.store.folder import Store
+from prefetch_rag.store.keys import ChunkKey
+
+logger = logging.getLogger(__name__)
+
+_SELF_CHECK_TEXT = (
+    "The ferry left the north pier at 7:45 on 3 May, carrying 212 passengers, four bicycles and "
+    "a crate of lemons; it was back, a little late, before dark."
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A retriever, as the engine sees it."""
+
+    search: Search | None
+    """`None` where the LLM is only told what was retrieved, and fetches nothing itself."""
+    retrieved: Retrieved | None = None
+
+
+@dataclass(frozen=True)
+class _Call:
+    request: Sequence[Message] | str
+    source: Source | None
+    stop: Sequence[str]
+    decoding: Decoding
+    caller: contextvars.Context
+
+
+class Engine:
+    def __init__(self, settings: Settings) -> None:
+        self._prefetch = settings.prefetch
+        self._store = Store(settings.store)
+        dtype = loading.parse_dtype(settings.dtype)
+        device = loading.parse_device(settings.device, settings.model)
+        model = loading.load_model(settings.model, dtype)
+        tokenizer = loading.load_tokenizer(settings.tokenizer, settings.model)
+        is_ours = loading.is_name(settings.model)
+
+        self.name = str(settings.model if is_ours else model.name_or_path or type(model).__name__)
+        self.writer = PromptWriter(tokenizer, context_window(model.config))
+        sample = self.writer.encode_text(_SELF_CHECK_TEXT)[0]
+        self.runtime = shared_runtime(model, is_ours, device, dtype, sample)
+        self.reader = Reader(self.runtime, self.writer, self._store, settings)
+        self._generation = copy.deepcopy(model.generation_config)
+        self._end_tokens = end_tokens(self._generation, tokenizer)
+
+    def bind(self, source: Source | None) -> None:
+        """Start loading the KV of whatever this source's retriever returns from now on."""
+        if source and source.retrieved and self.reader.library and not self.reader.why_no_chunks():
+            source.retrieved.subscribe(self.reader.library.start_preload)
+
+    def answer(
+        self,
+        request: Sequence[Message] | str,
+        decoding: Decoding,
+        source: Source | None = None,
+        stop: Sequence[str] = (),
+    ) -> Answer:
+        call = _Call(request, source, stop, decoding, contextvars.copy_context())
+        return Answer(self.runtime.worker, partial(self._write, call))
+
+    def _write(self, call: _Call, report: Report, started: float) -> Steps[FinishReason]:
+        budget, runtime = call.decoding.max_new_tokens, self.runtime
+        prompt = self._checked(self.writer.write(call.request), budget)
+        report.prompt_tokens = len(prompt.ids)
+        with runtime.sequence(len(prompt.ids) + budget) as sequence:
+            is_tuned = isinstance(sequence, TunedSequence)
+            room = (runtime.abilities.tuned_length if is_tuned else runtime.window) - budget
+            retrieved = call.source.retrieved if call.source else None
+            context = Context(
+                self.writer,
+                self.reader,
+                sequence,
+                prompt,
+                retrieved,
+                room,
+                call.decoding.drafts,
+                report,
+            )
+            prefetcher = self._prefetcher(call, context, report)
+            sampler = Sampler(call.decoding, self._generation)
+            stream = TextStream(self.writer.backend, call.stop)
+            loop = Loop(context, prefetcher, sampler, stream, self._end_tokens, report, started)
+            reason = yield from loop.write(budget)
+        if prefetcher:
+            prefetcher.finish()
+        return reason
+
+    def _checked(self, prompt: Prompt, budget: int) -> Prompt:
+        if not prompt.ids:
+            raise PrefetchRagError("the prompt is empty")
+        if len(prompt.ids) + budget > self.runtime.window:
+            raise ContextWindowError(
+                f"the prompt's {len(prompt.ids)} tokens and max_new_tokens={budget} exceed the "
+                f"model's window of {self.runtime.window} tokens: retrieve fewer chunks or lower "
+                f"max_new_tokens"
+            )
+        return prompt
+
+    def _prefetcher(self, call: _Call, context: Context, report: Report) -> Prefetcher | None:
+        if not (call.source and call.source.search) or self._prefetch.mode == "off":
+            return None
+        return Prefetcher(
+            make_policy(self._prefetch, is_grounded=bool(context.chunks)),
+            partial(self._search_and_load, call.source.search),
+            call.caller,
+            context.question.text,
+            self._prefetch.timeout_s,
+            report,
+        )
+
+    def _search_and_load(self, search: Search, query: str) -> list[Chunk]:
+        chunks = search(query)
+        if self.reader.library and not self.reader.why_no_chunks():
+            self.reader.library.preload([ChunkKey.of(chunk.text) for chunk in chunks])
+        return chunks
+
+    def prebuild(self, chunks: Iterable[Chunk], total: int | None = None) -> BuildReport:
+        report, library = BuildReport(), self.reader.library
+        if library is None:
+            reason = str(self.runtime.why_fixed())
+            report.skipped = {chunk.id: reason for chunk in chunks}
+            logger.warning("nothing was stored: %s", reason)
+            return report
+        try:
+            drift = library.calibrated()
+            with progress("Storing KV", total) as advance:
+                for chunk in chunks:
+                    if refusal := library.why_unbuildable(chunk):
+                        report.skipped[chunk.id] = refusal
+                        logger.warning("chunk %r was not stored: %s", chunk.id, refusal)
+                    elif library.build(chunk, drift):
+                        report.built += 1
+                    else:
+                        report.already_stored += 1
+                    advance()
+        except OSError as error:
+            raise PrefetchRagError(f"cannot build {self._store.path}: {describe(error)}") from error
+        return report
+
+    def forget(self, ids: Iterable[str], source: Source | None = None) -> int:
+        # A chunk may be known to the caller only by the id that its retriever gave it.
+        seen = source.retrieved.keys_by_id() if source and source.retrieved else {}
+        try:
+            return sum(self._store.forget(id, seen.get(id, ())) for id in ids)
+        except OSError as error:
+            raise PrefetchRagError(f"cannot delete from the store: {describe(error)}") from error
+        finally:
+            self.reader.drop_memory()

@@ -1,0 +1,1 @@
+"""Looking things up while the model writes."""
