@@ -1,0 +1,3 @@
+"""The `prefetch-rag` command."""
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

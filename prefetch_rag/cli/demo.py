@@ -1,0 +1,73 @@
+"""`prefetch-rag demo`: the same questions through stock transformers and through us."""
+
+import json
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from prefetch_rag.cli.asking import answer_from, make_prompt
+from prefetch_rag.cli.indexing import add_documents
+from prefetch_rag.cli.stock import Stock, Timed
+from prefetch_rag.cli.terminal import printable
+from prefetch_rag.config import Decoding, Settings
+from prefetch_rag.corpus.index import Index
+from prefetch_rag.corpus.reading import read_file
+from prefetch_rag.engine import Engine
+from prefetch_rag.files import cache_dir
+from prefetch_rag.model.probe import cpu_name
+
+SAMPLE = Path(__file__).parent / "sample"
+QUESTIONS = 5
+TOP_K = 5
+DECODING = Decoding(max_new_tokens=64)
+
+
+def run_demo(model: str) -> None:
+    console = Console(markup=False, highlight=False)
+    folder = cache_dir() / "demo"
+    lines = (SAMPLE / "questions.jsonl").read_text(encoding="utf-8").splitlines()
+    *questions, warm_up = [json.loads(line) for line in lines[: QUESTIONS + 1]]
+
+    console.print(f"1/4 Loading {printable(model)} and tuning it for this machine", style="bold")
+    engine = Engine(Settings(model=model, store=Index.store_in(folder)))
+    console.print("2/4 Indexing the sample corpus, whose facts are all invented", style="bold")
+    console.print(add_documents(read_file(SAMPLE / "corpus.jsonl"), folder, engine))
+
+    console.print("3/4 Loading the stock model and warming both up", style="bold")
+    index, device = Index.open(folder), engine.runtime.model.device
+    passages = index.search(warm_up["question"], TOP_K)
+    stock = Stock(model, device, make_prompt(warm_up["question"], passages[:1]))
+    "".join(answer_from(engine, warm_up["question"], passages, DECODING).stream())
+
+    console.print(f"4/4 Answering from the top {TOP_K} chunks", style="bold")
+    pairs = []
+    for item in questions:
+        passages = index.search(item["question"], TOP_K)
+        theirs = stock.answer(make_prompt(item["question"], passages), DECODING.max_new_tokens)
+        answer = answer_from(engine, item["question"], passages, DECODING)
+        ours = Timed("".join(answer.stream()), answer.report.ttft_s or 0, answer.report.total_s)
+        pairs.append((theirs, ours))
+        console.print(f"\n{item['question']}", style="bold cyan")
+        console.print(f"The corpus says: {item['answers'][0]}", style="dim")
+        console.print(_side_by_side(theirs, ours))
+
+    first = sum(t.first_token_s for t, _ in pairs) / sum(o.first_token_s for _, o in pairs)
+    whole = sum(t.total_s for t, _ in pairs) / sum(o.total_s for _, o in pairs)
+    console.print(f"\nFirst token {first:.1f}x sooner, whole answer {whole:.1f}x.", style="bold")
+    arithmetic = engine.runtime.arithmetic
+    console.print(
+        f"On {cpu_name() if device.type == 'cpu' else device}. "
+        f"Stock: {str(stock.model.dtype).removeprefix('torch.')}, its faster dtype here. "
+        f"prefetch-rag: {arithmetic.dtype}, {arithmetic.backend} linears."
+    )
+
+
+def _side_by_side(*answers: Timed) -> Table:
+    table = Table(expand=True)
+    for heading in ("Stock transformers", "prefetch-rag"):
+        table.add_column(heading, ratio=1)
+    table.add_row(*(Text(printable(answer.text.strip())) for answer in answers), end_section=True)
+    table.add_row(*(f"first token {a.first_token_s:.2f} s, all {a.total_s:.2f} s" for a in answers))
+    return table

@@ -1,0 +1,73 @@
+"""Arguments and exit codes. The commands import torch, so they are loaded only when run."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from prefetch_rag.cli import DEFAULT_MODEL
+from prefetch_rag.cli.terminal import quiet_libraries, warn
+from prefetch_rag.config import Decoding, Reuse
+from prefetch_rag.errors import describe
+
+app = typer.Typer(
+    help="Faster RAG answers from a local Hugging Face model.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+IndexFolder = Annotated[Path, typer.Option("--index", help="The folder of the index.")]
+
+
+@app.command()
+def demo(
+    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = DEFAULT_MODEL,
+) -> None:
+    """Answer questions about a sample corpus, beside stock transformers."""
+    from prefetch_rag.cli.demo import run_demo
+
+    run_demo(model)
+
+
+@app.command()
+def index(
+    paths: Annotated[
+        list[Path], typer.Argument(help="Files, folders, or JSONL of {id, title, text}.")
+    ],
+    folder: IndexFolder,
+    model: Annotated[
+        str | None,
+        typer.Option(help=f"A hub id or a folder. By default the index's own, or {DEFAULT_MODEL}."),
+    ] = None,
+) -> None:
+    """Add documents to an index, and store their KV."""
+    from prefetch_rag.cli.indexing import index_files
+
+    if not index_files(paths, folder, model):
+        raise typer.Exit(1)
+
+
+@app.command()
+def ask(
+    question: str,
+    folder: IndexFolder,
+    top_k: Annotated[int, typer.Option(min=1, help="How many chunks to read.")] = 5,
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = Decoding().max_new_tokens,
+    reuse: Annotated[Reuse, typer.Option(help="Which stored KV may be used.")] = "repair",
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Answer a question from an index."""
+    from prefetch_rag.cli.asking import ask_index
+
+    ask_index(folder, question, top_k, max_new_tokens, reuse, as_json)
+
+
+def run() -> NoReturn:
+    quiet_libraries()
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], standalone_mode=False))
+    except Exception as error:
+        is_usage = hasattr(error, "format_message")
+        warn(f"error: {error.format_message() if is_usage else describe(error)}")  # type: ignore[attr-defined]
+        sys.exit(2 if is_usage else 1)

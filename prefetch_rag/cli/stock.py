@@ -1,0 +1,58 @@
+"""The demo's baseline: `generate`, as transformers ships it."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.generation.streamers import BaseStreamer
+
+from prefetch_rag.model.prompt import Message
+
+
+@dataclass(frozen=True)
+class Timed:
+    text: str
+    first_token_s: float
+    total_s: float
+
+
+class _Clock(BaseStreamer):
+    def __init__(self) -> None:
+        self.ticks: list[float] = []
+
+    def put(self, value: Any) -> None:
+        self.ticks.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+class Stock:
+    """Runs in whichever of the checkpoint's dtype and fp32 is faster on this device."""
+
+    def __init__(self, name: str, device: torch.device, trial: list[Message]) -> None:
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(name)
+        trials = []
+        for dtype in ("auto", "float32"):
+            model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+            self.model = model.to(device)
+            self.answer([Message("user", "Hello")], 2)  # warm up
+            trials.append((self.answer(trial, 6).total_s, self.model))
+        self.model = min(trials, key=lambda timed: timed[0])[1]
+
+    def answer(self, messages: list[Message], max_new_tokens: int) -> Timed:
+        start, clock = time.perf_counter(), _Clock()
+        inputs = self._tokenizer.apply_chat_template(
+            [message._asdict() for message in messages],
+            add_generation_prompt=True,
+            return_tensors="pt",
+        ).to(self.model.device)
+        output = self.model.generate(
+            **inputs, max_new_tokens=max_new_tokens, do_sample=False, streamer=clock
+        )
+        answer = output[0, inputs["input_ids"].shape[1] :]
+        text = self._tokenizer.decode(answer, skip_special_tokens=True)
+        # The streamer is handed the prompt first, then each token.
+        return Timed(text, clock.ticks[1] - start, time.perf_counter() - start)

@@ -1,0 +1,1 @@
+"""Reading documents and indexing them in Chroma, for the command line."""

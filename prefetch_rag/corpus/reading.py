@@ -1,0 +1,106 @@
+"""Users' files as documents: text, Markdown, and JSONL of `{id, title, text}`."""
+
+import codecs
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from charset_normalizer import from_bytes
+
+from prefetch_rag.chunk import content_hash, well_formed
+from prefetch_rag.errors import PrefetchRagError
+
+TEXT_SUFFIXES = {".txt", ".text", ".md", ".markdown", ".rst"}
+RECORD_SUFFIXES = {".jsonl", ".ndjson"}
+MAX_FILE_BYTES = 512 * 2**20
+# UTF-32's marks come first: the little-endian one begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+@dataclass(frozen=True)
+class Document:
+    id: str
+    title: str
+    text: str
+
+
+def list_files(paths: Iterable[Path], leave_out: Path) -> list[Path]:
+    """The named files, and the visible ones in the named folders, each once."""
+    found: list[Path] = []
+    for path in paths:
+        if not path.exists():
+            raise PrefetchRagError(f"{path} does not exist")
+        if not path.is_dir():
+            found.append(path)
+            continue
+        for file in sorted(path.rglob("*")):
+            is_hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
+            if file.is_file() and not is_hidden and not file.resolve().is_relative_to(leave_out):
+                found.append(file)
+    return list({file.resolve(): file for file in found}.values())
+
+
+def read_file(path: Path) -> list[Document]:
+    suffix = path.suffix.lower()
+    if suffix and suffix not in TEXT_SUFFIXES | RECORD_SUFFIXES:
+        raise PrefetchRagError(f"{path}: only text, Markdown and JSONL are read, not {suffix}")
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise PrefetchRagError(f"{path}: larger than {MAX_FILE_BYTES >> 20} MB; split it")
+        text = _decode(path.read_bytes())
+    except OSError as error:
+        raise PrefetchRagError(f"{path}: {error.strerror}") from error
+    if text is None or "\0" in text:
+        raise PrefetchRagError(f"{path}: not a text file")
+    text = _unix_lines(text)
+    if suffix in RECORD_SUFFIXES:
+        return list(_records(path, text))
+    return [Document(well_formed(path.resolve().as_posix()), "", text)]
+
+
+def _decode(data: bytes) -> str | None:
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        if "\0" not in (text := data.decode(encoding)):
+            return text
+    except UnicodeDecodeError:
+        pass
+    guesses = from_bytes(data)
+    best = guesses.best()
+    if best is None:
+        return None
+    # A few accents fit many code pages equally; the Western one is by far the likeliest.
+    western = (g for g in guesses if "cp1252" in g.could_be_from_charset and g.chaos <= best.chaos)
+    return str(next(western, best))
+
+
+def _unix_lines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _records(path: Path, text: str) -> Iterator[Document]:
+    # Not splitlines(): JSON strings may hold U+2028 and other separators raw.
+    for number, line in enumerate(text.split("\n"), start=1):
+        if line := line.strip().removeprefix("\ufeff"):
+            try:
+                yield _record(json.loads(line))
+            except (ValueError, RecursionError) as error:
+                cause = (
+                    f"not JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
+                )
+                raise PrefetchRagError(f"{path}, line {number}: {cause}") from error
+
+
+def _record(fields: Any) -> Document:
+    if not isinstance(fields, dict) or not isinstance(fields.get("text"), str):
+        raise ValueError('expected an object with a "text" string')
+    text, id = _unix_lines(well_formed(fields["text"])), fields.get("id")
+    id = content_hash(text.strip()) if id in (None, "") else well_formed(str(id))
+    return Document(id, well_formed(str(fields.get("title") or "")), text)
