@@ -5,10 +5,22 @@ import queue
 import time
 from collections.abc import AsyncGenerator, Callable, Generator
 from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass, field
 
-from prefetch_rag.events import Steps, Text
+from prefetch_rag.events import Steps, Text, Wait
 from prefetch_rag.report import FinishReason, Report, current_collectors
 from prefetch_rag.worker import Priority, Worker
+
+
+@dataclass
+class _Piece:
+    text: str
+    taken: Future[None] = field(default_factory=Future)
+
+    def take(self) -> str:
+        self.taken.set_result(None)
+        return self.text
 
 
 class Answer:
@@ -27,36 +39,36 @@ class Answer:
         self._started = 0.0
 
     def stream(self) -> Generator[str, None, None]:
-        events: queue.SimpleQueue[Text | None] = queue.SimpleQueue()
-        outcome = self._start(events.put)
+        pieces: queue.SimpleQueue[_Piece | None] = queue.SimpleQueue()
+        outcome = self._start(pieces.put)
         try:
-            while event := events.get():
-                yield event.text
+            while piece := pieces.get():
+                yield piece.take()
             self.report.finish_reason = outcome.result()
         finally:
             self._end(outcome)
 
     async def astream(self) -> AsyncGenerator[str, None]:
         loop = asyncio.get_running_loop()
-        events: asyncio.Queue[Text | None] = asyncio.Queue()
+        pieces: asyncio.Queue[_Piece | None] = asyncio.Queue()
 
-        def deliver(event: Text | None) -> None:
+        def deliver(piece: _Piece | None) -> None:
             # Once the reader's loop has closed this raises, which ends the job.
-            if event or not loop.is_closed():
-                loop.call_soon_threadsafe(events.put_nowait, event)
+            if piece or not loop.is_closed():
+                loop.call_soon_threadsafe(pieces.put_nowait, piece)
 
         outcome = self._start(deliver)
         try:
-            while event := await events.get():
-                yield event.text
+            while piece := await pieces.get():
+                yield piece.take()
             self.report.finish_reason = outcome.result()
         finally:
             self._end(outcome)
 
-    def _start(self, deliver: Callable[[Text | None], None]) -> Future[FinishReason]:
+    def _start(self, deliver: Callable[[_Piece | None], None]) -> Future[FinishReason]:
         self._started = time.perf_counter()
-        steps = self._write(self.report, self._started)
-        outcome = self._worker.submit(steps, Priority.ANSWER, deliver)
+        steps = _paced(self._write(self.report, self._started), deliver)
+        outcome = self._worker.submit(steps, Priority.ANSWER)
         outcome.add_done_callback(lambda _: deliver(None))
         return outcome
 
@@ -68,3 +80,26 @@ class Answer:
         self.report.total_s = time.perf_counter() - self._started
         for reports in self._collectors:
             reports.append(self.report)
+
+
+def _paced(steps: Steps[FinishReason], deliver: Callable[[_Piece], None]) -> Steps[FinishReason]:
+    """Deliver the text, and stay at most one step ahead of its reader.
+
+    A framework may drop a cancelled stream without closing it. Such a job then waits for the
+    garbage collector, and not on the model.
+    """
+    newest = due = None
+    with closing(steps):
+        while True:
+            try:
+                event = next(steps)
+            except StopIteration as end:
+                reason: FinishReason = end.value
+                return reason
+            if isinstance(event, Text):
+                deliver(newest := _Piece(event.text))
+                continue
+            yield event
+            if due and not due.taken.done():
+                yield Wait(due.taken)
+            due = newest

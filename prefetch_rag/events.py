@@ -3,6 +3,7 @@
 from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass
+from math import inf
 from typing import Any, TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ class Wait:
     """Park the job until the future is done or `time.monotonic()` passes the deadline."""
 
     future: Future[Any]
-    deadline: float
+    deadline: float = inf
 
 
 # `None` marks the end of a model step: the job may be cancelled there, or give way to another.

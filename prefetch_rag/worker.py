@@ -3,17 +3,17 @@
 import atexit
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
+from math import inf
 from typing import Any, TypeVar
 
 import torch
 
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.events import Steps, Text, Wait
+from prefetch_rag.events import Steps, Wait
 
 T = TypeVar("T")
 EXIT_GRACE_S = 10.0
@@ -28,7 +28,6 @@ class Priority(IntEnum):
 class _Job:
     steps: Steps[Any]
     priority: Priority
-    on_text: Callable[[Text], None]
     outcome: Future[Any] = field(default_factory=Future)
     wait: Wait | None = None
 
@@ -50,14 +49,9 @@ class Worker:
         # A daemon thread that is inside torch when the interpreter ends aborts the process.
         atexit.register(self._stop_and_join)
 
-    def submit(
-        self,
-        steps: Steps[T],
-        priority: Priority,
-        on_text: Callable[[Text], None] = lambda _: None,
-    ) -> Future[T]:
+    def submit(self, steps: Steps[T], priority: Priority) -> Future[T]:
         """Queue a job. Cancelling the future ends it after its current step."""
-        job = _Job(steps, priority, on_text)
+        job = _Job(steps, priority)
         with self._changed:
             if not self._thread.is_alive():
                 raise PrefetchRagError(
@@ -100,8 +94,8 @@ class Worker:
             while not self._stopped:
                 if ready := [job for job in self._jobs if job.is_ready()]:
                     return min(ready, key=lambda job: job.priority)
-                deadlines = [job.wait.deadline for job in self._jobs if job.wait]
-                self._changed.wait(min(deadlines) - time.monotonic() if deadlines else None)
+                soonest = min((job.wait.deadline for job in self._jobs if job.wait), default=inf)
+                self._changed.wait(min(soonest - time.monotonic(), threading.TIMEOUT_MAX))
         return None
 
     def _advance(self, job: _Job) -> None:
@@ -112,8 +106,6 @@ class Worker:
             job.wait = event if isinstance(event, Wait) else None
             if isinstance(event, Wait):
                 event.future.add_done_callback(self._wake)
-            elif event is not None:
-                job.on_text(event)
         except BaseException as end:
             with self._changed:
                 self._jobs.remove(job)

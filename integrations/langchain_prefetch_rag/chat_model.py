@@ -74,7 +74,7 @@ class PredictivePrefetchLLM(EngineHost, BaseChatModel):
         answer = self._answer([_as_message(message) for message in messages], stop, kwargs)
         with _langchain_errors(), closing(answer.stream()) as pieces:
             for piece in pieces:
-                chunk = ChatGenerationChunk(message=AIMessageChunk(piece))
+                chunk = ChatGenerationChunk(message=AIMessageChunk(content=piece))
                 if run_manager:
                     run_manager.on_llm_new_token(piece, chunk=chunk)
                 yield chunk
@@ -91,7 +91,7 @@ class PredictivePrefetchLLM(EngineHost, BaseChatModel):
         with _langchain_errors():
             async with aclosing(answer.astream()) as pieces:
                 async for piece in pieces:
-                    chunk = ChatGenerationChunk(message=AIMessageChunk(piece))
+                    chunk = ChatGenerationChunk(message=AIMessageChunk(content=piece))
                     if run_manager:
                         await run_manager.on_llm_new_token(piece, chunk=chunk)
                     yield chunk
@@ -99,7 +99,7 @@ class PredictivePrefetchLLM(EngineHost, BaseChatModel):
 
     def _last_chunk(self, report: Report) -> ChatGenerationChunk:
         message = AIMessageChunk(
-            "",
+            content="",
             chunk_position="last",
             response_metadata={
                 "model_name": self._engine.name,

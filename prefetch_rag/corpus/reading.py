@@ -22,6 +22,11 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# What editors still save without a mark. Rarer code pages would only win by accident.
+_GUESSED = [
+    *(f"cp{page}" for page in (*range(1250, 1259), 874, 932, 949)),
+    *("gb18030", "big5", "euc_jp", "utf_16_le", "utf_16_be"),
+]
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,7 @@ def _decode(data: bytes) -> str | None:
             return text
     except UnicodeDecodeError:
         pass
-    guesses = from_bytes(data)
+    guesses = from_bytes(data, cp_isolation=_GUESSED)
     best = guesses.best()
     if best is None:
         return None

@@ -18,7 +18,7 @@ def fingerprint(model: Any) -> str:
     for name, tensor in sorted(model.state_dict().items()):
         digest.update(f"{name}{tuple(tensor.shape)}".encode())
         if not tensor.is_meta:
-            digest.update(_canonical(tensor).flatten().view(torch.uint8).numpy())
+            digest.update(_canonical(tensor).flatten().view(torch.uint8).numpy().data)
     for name, frequencies in model.named_buffers(remove_duplicate=False):
         if name.endswith("original_inv_freq"):
             # Rounded, because the last bit of a power differs between CPUs.

@@ -35,11 +35,12 @@ def head_groups(kv: Tensor) -> int:
 
 def as_rows(kv: Tensor) -> Tensor:
     """`[layers, 2, heads, tokens, width]` as `[layers, groups, tokens, values of a group]`."""
-    return kv.unflatten(2, (head_groups(kv), -1)).permute(0, 2, 4, 1, 3, 5).flatten(3)
+    return torch.unflatten(kv, 2, (head_groups(kv), -1)).permute(0, 2, 4, 1, 3, 5).flatten(3)
 
 
 def as_kv(rows: Tensor, width: int) -> Tensor:
-    return rows.unflatten(3, (2, -1, width)).permute(0, 3, 1, 4, 2, 5).flatten(2, 3).contiguous()
+    split = torch.unflatten(rows, 3, (2, -1, width))
+    return split.permute(0, 3, 1, 4, 2, 5).flatten(2, 3).contiguous()
 
 
 @dataclass(frozen=True)

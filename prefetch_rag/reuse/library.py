@@ -37,7 +37,7 @@ class Library:
         identity = f"{FORMAT} {runtime.fingerprint} {writer.fingerprint} {self._preamble.ids}"
         self.shelf = store.shelf(content_hash(identity), hot_bytes)
         self._drift_path = self.shelf.path / "drift.safetensors"
-        self.drift: Drift | None = None
+        self.drift = _read_drift(self._drift_path)  # now, so that no first token waits for it
 
     def look_up(self, chunk: Found) -> None:
         """Give a chunk its entry, or the reason that it has none."""

@@ -33,7 +33,7 @@ def checksum(content: Sealed) -> str:
     digest = xxhash.xxh3_128(json.dumps(content.facts, sort_keys=True).encode())
     for name, tensor in sorted(content.tensors.items()):
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(tensor.flatten().view(torch.uint8).numpy())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
