@@ -1,0 +1,1 @@
+"""Benchmarks against stock pipelines. They are not part of the package."""

@@ -1,0 +1,38 @@
+"""Question sets: a folder with `corpus.jsonl` and `questions.jsonl`, split by question."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from langchain_core.documents import Document
+
+from prefetch_rag.chunk import content_hash
+
+Split = Literal["tune", "test"]
+SAMPLE = Path(__file__).parents[1] / "prefetch_rag" / "cli" / "sample"
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str
+    text: str
+    answers: list[str]
+
+
+def read_corpus(folder: Path) -> list[Document]:
+    rows = _rows(folder / "corpus.jsonl")
+    return [Document(row["text"], id=str(row["id"])) for row in rows]
+
+
+def read_questions(folder: Path, split: Split) -> list[Question]:
+    """A quarter of the questions are for tuning. The order is a fixed shuffle."""
+    rows = _rows(folder / "questions.jsonl")
+    hashed = sorted((int(content_hash(row["question"]), 16), at) for at, row in enumerate(rows))
+    chosen = [rows[at] for number, at in hashed if (number % 4 == 0) == (split == "tune")]
+    return [Question(str(row["id"]), row["question"], row["answers"]) for row in chosen]
+
+
+def _rows(path: Path) -> list[dict[str, Any]]:
+    with path.open(encoding="utf-8-sig") as lines:
+        return [json.loads(line) for line in lines if line.strip()]

@@ -1,0 +1,27 @@
+"""Whether an answer is right, and how sure a comparison is."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+RESAMPLES = 2000
+
+
+def _words(text: str) -> list[str]:
+    words = re.sub(r"[^\w\s]", "", text.lower()).split()
+    return [word for word in words if word not in ("a", "an", "the")]
+
+
+def contains_gold(answer: str, golds: Sequence[str]) -> bool:
+    """Whole words only, ignoring case, punctuation and articles."""
+    text = f" {' '.join(_words(answer))} "
+    return any(f" {' '.join(words)} " in text for words in map(_words, golds) if words)
+
+
+def ratio_interval(above: Sequence[float], below: Sequence[float]) -> tuple[float, float]:
+    """A 95% bootstrap interval for the ratio of two paired sums."""
+    draws = np.random.default_rng(0).integers(len(above), size=(RESAMPLES, len(above)))
+    tops, bottoms = (np.array(values, float)[draws].sum(1) for values in (above, below))
+    low, high = np.percentile(tops / np.maximum(bottoms, 1e-9), [2.5, 97.5])
+    return float(low), float(high)
