@@ -1,0 +1,65 @@
+import pytest
+from hypothesis import settings
+from langchain_chroma import Chroma
+from langchain_core.documents import Document
+from langchain_huggingface import HuggingFaceEmbeddings
+
+from langchain_prefetch_rag import PredictivePrefetchLLM
+from prefetch_rag.corpus.index import EMBEDDER
+from prefetch_rag.reuse import calibrate
+from tests.helpers import SMALL_MODEL
+from tests.tiny import ROWS, tiny_model, tiny_tokenizer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PREFETCH_RAG_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ANONYMIZED_TELEMETRY", "False")
+        patch.setattr(calibrate, "TOPICS", 5)
+        yield
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "kv"
+
+
+@pytest.fixture
+def make_llm(store):
+    """An LLM on a tiny model, in fp32."""
+
+    def make(model=None, tokenizer=None, kind=PredictivePrefetchLLM, **options):
+        defaults = {"store": store, "dtype": "float32", "max_new_tokens": 12}
+        model, tokenizer = model or tiny_model(), tokenizer or tiny_tokenizer()
+        return kind(model=model, tokenizer=tokenizer, **defaults | options)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    return [Document(row["text"], id=row["id"]) for row in ROWS[:12]]
+
+
+@pytest.fixture(scope="session")
+def embeddings():
+    return HuggingFaceEmbeddings(model_name=EMBEDDER)
+
+
+@pytest.fixture(scope="session")
+def chroma(corpus, embeddings, tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("chroma"))
+    return Chroma.from_documents(corpus, embeddings, persist_directory=folder)
+
+
+@pytest.fixture(scope="session")
+def real_llm(corpus, tmp_path_factory):
+    """The real small model at its default settings, with the corpus prebuilt."""
+    store = tmp_path_factory.mktemp("kv")
+    llm = PredictivePrefetchLLM(model=SMALL_MODEL, store=store, max_new_tokens=32)
+    llm.prebuild(corpus)
+    return llm

@@ -1,0 +1,45 @@
+"""Small things that many tests need."""
+
+from langchain_core.documents import Document
+from langchain_core.retrievers import BaseRetriever
+
+from prefetch_rag import Report
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Only a test that is failing waits this long.
+PATIENCE_S = 30
+
+
+def ask(llm, prompt, **options):
+    message = llm.invoke(prompt, **options)
+    return message.text, Report(**message.response_metadata["prefetch_rag"])
+
+
+def rag_prompt(*chunks, question="What was the total?"):
+    return "Use this context.\n\n" + "\n\n".join(chunks) + f"\n\nQuestion: {question}"
+
+
+def hits(report):
+    return [(chunk.id, chunk.hit) for chunk in report.chunks]
+
+
+def documents(**texts):
+    return [Document(text, id=id) for id, text in texts.items()]
+
+
+def retriever_of(search):
+    class Scripted(BaseRetriever):
+        def _get_relevant_documents(self, query, *, run_manager):
+            return search(query)
+
+    return Scripted()
+
+
+def snapshot(folder):
+    """Every file's identity and time, to show that none was written."""
+    stats = {path: path.stat() for path in folder.rglob("*") if path.is_file()}
+    return {path: (stat.st_ino, stat.st_mtime_ns) for path, stat in stats.items()}
+
+
+def entries(store):
+    return sorted(store.rglob("chunks/*/*.safetensors"))

@@ -1,0 +1,105 @@
+"""The command line: as a user runs it, and in this process where that is enough."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from prefetch_rag import Report
+from prefetch_rag.cli.main import run
+from tests.helpers import SMALL_MODEL, entries, snapshot
+from tests.tiny import ROWS, A, B, tiny_model, tiny_tokenizer
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["prefetch-rag", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            run()
+        return exit.value.code or 0, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def tiny_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny_model().save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def test_a_new_process_answers_from_the_index_and_rewrites_nothing(cli, tmp_path):
+    corpus, index = tmp_path / "corpus.jsonl", tmp_path / "index"
+    corpus.write_text("\n".join(json.dumps(row) for row in ROWS[:4]))
+    assert cli("index", corpus, "--index", index, "--model", SMALL_MODEL)[0] == 0
+    files = snapshot(index / "kv")
+
+    command = [Path(sys.executable).with_name("prefetch-rag"), "ask", "--index", index, "--json"]
+    question = ["What was Verrin Tidal Power's total revenue?", "--top-k=2", "--max-new-tokens=30"]
+    done = subprocess.run([*command, *question], capture_output=True, text=True, check=True)
+    output = json.loads(done.stdout)
+    assert done.stderr == ""
+    assert "$847M" in output["answer"]
+    assert output["sources"][0] == {"id": ROWS[0]["id"], "text": ROWS[0]["text"]}
+    assert [chunk.hit for chunk in Report(**output["report"]).chunks] == [True, True]
+    assert snapshot(index / "kv") == files
+
+
+def test_indexing_again_replaces_an_edited_file(cli, tmp_path, tiny_folder):
+    docs, index = tmp_path / "docs", tmp_path / "docs" / "index"
+    docs.mkdir()
+    (docs / "a.txt").write_text("\n\n".join(row["text"] for row in ROWS[:4]))
+    (docs / "b.md").write_text(B)
+    cli("index", docs, "--index", index, "--model", tiny_folder)
+    assert len(entries(index)) > 3
+
+    (docs / "a.txt").write_text(A)
+    status, out, _ = cli("index", docs, "--index", index)
+    assert (status, len(entries(index))) == (0, 2)
+    assert "1 built, 1 already stored" in out
+    output = json.loads(cli("ask", "--index", index, "Why?", "--json", "--max-new-tokens=2")[1])
+    assert {source["text"] for source in output["sources"]} == {A, B}
+
+
+def test_an_unreadable_file_is_named_and_the_others_are_indexed(cli, tmp_path, tiny_folder):
+    good, bad, index = tmp_path / "red\x1b[31m.txt", tmp_path / "photo.txt", tmp_path / "index"
+    good.write_text(A)
+    bad.write_bytes(bytes(range(256)))
+    status, _, err = cli("index", good, bad, "--index", index, "--model", tiny_folder)
+    assert status == 1
+    assert "photo.txt: not a text file" in err
+
+    status, out, _ = cli("ask", "--index", index, "Why?", "--max-new-tokens=2")
+    assert status == 0
+    assert "red\\x1b[31m.txt" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["ask", "--index", "nowhere", "Why?"], "there is no index in nowhere"),
+        (["ask", "--index", "nowhere", " "], "the question is empty"),
+        (["ask", "--index", "nowhere", "Why?", "--reuse", "always"], "--reuse"),
+        (["ask", "Why?"], "--index"),
+        (["index", "missing.txt", "--index", "new"], "missing.txt does not exist"),
+        (["index", ".", "--index", "new"], "there is no text"),
+    ],
+)
+def test_an_error_is_one_line_and_leaves_nothing(cli, tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    status, out, err = cli(*arguments)
+    assert (status > 0, out, err.count("\n")) == (True, "", 1)
+    assert cause in err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_demo_shows_both_answers_and_times(cli, tiny_folder):
+    status, out, _ = cli("demo", "--model", tiny_folder)
+    assert status == 0
+    assert out.count("Stock transformers") == 5
+    assert out.count("first token") == 10

@@ -1,0 +1,117 @@
+"""Fetching in the middle of an answer. With θ = 0, every token is in doubt."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from langchain_prefetch_rag import AsyncPrefetchRetriever
+from prefetch_rag import PrefetchConfig, collect_reports
+from prefetch_rag.prefetch.policy import Action, Signals, make_policy
+from tests.helpers import PATIENCE_S, ask, documents, hits, rag_prompt, retriever_of
+from tests.tiny import A, B, C, chat_ids, stock_ids, stock_text, tiny_model, tiny_tokenizer
+
+ONCE = PrefetchConfig(entropy_threshold=0, max_retrievals=1)
+RISING = [0.1, 0.1, 0.9, 1.8, 2.4, 3.5, 3.6, 0.2]
+
+
+def decisions(entropies, **config):
+    policy = make_policy(PrefetchConfig(entropy_threshold=3, **config), is_grounded=True)
+    actions = [policy.decide(Signals(index, entropy)) for index, entropy in enumerate(entropies)]
+    return {index: action for index, action in enumerate(actions) if action != Action.GO_ON}
+
+
+def test_rising_doubt_is_fetched_for_before_the_need():
+    assert decisions(RISING) == {3: Action.PREFETCH, 5: Action.USE_PREFETCHED, 6: Action.PREFETCH}
+
+
+def test_sync_fetches_at_the_need_and_once_for_a_burst():
+    assert decisions(RISING, mode="sync") == {5: Action.FETCH_NOW}
+
+
+def test_a_need_that_nothing_foretold_is_fetched_there_and_then():
+    assert decisions([0.1, 0.1, 5.0]) == {2: Action.FETCH_NOW}
+
+
+def test_the_budget_holds():
+    assert len(decisions([5.0] * 200, mode="sync", max_retrievals=3)) == 3
+
+
+def test_a_fetched_chunk_joins_behind_the_last_and_the_answer_is_replayed(make_llm):
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+    retriever = retriever_of(lambda _: documents(a=A, b=B))
+    llm = make_llm(model, retriever=retriever, prefetch=ONCE, repair_share=1)
+    llm.prebuild(documents(a=A, b=B))
+    text, report = ask(llm, rag_prompt(A))
+
+    first = stock_ids(model, chat_ids(tokenizer, rag_prompt(A)), 1)
+    rest = stock_ids(model, chat_ids(tokenizer, rag_prompt(A, B)) + first, 11)
+    assert text == tokenizer.decode(first + rest, skip_special_tokens=True).rstrip("\ufffd")
+    assert hits(report) == [("a", True), ("b", True)]
+    (retrieval,) = report.retrievals
+    assert (retrieval.needed_at, retrieval.chunk_ids, retrieval.error) == (1, ["a", "b"], None)
+    assert "What was the total?" in retrieval.query
+
+
+def test_in_a_prompt_without_chunks_they_join_at_the_start_of_the_users_turn(make_llm):
+    model = tiny_model()
+    llm = make_llm(model, retriever=retriever_of(lambda _: documents(a=A, b=B)), prefetch=ONCE)
+    assert llm.invoke("Why?").text == stock_text(model, tiny_tokenizer(), f"{A}\n\n{B}\n\nWhy?", 12)
+
+
+def broken(_):
+    raise ConnectionError("the server is down")
+
+
+@pytest.mark.parametrize(
+    ("search", "error"),
+    [
+        (broken, "ConnectionError: the server is down"),
+        (lambda _: threading.Event().wait(PATIENCE_S), "timed out after 0.5 s"),
+        (lambda _: [], None),
+    ],
+    ids=["raises", "hangs", "returns nothing"],
+)
+def test_the_answer_goes_on_whatever_the_retriever_does(make_llm, search, error):
+    model, config = tiny_model(), ONCE.model_copy(update={"timeout_s": 0.5})
+    text, report = ask(make_llm(model, retriever=retriever_of(search), prefetch=config), A)
+    assert text == stock_text(model, tiny_tokenizer(), A, 12)
+    assert [(each.error, each.chunk_ids) for each in report.retrievals] == [(error, [])]
+
+
+def test_a_chunk_that_does_not_fit_the_window_is_left_out_and_reported(make_llm):
+    model = tiny_model(max_position_embeddings=256)
+    retriever = retriever_of(lambda _: documents(long=B * 5, short=C[:40]))
+    text, report = ask(make_llm(model, retriever=retriever, prefetch=ONCE), A)
+    assert text == stock_text(model, tiny_tokenizer(), f"{C[:40].strip()}\n\n{A}", 12)
+    assert "does not fit the window" in report.chunks[0].reason
+
+
+async def test_cancelling_drops_a_pending_fetch(make_llm):
+    asked, release = threading.Event(), threading.Event()
+    retriever = retriever_of(lambda _: (asked.set(), release.wait(PATIENCE_S), documents(b=B))[2])
+    llm = make_llm(retriever=retriever, prefetch=ONCE.model_copy(update={"timeout_s": 1e6}))
+    with collect_reports() as reports:
+        task = asyncio.create_task(llm.ainvoke(A))
+        await asyncio.to_thread(asked.wait, PATIENCE_S)
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+    assert ask(llm.with_retriever(None), A)[1].output_tokens == 12
+    release.set()
+    assert [(report.finish_reason, report.chunks) for report in reports] == [("cancelled", [])]
+
+
+def test_two_tenants_never_see_each_others_chunks(make_llm):
+    both_fetching = threading.Barrier(2, timeout=PATIENCE_S)
+
+    def tenant(**texts):
+        inner = retriever_of(lambda _: (both_fetching.wait(), documents(**texts))[1])
+        return llm.with_retriever(AsyncPrefetchRetriever(retriever=inner))
+
+    llm = make_llm(prefetch=ONCE)
+    llm.prebuild(documents(a=A, b=B))
+    with ThreadPoolExecutor(2) as pool:
+        answers = list(pool.map(lambda each: ask(each, "Why?"), [tenant(a=A), tenant(b=B)]))
+    assert [hits(report) for _, report in answers] == [[("a", True)], [("b", True)]]
+    assert ask(llm, "Why?")[1].retrievals == []

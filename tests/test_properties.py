@@ -1,0 +1,87 @@
+"""Seeded property tests of our own matching, codec, drafts and streaming."""
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from prefetch_rag.model.drafts import Drafter
+from prefetch_rag.model.prompt import Message, PromptWriter
+from prefetch_rag.model.text import TextStream
+from prefetch_rag.reuse.find import matching_runs
+from prefetch_rag.store import codec
+from prefetch_rag.store.keys import MIN_CHARACTERS, ChunkKey, KeyIndex
+from tests.tiny import SPECIAL, chat_ids, ids_of, tiny_tokenizer
+
+TOKENIZER = tiny_tokenizer()
+WRITER = PromptWriter(TOKENIZER, window=10_000)
+PIECES = ["the", " the", "ing", " ", "\n", "\n\n", "84", "$", ".", "a", "é", "鬱", "🙂", "<", "|"]
+
+
+def texts(pieces=PIECES, min_size=0, max_size=30):
+    return st.lists(st.sampled_from(pieces), min_size=min_size, max_size=max_size).map("".join)
+
+
+@given(st.lists(st.text("ab🙂", min_size=MIN_CHARACTERS, max_size=45), min_size=1), st.data())
+def test_the_index_finds_what_a_plain_search_finds(chunks, data):
+    index = KeyIndex()
+    for chunk in chunks:
+        index.add(ChunkKey.of(chunk))
+    index.discard(ChunkKey.of(chunks[0]))
+    text = data.draw(texts([*chunks, "a", "b"], max_size=6))
+    assert index.find(text) == {
+        (start, ChunkKey.of(chunk))
+        for chunk in set(chunks) - {chunks[0]}
+        for start in range(len(text))
+        if text.startswith(chunk, start)
+    }
+
+
+@given(texts(), texts(min_size=1), texts())
+def test_only_identical_tokens_are_matched_and_all_but_the_edges_are(before, middle, after):
+    chunk = f"start of{middle} its end"
+    prompt = WRITER.write([Message("user", before + chunk + after)])
+    ids, ends = WRITER.encode_text(chunk)
+    runs = list(matching_runs(prompt, len("<|user|>" + before), ids, ends))
+    for position, row, length in runs:
+        assert prompt.ids[position : position + length] == ids[row : row + length]
+    assert sum(run.length for run in runs) >= len(ids) - len(ids_of("start")) - len(ids_of(" end"))
+
+
+@given(texts([*PIECES, *SPECIAL]))
+def test_a_users_text_stays_text_and_is_otherwise_tokenised_as_stock(text):
+    ids = WRITER.write([Message("user", text)]).ids
+    assert TOKENIZER.decode(ids) == f"<|user|>{text}<|end|><|assistant|>"
+    assert sum(id < len(SPECIAL) for id in ids) == 3
+    assert any(special in text for special in SPECIAL) or ids == chat_ids(TOKENIZER, text)
+
+
+@given(texts(), st.lists(texts(min_size=1, max_size=3), max_size=2))
+def test_streamed_pieces_join_to_the_text_before_its_first_stop(text, stops):
+    stream, pieces, ids = TextStream(WRITER.backend, stops), [], ids_of(text)
+    for id in ids:
+        pieces.append(stream.push(id))
+        if stream.stopped:
+            break
+    written = TOKENIZER.decode(ids[: len(pieces)])
+    cut = min((written.find(stop) for stop in stops if stop in written), default=len(text))
+    assert "".join(pieces) + stream.finish() == text[:cut]
+    assert stream.stopped == any(stop in text for stop in stops)
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=40), st.integers(0, 9))
+def test_a_draft_is_what_once_followed_the_last_token(ids, limit):
+    draft = Drafter(ids).draft(limit)
+    assert len(draft) <= limit
+    assert bool(draft) == (limit > 0 and ids[-1] in ids[:-1])
+    assert any(ids[at : at + len(draft) + 1] == [ids[-1], *draft] for at in range(len(ids)))
+
+
+@given(
+    st.integers(0, 999), st.integers(1, 40), st.sampled_from([0, 1e-4, 1, 300]), st.floats(-50, 50)
+)
+def test_the_codec_is_within_half_a_step(seed, tokens, scale, offset):
+    noise = torch.randn(2, 2, 2, tokens, 8, generator=torch.Generator().manual_seed(seed))
+    kv = noise * scale + offset
+    decoded = codec.decode(codec.encode(kv), slice(None), slice(None), kv.device)
+    low, high = kv.aminmax(dim=3, keepdim=True)
+    assert ((decoded - kv).abs() <= (high - low) / 495 + kv.abs().max() * 4e-5 + 1e-20).all()

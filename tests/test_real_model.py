@@ -1,0 +1,148 @@
+"""SmolLM2-135M against stock transformers, over a real Chroma."""
+
+import threading
+
+import pytest
+import torch
+from langchain_core.runnables import RunnableLambda
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.divergence import divergence
+from langchain_prefetch_rag import PredictivePrefetchLLM
+from prefetch_rag import PrefetchConfig
+from prefetch_rag.model.prompt import Message
+from prefetch_rag.model.sampling import Sampler
+from prefetch_rag.reuse.drift import Drift
+from prefetch_rag.store.sealed import Sealed
+from prefetch_rag.worker import Worker
+from tests.helpers import PATIENCE_S, SMALL_MODEL, ask, rag_prompt
+from tests.tiny import chat_ids, stock_ids
+
+QUESTIONS = [
+    "What was Verrin Tidal Power's total revenue in 2024?",
+    "Describe the Gannet Race array.",
+    "What is the flagship of Kestrel Sound Ferries?",
+]
+
+
+def prompt_for(chroma, question, k=2):
+    found = chroma.similarity_search(question, k)
+    return rag_prompt(*(each.page_content for each in found), question=question)
+
+
+@pytest.fixture(scope="module")
+def stock():
+    model = AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype="float32")
+    return model, AutoTokenizer.from_pretrained(SMALL_MODEL)
+
+
+@pytest.fixture(scope="module")
+def stock_answers(stock, chroma):
+    prompts = [prompt_for(chroma, question) for question in QUESTIONS]
+    return {each: stock_ids(stock[0], chat_ids(stock[1], each), 32) for each in prompts}
+
+
+@pytest.mark.parametrize("reuse", ["off", "exact"])
+def test_greedy_fp32_equals_generate_token_for_token(stock_answers, store, monkeypatch, reuse):
+    picked, pick = [], Sampler.pick
+    monkeypatch.setattr(Sampler, "pick", lambda *args: picked.append(pick(*args)) or picked[-1])
+    llm = PredictivePrefetchLLM(
+        model=SMALL_MODEL, store=store, reuse=reuse, dtype="float32", max_new_tokens=32
+    )
+    for drafts in (True, False):
+        drafted = 0
+        for prompt, expected in stock_answers.items():
+            picked.clear()
+            _, report = ask(llm, prompt, drafts=drafts)
+            assert picked[: report.output_tokens] == expected
+            assert report.exact
+            drafted += report.drafted_tokens
+        assert (drafted > 0) == drafts
+    assert report.reused_tokens == (report.prompt_tokens if reuse == "exact" else 0)
+
+
+def test_figures_are_read_right_from_stored_kv(real_llm, chroma):
+    text, report = ask(real_llm, prompt_for(chroma, QUESTIONS[0], k=3))
+    assert "$847M" in text
+    assert report.reused_tokens > 0.7 * report.prompt_tokens
+
+
+def test_drift_correction_and_repair_each_come_closer_to_the_full_prefill(
+    stock, stock_answers, real_llm, corpus, store, monkeypatch
+):
+    references = []
+    for prompt, answer in stock_answers.items():
+        with torch.no_grad():
+            logits = stock[0](torch.tensor([chat_ids(stock[1], prompt) + answer])).logits
+        references.append(logits[0, -len(answer) - 1 :])
+
+    def total(**settings):
+        engine = PredictivePrefetchLLM(model=SMALL_MODEL, **settings)._engine
+        cases = zip(stock_answers, QUESTIONS, references, strict=True)
+        return sum(divergence(engine, [Message("user", p)], q, logits) for p, q, logits in cases)
+
+    repaired, corrected = (total(store=real_llm.store, repair_share=s) for s in (0.2, 0))
+    uncorrected = PredictivePrefetchLLM(model=SMALL_MODEL, store=store)
+    absent = Drift(Sealed({}, {"absent": "switched off"}))
+    monkeypatch.setattr(
+        type(uncorrected._engine.reader.library), "_remembered_or_fitted", lambda _: absent
+    )
+    used = [each for each in corpus if any(each.page_content in p for p in stock_answers)]
+    uncorrected.prebuild(used)
+    assert repaired < corrected < total(store=store, repair_share=0)
+    assert "switched off" in ask(uncorrected, next(iter(stock_answers)))[1].notes[0]
+
+
+def test_a_fetched_chunk_changes_the_answer(real_llm, chroma, corpus):
+    prompt = rag_prompt(corpus[-1].page_content, question=QUESTIONS[0])
+    assert "847" not in real_llm.invoke(prompt).text
+
+    llm = PredictivePrefetchLLM(
+        model=SMALL_MODEL,
+        store=real_llm.store,
+        max_new_tokens=32,
+        retriever=chroma.as_retriever(search_kwargs={"k": 1}),
+        prefetch=PrefetchConfig(entropy_threshold=1.5),
+    )
+    text, report = ask(llm, prompt)
+    assert "$847M" in text
+    assert ("tidal-annual-results", True) in [(chunk.id, chunk.hit) for chunk in report.chunks]
+
+
+def tokens_written_during_the_first_fetch(mode, real_llm, chroma, prompt):
+    """Holds that fetch open until the loop stands still for it."""
+    release, picked, during = threading.Event(), [], []
+    pick, advance = Sampler.pick, Worker._advance
+
+    def slow_search(query):
+        release.wait(PATIENCE_S)
+        return chroma.similarity_search(query, 1)
+
+    def release_when_needed(worker, job):
+        advance(worker, job)
+        if job.wait and job.wait.deadline < float("inf") and not release.is_set():
+            during.append(len(picked))
+            release.set()
+
+    llm = PredictivePrefetchLLM(
+        model=SMALL_MODEL,
+        store=real_llm.store,
+        max_new_tokens=48,
+        retriever=RunnableLambda(slow_search),
+        prefetch=PrefetchConfig(mode=mode, max_retrievals=1, timeout_s=PATIENCE_S),
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Sampler, "pick", lambda *args: picked.append(pick(*args)) or picked[-1])
+        patch.setattr(Worker, "_advance", release_when_needed)
+        (retrieval,) = ask(llm, prompt)[1].retrievals
+    assert (during, retrieval.error) == ([retrieval.needed_at], None)
+    return during[0] - retrieval.fired_at
+
+
+def test_predictive_mode_writes_while_a_slow_retriever_works(real_llm, chroma, corpus):
+    prompt = rag_prompt(corpus[0].page_content, question="Tell me the history of the railway.")
+    sync, predictive = (
+        tokens_written_during_the_first_fetch(mode, real_llm, chroma, prompt)
+        for mode in ("sync", "predictive")
+    )
+    assert sync == 0 < predictive
