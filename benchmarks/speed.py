@@ -13,6 +13,7 @@ import torch
 import typer
 from rich.console import Console
 from rich.table import Table
+from transformers.utils import logging
 
 from benchmarks.arms import Ours, Result, Stock, faster_stock
 from benchmarks.data import SAMPLE, Question, Split, read_corpus, read_questions
@@ -21,7 +22,6 @@ from benchmarks.pipeline import CONTEXT_FIRST, TOP_K, join, open_chroma
 from benchmarks.scoring import contains_gold, ratio_interval
 from prefetch_rag import PrefetchConfig
 from prefetch_rag.cli import DEFAULT_MODEL
-from prefetch_rag.cli.terminal import quiet_libraries
 from prefetch_rag.model.probe import cpu_name
 from prefetch_rag.model.prompt import Message
 from prefetch_rag.progress import progress
@@ -129,5 +129,6 @@ def _write_answers(path: Path, results: Results, asked: list[Question]) -> None:
 
 
 if __name__ == "__main__":
-    quiet_libraries()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     typer.run(main)

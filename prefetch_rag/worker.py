@@ -14,6 +14,7 @@ import torch
 
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.events import Steps, Wait
+from prefetch_rag.openmp import dismiss_team
 
 T = TypeVar("T")
 EXIT_GRACE_S = 10.0
@@ -51,6 +52,7 @@ class Worker:
 
     def submit(self, steps: Steps[T], priority: Priority) -> Future[T]:
         """Queue a job. Cancelling the future ends it after its current step."""
+        dismiss_team()
         job = _Job(steps, priority)
         with self._changed:
             if not self._thread.is_alive():
@@ -94,6 +96,8 @@ class Worker:
             while not self._stopped:
                 if ready := [job for job in self._jobs if job.is_ready()]:
                     return min(ready, key=lambda job: job.priority)
+                if not self._jobs:
+                    dismiss_team()
                 soonest = min((job.wait.deadline for job in self._jobs if job.wait), default=inf)
                 self._changed.wait(min(soonest - time.monotonic(), threading.TIMEOUT_MAX))
         return None

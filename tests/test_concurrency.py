@@ -3,8 +3,10 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+import torch
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
 from llama_index.core.query_engine import RetrieverQueryEngine
@@ -13,6 +15,7 @@ from llama_index.core.schema import NodeWithScore, TextNode
 
 import llama_index_prefetch_rag
 from prefetch_rag import collect_reports
+from prefetch_rag.openmp import _find_pause, dismiss_team
 from tests.helpers import PATIENCE_S, rag_prompt
 from tests.tiny import A, B, C, Steps, ids_of, scripted_model, tiny_model
 
@@ -125,3 +128,24 @@ def test_calls_at_once_give_the_answers_and_reports_of_one_at_a_time(make_llm, i
     assert len({text for text, _ in alone}) == len(PROMPTS)
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(call, PROMPTS * 3)) == alone * 3
+
+
+@pytest.mark.skipif(not _find_pause(), reason="only GNU OpenMP keeps a team for each thread")
+def test_dismissing_a_team_ends_its_threads_and_keeps_the_thread_count():
+    def threads():
+        return set(Path("/proc/self/task").iterdir())
+
+    def team_started_by_a_sum():
+        before = threads()
+        torch.ones(1_000_000).sum()
+        return len(threads() - before)
+
+    setting = torch.get_num_threads()
+    try:
+        dismiss_team()
+        torch.set_num_threads(3)
+        assert [team_started_by_a_sum(), team_started_by_a_sum()] == [2, 0]
+        dismiss_team()
+        assert team_started_by_a_sum() == 2
+    finally:
+        torch.set_num_threads(setting)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.lru import Lru
+from prefetch_rag.openmp import dismiss_team
 from prefetch_rag.store.keys import ChunkKey, KeyIndex
 
 # A framework's `batch` retrieves for every question before it answers the first.
@@ -26,6 +27,7 @@ class Retrieved:
         self._lock = threading.Lock()
 
     def record(self, query: str, chunks: list[Chunk]) -> None:
+        dismiss_team()  # this thread has probably just run an embedding model
         keys = [ChunkKey.of(chunk.text) for chunk in chunks]
         with self._lock:
             self._queries.put(query.strip(), None)
