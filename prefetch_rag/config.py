@@ -43,6 +43,6 @@ class Settings(Decoding):
     dtype: Any = Field(default=None, exclude=True)
     store: str | Path | None = None
     reuse: Reuse = "repair"
-    repair_share: float = Field(default=0.1, ge=0, le=1)
+    repair_share: float = Field(default=0.15, ge=0, le=1)
     memory_cap_mb: float = Field(default=1024, ge=0)
     prefetch: PrefetchConfig = PrefetchConfig()

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from prefetch_rag.model import probe, runtime
+from prefetch_rag.model.attention import KERNELS
 from prefetch_rag.model.linears import BACKENDS
 from tests.helpers import ask, rag_prompt
 from tests.tiny import A, B, C, chat_ids, stock_text, tiny_model, tiny_tokenizer
@@ -107,15 +108,16 @@ def test_dynamic_ntk_follows_generate_and_leaves_the_next_request_alone(make_llm
         assert llm.invoke(prompt).text == stock_text(fresh(), tiny_tokenizer(), prompt, 12)
 
 
+@pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_every_linear_back_end_answers_as_generate_does(make_llm, monkeypatch, tmp_path, backend):
+def test_every_back_end_answers_as_generate_does(make_llm, monkeypatch, tmp_path, backend, kernel):
     model = tiny_model(attention_bias=True).bfloat16().float()
     try:
         BACKENDS[backend](model.lm_head)
     except (RuntimeError, AttributeError):
         pytest.skip(f"this build of torch has no {backend}")
     monkeypatch.setenv("PREFETCH_RAG_CACHE", str(tmp_path))
-    chosen = probe.Arithmetic(dtype="float32", backend=backend)
+    chosen = probe.Arithmetic(dtype="float32", backend=backend, attention=kernel)
     monkeypatch.setattr(runtime, "choose_arithmetic", lambda *_: chosen)
     text, report = ask(make_llm(model), PROMPT)
     assert (text, report.notes) == (stock_text(model, tiny_tokenizer(), PROMPT, 12), [])

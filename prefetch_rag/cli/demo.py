@@ -56,11 +56,10 @@ def run_demo(model: str) -> None:
     first = sum(t.first_token_s for t, _ in pairs) / sum(o.first_token_s for _, o in pairs)
     whole = sum(t.total_s for t, _ in pairs) / sum(o.total_s for _, o in pairs)
     console.print(f"\nFirst token {first:.1f}x sooner, whole answer {whole:.1f}x.", style="bold")
-    arithmetic = engine.runtime.arithmetic
     console.print(
         f"On {cpu_name() if device.type == 'cpu' else device}. "
         f"Stock: {str(stock.model.dtype).removeprefix('torch.')}, its faster dtype here. "
-        f"prefetch-rag: {arithmetic.dtype}, {arithmetic.backend} linears."
+        f"prefetch-rag: {engine.runtime.arithmetic}."
     )
 
 

@@ -3,38 +3,29 @@
 Query heads that share a KV head are stacked as extra rows, so no key or value is ever repeated.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-NAME = "prefetch_rag"
 # Each block of rows sees only the keys up to its last row, which skips the masked triangle.
 CPU_BLOCK_ROWS = 64
+# Fewer stacked rows than this are bound by reading the keys, and one call beats four.
+MIN_MATMUL_ROWS = 32
 
-
-@dataclass
-class Focus:
-    """Sums the attention that each position gets from the rows at `start` and later."""
-
-    start: int
-    layers: range
-    received: Tensor
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float], Tensor]
 
 
 class Step:
     """One forward pass. It reaches `attend` through the model's keyword arguments."""
 
-    def __init__(
-        self, layers: list[tuple[Tensor, Tensor]], positions: list[int], focus: Focus | None
-    ) -> None:
+    def __init__(self, layers: list[tuple[Tensor, Tensor]], positions: list[int]) -> None:
         device = layers[0][0].device
         self.layers = layers
         self.positions = positions
         self.index = torch.tensor(positions, device=device)
-        self.focus = focus
         self.windows: set[int | None] = set()
         self._block_rows = CPU_BLOCK_ROWS if device.type == "cpu" else len(positions)
         self._blocks: dict[int | None, list[tuple[slice, slice, Tensor | None]]] = {}
@@ -70,6 +61,7 @@ def attend(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
+    kernel: Kernel,
     step: Step,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -80,42 +72,48 @@ def attend(
     keys, values = step.layers[module.layer_idx]
     keys.index_copy_(2, step.index, key)
     values.index_copy_(2, step.index, value)
-    _, heads, _, width = query.shape
+    heads, width = query.shape[1], query.shape[3]
     scaling = width**-0.5 if scaling is None else scaling
-    focus = step.focus if step.focus and module.layer_idx in step.focus.layers else None
 
     outputs = []
     for rows, seen, mask in step.blocks(sliding_window, query):
         stacked = query[:, :, rows].reshape(1, keys.shape[1], -1, width)
-        if focus or softcap or s_aux is not None:
-            weights = _weights(stacked, keys[:, :, seen], mask, scaling, softcap, s_aux)
-            output = weights @ values[:, :, seen]
-            if focus:
-                by_row = weights.view(heads, -1, weights.shape[-1])
-                focus.received[seen] += by_row.sum(0)[step.index[rows] >= focus.start].sum(0)
+        operands = (stacked, keys[:, :, seen], values[:, :, seen], mask, scaling)
+        if softcap or s_aux is not None:
+            output = _by_matmul(*operands, softcap, s_aux)
         else:
-            output = scaled_dot_product_attention(
-                stacked, keys[:, :, seen], values[:, :, seen], mask, scale=scaling
-            )
+            output = (kernel if stacked.shape[2] >= MIN_MATMUL_ROWS else _fused)(*operands)
         outputs.append(output.reshape(1, heads, -1, width).transpose(1, 2))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1), None
 
 
-def _weights(
+def _fused(
+    stacked: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scaling: float
+) -> Tensor:
+    return scaled_dot_product_attention(stacked, keys, values, mask, scale=scaling)
+
+
+def _by_matmul(
     stacked: Tensor,
     keys: Tensor,
+    values: Tensor,
     mask: Tensor | None,
     scaling: float,
-    softcap: float | None,
-    sinks: Tensor | None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
+    """The arithmetic of transformers' eager attention."""
     scores = (stacked * scaling) @ keys.mT
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
     if mask is not None:
         scores += mask
     if sinks is None:
-        return scores.softmax(-1)
+        return scores.softmax(-1) @ values
     by_row = sinks.repeat_interleave(scores[..., 0].numel() // len(sinks)).to(scores.dtype)
     with_sinks = torch.cat([scores, by_row.view(*scores.shape[:-1], 1)], dim=-1)
-    return with_sinks.softmax(-1)[..., :-1].contiguous()
+    return with_sinks.softmax(-1)[..., :-1] @ values
+
+
+# On some CPUs torch's fused kernel does not use the bf16 instructions, and its matmul does.
+KERNELS: dict[str, Kernel] = {"fused": _fused, "matmul": _by_matmul}

@@ -1,9 +1,10 @@
-"""Choosing the dtype and the linear back end by timing them on this CPU."""
+"""Choosing the dtype, the linear back end and the attention kernel by timing them on this CPU."""
 
 import logging
 import math
 import platform
-import time
+import timeit
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from pydantic import BaseModel
 from torch import nn
 
 from prefetch_rag.errors import describe
+from prefetch_rag.model.attention import KERNELS
 from prefetch_rag.model.linears import BACKENDS, fits_half, packable
 
 logger = logging.getLogger(__name__)
@@ -27,6 +29,10 @@ REPEATS = 3
 class Arithmetic(BaseModel):
     dtype: str
     backend: str = "torch"
+    attention: str = "fused"
+
+    def __str__(self) -> str:
+        return f"{self.dtype}, {self.backend} linears, {self.attention} attention"
 
 
 def cpu_name() -> str:
@@ -57,7 +63,8 @@ def choose_arithmetic(model: Any, device: torch.device, dtype: torch.dtype | Non
     if torch.float32 in dtypes and all(fits_half(linear.weight) for linear in linears):
         candidates.append((torch.float32, "fbgemm-fp16"))
     best_dtype, backend = min(candidates, key=lambda candidate: _cost(linears, *candidate))
-    return Arithmetic(dtype=_name(best_dtype), backend=backend)
+    attention = min(KERNELS, key=lambda kernel: _attention_cost(kernel, best_dtype))
+    return Arithmetic(dtype=_name(best_dtype), backend=backend, attention=attention)
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -86,10 +93,14 @@ def _sample(linears: list[nn.Linear], dtype: torch.dtype) -> list[nn.Linear]:
 
 def _time(sample: list[tuple[nn.Module, int]], rows: int, dtype: torch.dtype) -> float:
     inputs = {width: torch.ones(1, rows, width, dtype=dtype) for _, width in sample}
-    fastest = math.inf
-    for _ in range(REPEATS):
-        start = time.perf_counter()
-        for linear, width in sample:
-            linear(inputs[width])
-        fastest = min(fastest, time.perf_counter() - start)
-    return fastest
+    return _fastest(lambda: [linear(inputs[width]) for linear, width in sample])
+
+
+def _attention_cost(kernel: str, dtype: torch.dtype) -> float:
+    queries, keys = (torch.ones(1, 8, rows, 64, dtype=dtype) for rows in (192, 1000))
+    mask = torch.zeros(192, 1000, dtype=dtype)
+    return _fastest(lambda: [KERNELS[kernel](queries, keys, keys, mask, 0.125) for _ in range(4)])
+
+
+def _fastest(work: Callable[[], object]) -> float:
+    return min(timeit.repeat(work, number=1, repeat=REPEATS))

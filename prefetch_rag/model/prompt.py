@@ -52,6 +52,7 @@ class PromptWriter:
         self._special = {id: token.content for id, token in added.items() if token.special}
         alternatives = "|".join(map(re.escape, self._special.values())) or "(?!)"
         self._special_start = re.compile(f"(?={alternatives})(.)", re.DOTALL)
+        self._words: dict[int, str] = {}
         self._window = window
         self._max_characters = window * max(map(len, self.backend.get_vocab()))
 
@@ -87,6 +88,13 @@ class PromptWriter:
         """The ids and end offsets of a user's text on its own."""
         encoding = self._literal.encode(well_formed(text), add_special_tokens=False)
         return encoding.ids, [end for _, end in encoding.offsets]
+
+    def word(self, id: int) -> str:
+        """A token's text, without its case or the space around it."""
+        if id not in self._words:
+            text = self.backend.decode([id]).strip().lower()
+            self._words[id] = f"<{id}>" if "\ufffd" in text else text
+        return self._words[id]
 
     def is_hopeless(self, text: str) -> bool:
         """Whether a text is so long that no tokenisation of it could fit the window."""

@@ -60,7 +60,7 @@ class Runtime:
         plain = make_twin(model, device, DTYPES[self.arithmetic.dtype])
         tuned = make_twin(plain, plain.device, plain.dtype)
         try:
-            use_tuned_attention(tuned)
+            use_tuned_attention(tuned, self.arithmetic.attention)
             pack_linears(tuned, self.arithmetic.backend)
             self.abilities = remembered(
                 Abilities,

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from prefetch_rag.events import Steps
-from prefetch_rag.model import attention
-from prefetch_rag.model.attention import Focus, Step
+from prefetch_rag.model.attention import KERNELS, Step, attend
 from prefetch_rag.model.positions import longrope_switch, reset_dynamic_rope
 
 # A long read is cut into steps of this many rows, so that it can be cancelled in between.
@@ -48,20 +48,13 @@ class TunedSequence:
             self.kv = grown
             self._layers = [(keys[None], values[None]) for keys, values in grown]
 
-    def step(
-        self,
-        tokens: list[int],
-        positions: list[int],
-        keep: int,
-        focus: Focus | None = None,
-        shift: int = 0,
-    ) -> Tensor:
+    def step(self, tokens: list[int], positions: list[int], keep: int, shift: int = 0) -> Tensor:
         """Compute tokens at ascending positions. Returns the logits of the last `keep` rows.
 
         The model is told that each position is `shift` further on.
         """
         self.reserve(positions[-1] + 1)
-        step = Step(self._layers, positions, focus)
+        step = Step(self._layers, positions)
         inputs = {
             "input_ids": torch.tensor([tokens], device=self.kv.device),
             "position_ids": step.index[None] + shift,
@@ -76,9 +69,7 @@ class TunedSequence:
         self.windows = step.windows
         return logits
 
-    def compute(
-        self, ids: list[int], positions: Iterable[int], keep: int = 0, focus: Focus | None = None
-    ) -> Steps[Tensor]:
+    def compute(self, ids: list[int], positions: Iterable[int], keep: int = 0) -> Steps[Tensor]:
         """`step` over any number of the positions of `ids`."""
         remaining, logits = list(positions), torch.empty(0)
         while remaining:
@@ -86,7 +77,7 @@ class TunedSequence:
             parts = -(-len(remaining) // MAX_STEP_ROWS)
             size = len(remaining) // parts
             part, remaining = remaining[:size], remaining[size:]
-            logits = self.step([ids[at] for at in part], part, 0 if remaining else keep, focus)
+            logits = self.step([ids[at] for at in part], part, 0 if remaining else keep)
             yield None
         return logits
 
@@ -128,6 +119,7 @@ class PlainSequence:
         return logits
 
 
-def use_tuned_attention(twin: Any) -> None:
-    AttentionInterface.register(attention.NAME, attention.attend)
-    twin.config._attn_implementation = attention.NAME
+def use_tuned_attention(twin: Any, kernel: str) -> None:
+    name = f"prefetch_rag_{kernel}"
+    AttentionInterface.register(name, partial(attend, kernel=KERNELS[kernel]))
+    twin.config._attn_implementation = name

@@ -13,7 +13,7 @@ from prefetch_rag.reuse.assemble import assemble, plan
 from prefetch_rag.reuse.find import Found, Question
 from prefetch_rag.reuse.library import Library
 from prefetch_rag.reuse.prefixes import Prefixes
-from prefetch_rag.reuse.repair import MAX_ASKING_TOKENS, repair
+from prefetch_rag.reuse.repair import choose_repairs
 from prefetch_rag.reuse.retrieved import Retrieved
 from prefetch_rag.store.folder import Store
 
@@ -77,7 +77,7 @@ class Reader:
     ) -> Steps[Reading]:
         """Read the prompt and the answer so far, whose first `kept` tokens are in place already."""
         ids = prompt.ids + answer
-        sequence.reserve(len(ids) + MAX_ASKING_TOKENS)
+        sequence.reserve(len(ids))
         # The last token is always computed: its scores are not stored.
         placements = plan(prompt, chunks, range(kept, len(ids) - 1))
         if not placements:
@@ -87,14 +87,15 @@ class Reader:
         drift, start = self.library.drift, placements[0][2].position
         reading = yield from self._read_exactly(sequence, ids[:start], kept, keep=0)
         assemble(sequence, placements, self._runtime.rotation, drift, question.is_first)
-        stored = {at + step for _, _, (at, _, length) in placements for step in range(length)}
-        room = min(MAX_ASKING_TOKENS, self._runtime.abilities.tuned_length - len(ids))
-        copy = self._writer.encode_text(question.text)[0][:room] if question.is_first else []
-        reading.logits, again = yield from repair(sequence, ids, start, stored, copy, self._share)
+        runs = [range(at, at + length) for _, _, (at, _, length) in placements]
+        repairs = choose_repairs(self._writer, ids, runs, question.text, self._share)
+        untouched = set().union(*runs).difference(repairs)
+        rest = (at for at in range(start, len(ids)) if at not in untouched)
+        reading.logits = (yield from sequence.compute(ids, rest, keep=1))[0]
 
-        reading.repaired = len(stored.intersection(again))
-        reading.reused += len(stored) - reading.repaired
-        reading.exact = len(again) == len(ids) - start
+        reading.repaired = len(repairs)
+        reading.reused += len(untouched)
+        reading.exact = not untouched
         if drift.absent_reason:
             reading.note = f"stored KV was used without drift correction: {drift.absent_reason}"
         return reading

@@ -1,46 +1,86 @@
-"""Query-guided repair: compute again the tokens that the question attends to most."""
+"""Query-guided repair: which stored tokens to compute again.
 
+A token deserves it when the answer will attend to it and its stored KV is far off. Both are
+estimated from the words, so the prompt takes one pass. Running the question first, to read its
+attention, costs as much as repairing 6% more and chooses no better.
+"""
+
+import heapq
 import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
 
-import torch
-from torch import Tensor
+from prefetch_rag.model.prompt import PromptWriter
 
-from prefetch_rag.events import Steps
-from prefetch_rag.model.attention import Focus
-from prefetch_rag.model.sequence import TunedSequence
+# Weights of a log-linear score, fitted to attention times squared error, and rounded.
+NEAR_THE_QUESTION = 0.9
+OPENS_ITS_CHUNK = 2.2
+ENDS_A_SENTENCE = 1.0
+IS_RARE = 0.4
+ECHOES_EARLIER_TEXT = 0.6
+FOLLOWS_AN_ECHO = 0.8
 
-# The end of the prompt asks; only this much of it is run twice, however much is not stored.
-MAX_ASKING_TOKENS = 64
+OPENING_TOKENS = 30
+REACH_BEFORE, REACH_AFTER = 8, 12
+# Tokenizers number their tokens from common to rare.
+COMMON_ID, RARE_ID = 300, 3000
+_SENTENCE_ENDS = (".", "?", "!", "\u3002")
 
 
-def repair(
-    sequence: TunedSequence,
-    ids: list[int],
-    start: int,
-    stored: set[int],
-    question_copy: list[int],
-    share: float,
-) -> Steps[tuple[Tensor, list[int]]]:
-    """Compute `ids` from `start` on, around the `stored` positions that were assembled.
+def choose_repairs(
+    writer: PromptWriter, ids: list[int], stored: Sequence[range], question: str, share: float
+) -> list[int]:
+    """The positions to repair, among the runs of `stored` ones."""
+    words = [writer.word(id) for id in ids]
+    rarity = [_rarity(id) for id in ids]
+    relevance = _relevance(words, rarity, _words_of(writer, question))
+    first_seen = {word: at for at, word in reversed(list(enumerate(words)))}
 
-    Returns the next token's logits and the positions of the last pass. `question_copy` stands
-    in, behind the prompt, for a question that comes before the chunks and so cannot see them.
-    """
-    fresh = [at for at in range(start, len(ids)) if at not in stored]
-    tail = max(max(stored) + 1, len(ids) - MAX_ASKING_TOKENS)
-    count = math.ceil(share * len(stored))
-    if count == 0:
-        again = fresh
-    elif count == len(stored):
-        again = list(range(start, len(ids)))
-    else:
-        layers = len(sequence.kv)
-        probe = ids + question_copy
-        received = torch.zeros(len(probe), device=sequence.kv.device)
-        focus = Focus(tail, range(layers // 2, layers), received)
-        yield from sequence.compute(probe, [*fresh, *range(len(ids), len(probe))], focus=focus)
-        # Separators and missed chunks compete too: they were computed over unrepaired KV.
-        chosen = received[start:tail].topk(count).indices + start
-        again = [*sorted(chosen.tolist()), *range(tail, len(ids))]
-    logits = yield from sequence.compute(ids, again, keep=1)
-    return logits[0], again
+    scores = {}
+    for run in stored:
+        in_run: set[str] = set()
+        after_echo = 0.0
+        for at in run:
+            # Read alone, the chunk could not know that this word had come up before.
+            echo = rarity[at] * (first_seen[words[at]] < run.start and words[at] not in in_run)
+            scores[at] = (
+                NEAR_THE_QUESTION * math.log(relevance[at] + 0.02)
+                + OPENS_ITS_CHUNK * math.exp((run.start - at) / OPENING_TOKENS)
+                + ENDS_A_SENTENCE * words[at].endswith(_SENTENCE_ENDS)
+                + IS_RARE * rarity[at]
+                + ECHOES_EARLIER_TEXT * echo
+                + FOLLOWS_AN_ECHO * after_echo
+            )
+            after_echo += 0.4 * (echo - after_echo)
+            in_run.add(words[at])
+    return heapq.nlargest(math.ceil(share * len(scores)), scores, key=scores.__getitem__)
+
+
+def _rarity(id: int) -> float:
+    return min(1.0, math.log(max(id / COMMON_ID, 1), RARE_ID / COMMON_ID))
+
+
+def _words_of(writer: PromptWriter, question: str) -> set[str]:
+    # A name that was typed in lower case is cut into other tokens than in the documents.
+    forms = (f" {question}", f" {question.lower()}", f" {question.title()}")
+    return {writer.word(id) for form in forms for id in writer.encode_text(form)[0]}
+
+
+def _relevance(words: list[str], rarity: list[float], asked: set[str]) -> list[float]:
+    """How densely the question's telling words stand around each position."""
+    counts = Counter(words)
+    matches = [
+        rare * (word in asked) / math.sqrt(counts[word])
+        for word, rare in zip(words, rarity, strict=True)
+    ]
+    after, before = _fading(matches, REACH_AFTER), _fading(matches[::-1], REACH_BEFORE)[::-1]
+    return [
+        (left + right - own) / (REACH_BEFORE + REACH_AFTER)
+        for left, right, own in zip(after, before, matches, strict=True)
+    ]
+
+
+def _fading(values: list[float], reach: int) -> list[float]:
+    decay = math.exp(-1 / reach)
+    return list(accumulate(values, lambda carried, value: carried * decay + value))
