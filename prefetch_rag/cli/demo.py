@@ -33,6 +33,7 @@ def run_demo(model: str) -> None:
     console.print(f"1/4 Loading {printable(model)} and tuning it for this machine", style="bold")
     engine = Engine(Settings(model=model, store=Index.store_in(folder)))
     console.print("2/4 Indexing the sample corpus, whose facts are all invented", style="bold")
+    console.print("A first run calibrates the model, which takes a few minutes.", style="dim")
     console.print(add_documents(read_file(SAMPLE / "corpus.jsonl"), folder, engine))
 
     console.print("3/4 Loading the stock model and warming both up", style="bold")

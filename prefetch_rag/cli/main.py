@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from prefetch_rag.cli import DEFAULT_MODEL
-from prefetch_rag.cli.terminal import quiet_libraries, warn
+from prefetch_rag.cli.terminal import escape_what_the_locale_lacks, quiet_libraries, warn
 from prefetch_rag.config import Decoding, Reuse
 from prefetch_rag.errors import describe
 
@@ -65,6 +65,7 @@ def ask(
 
 def run() -> NoReturn:
     quiet_libraries()
+    escape_what_the_locale_lacks()
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], standalone_mode=False))
     except Exception as error:

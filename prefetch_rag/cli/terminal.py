@@ -1,5 +1,6 @@
 """Writing to a terminal that documents must not be able to control."""
 
+import io
 import os
 import re
 import sys
@@ -13,6 +14,11 @@ def printable(text: str) -> str:
 
 def warn(message: str) -> None:
     print(printable(" ".join(message.split("\n"))), file=sys.stderr)
+
+
+def escape_what_the_locale_lacks() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def quiet_libraries() -> None:

@@ -96,11 +96,11 @@ def _records(path: Path, text: str) -> Iterator[Document]:
         if line := line.strip().removeprefix("\ufeff"):
             try:
                 yield _record(json.loads(line))
-            except (ValueError, RecursionError) as error:
-                cause = (
-                    f"not JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
-                )
+            except json.JSONDecodeError as error:
+                cause = f"not JSON ({error.msg}); each line must be one whole object"
                 raise PrefetchRagError(f"{path}, line {number}: {cause}") from error
+            except (ValueError, RecursionError) as error:
+                raise PrefetchRagError(f"{path}, line {number}: {error}") from error
 
 
 def _record(fields: Any) -> Document:
