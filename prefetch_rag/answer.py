@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, field
 
+from prefetch_rag.errors import describe
 from prefetch_rag.events import Steps, Text, Wait
 from prefetch_rag.report import FinishReason, Report, current_collectors
 from prefetch_rag.worker import Priority, Worker
@@ -73,8 +74,8 @@ class Answer:
         return outcome
 
     def _end(self, outcome: Future[FinishReason]) -> None:
-        if not outcome.cancel() and outcome.exception():
-            return
+        if not outcome.cancel() and (error := outcome.exception()):
+            self.report.note(f"the call failed: {describe(error)}")
         # A copy, because a cancelled job may still be in its last step.
         self.report = self.report.model_copy(deep=True)
         self.report.total_s = time.perf_counter() - self._started

@@ -7,7 +7,7 @@ from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.model.prompt import Prompt, PromptWriter
 from prefetch_rag.model.sequence import PlainSequence, TunedSequence
 from prefetch_rag.report import ChunkReport, Report
-from prefetch_rag.reuse.find import Found, find_question, tokens_of
+from prefetch_rag.reuse.find import Found, find_question, sources_of, tokens_of
 from prefetch_rag.reuse.prefixes import shared_length
 from prefetch_rag.reuse.reader import Reader, Reading
 from prefetch_rag.reuse.retrieved import Retrieved
@@ -37,7 +37,10 @@ class Context:
         self._why_plain = sequence.reason if isinstance(sequence, PlainSequence) else None
         self._drafts = drafts and not self._why_plain
         self.chunks = reader.find(prompt, retrieved, self._why_plain)
-        self.question = find_question(prompt, self.chunks, retrieved.queries() if retrieved else [])
+        queries = retrieved.queries() if retrieved else []
+        sources = sources_of(prompt, self.chunks, queries)
+        self.question = find_question(prompt, sources, queries)
+        self._sources_end = max((chunk.stop for chunk in sources), default=None)
 
     def read(self) -> Steps[Decoder]:
         reading = yield from self._read([], kept=0)
@@ -66,9 +69,9 @@ class Context:
 
     def _insert(self, chunk: Chunk) -> None:
         text = self._prompt.text
-        at = max((each.stop for each in self.chunks), default=self._prompt.user_turn.start)
-        lead = SEPARATOR if self.chunks else ""
-        trail = "" if self.chunks and text.startswith(SEPARATOR, at) else SEPARATOR
+        at = self._sources_end or self._prompt.user_turn.start
+        lead = SEPARATOR if self._sources_end else ""
+        trail = "" if lead and text.startswith(SEPARATOR, at) else SEPARATOR
         try:
             prompt = self._writer.insert(self._prompt, at, lead + chunk.text + trail)
         except ContextWindowError:
@@ -79,8 +82,10 @@ class Context:
         found = Found(chunk.id, ChunkKey.of(chunk.text), at + len(lead))
         self._reader.look_up(found, self._why_plain)
         self._record(found.id, found.reason)
-        self._prompt = prompt
-        self.chunks.append(found)
+        for quoted in self.chunks:
+            quoted.start += len(prompt.text) - len(text) if quoted.start >= at else 0
+        self._prompt, self._sources_end = prompt, found.stop
+        self.chunks = sorted([*self.chunks, found], key=lambda each: each.start)
 
     def _record(self, id: str, reason: str | None) -> None:
         self._report.chunks.append(ChunkReport(id=id, hit=reason is None, reason=reason))

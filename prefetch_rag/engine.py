@@ -22,7 +22,7 @@ from prefetch_rag.model.sampling import Sampler, end_tokens
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.model.text import TextStream
 from prefetch_rag.prefetch.policy import make_policy
-from prefetch_rag.prefetch.prefetcher import Prefetcher, Search
+from prefetch_rag.prefetch.prefetcher import IS_FETCHING, Prefetcher, Search
 from prefetch_rag.progress import progress
 from prefetch_rag.report import BuildReport, FinishReason, Report
 from prefetch_rag.reuse.reader import Reader
@@ -59,7 +59,7 @@ class _Call:
 class Engine:
     def __init__(self, settings: Settings) -> None:
         self._prefetch = settings.prefetch
-        self._store = Store(settings.store)
+        self.store = Store(settings.store)
         dtype = loading.parse_dtype(settings.dtype)
         device = loading.parse_device(settings.device, settings.model)
         model = loading.load_model(settings.model, dtype)
@@ -70,7 +70,8 @@ class Engine:
         self.writer = PromptWriter(tokenizer, context_window(model.config))
         sample = self.writer.encode_text(_SELF_CHECK_TEXT)[0]
         self.runtime = shared_runtime(model, is_ours, device, dtype, sample)
-        self.reader = Reader(self.runtime, self.writer, self._store, settings)
+        self._check_weights = loading.watch_weights([] if is_ours else model.parameters())
+        self.reader = Reader(self.runtime, self.writer, self.store, settings)
         self._generation = copy.deepcopy(model.generation_config)
         self._end_tokens = end_tokens(self._generation, tokenizer)
 
@@ -86,6 +87,7 @@ class Engine:
         source: Source | None = None,
         stop: Sequence[str] = (),
     ) -> Answer:
+        self._check_weights()
         call = _Call(request, source, stop, decoding, contextvars.copy_context())
         return Answer(self.runtime.worker, partial(self._write, call))
 
@@ -130,6 +132,9 @@ class Engine:
     def _prefetcher(self, call: _Call, context: Context, report: Report) -> Prefetcher | None:
         if not (call.source and call.source.search) or self._prefetch.mode == "off":
             return None
+        if call.caller.get(IS_FETCHING):
+            report.note("nothing was fetched, because this call was made by a fetch")
+            return None
         return Prefetcher(
             make_policy(self._prefetch, is_grounded=bool(context.chunks)),
             partial(self._search_and_load, call.source.search),
@@ -146,6 +151,7 @@ class Engine:
         return chunks
 
     def prebuild(self, chunks: Iterable[Chunk], total: int | None = None) -> BuildReport:
+        self._check_weights()
         report, library = BuildReport(), self.reader.library
         if library is None:
             reason = str(self.runtime.why_fixed())
@@ -165,14 +171,14 @@ class Engine:
                         report.already_stored += 1
                     advance()
         except OSError as error:
-            raise PrefetchRagError(f"cannot build {self._store.path}: {describe(error)}") from error
+            raise PrefetchRagError(f"cannot build {self.store.path}: {describe(error)}") from error
         return report
 
     def forget(self, ids: Iterable[str], source: Source | None = None) -> int:
         # A chunk may be known to the caller only by the id that its retriever gave it.
         seen = source.retrieved.keys_by_id() if source and source.retrieved else {}
         try:
-            return sum(self._store.forget(id, seen.get(id, ())) for id in ids)
+            return sum(self.store.forget(id, seen.get(id, ())) for id in ids)
         except OSError as error:
             raise PrefetchRagError(f"cannot delete from the store: {describe(error)}") from error
         finally:

@@ -1,5 +1,7 @@
 """What `PredictivePrefetchLLM` is in either framework, apart from the framework's types."""
 
+import operator
+import uuid
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence, Sized
 from typing import Any, Self
@@ -15,11 +17,13 @@ from prefetch_rag.model.prompt import Message
 from prefetch_rag.report import BuildReport
 
 REPORT_KEY = "prefetch_rag"
+_ENGINE_FIELDS = sorted(Settings.model_fields.keys() - Decoding.model_fields.keys())
 
 
 class EngineHost(Settings):
     retriever: Any = Field(default=None, exclude=True, repr=False)
-    _engine: Engine = PrivateAttr()
+    _built: tuple[list[Any], Engine] | None = PrivateAttr(default=None)
+    _bound: tuple[Any, Engine, str] | None = PrivateAttr(default=None)
 
     @abstractmethod
     def _as_source(self, retriever: Any) -> Source:
@@ -31,9 +35,27 @@ class EngineHost(Settings):
 
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
-        source = self._source()
-        self._engine = Engine(self)
-        self._engine.bind(source)
+        self._source()  # refuses a wrong retriever before the model is loaded
+        self._binding()
+
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
+        return self.__copy__()  # copies share the model, the store and the retriever
+
+    @property
+    def _engine(self) -> Engine:
+        """Made again when a setting that it was made from has been assigned or copied over."""
+        values = [getattr(self, name) for name in _ENGINE_FIELDS]
+        if not self._built or any(map(operator.is_not, values, self._built[0])):
+            self._built = values, Engine(Settings(**dict(zip(_ENGINE_FIELDS, values, strict=True))))
+        return self._built[1]
+
+    def _binding(self) -> str:
+        """Bind the engine to the retriever, if that is still to do. Returns a name for the pair."""
+        engine, bound = self._engine, self._bound
+        if not bound or bound[0] is not self.retriever or bound[1] is not engine:
+            engine.bind(self._source())
+            self._bound = bound = self.retriever, engine, uuid.uuid4().hex
+        return bound[2]
 
     def prebuild(self, documents: Iterable[Any]) -> BuildReport:
         """Store the KV of documents, nodes or strings. Returns when all of them are on disk."""
@@ -51,12 +73,17 @@ class EngineHost(Settings):
     def with_retriever(self, retriever: Any) -> Self:
         """A copy that shares the model and the store, and looks things up in `retriever`."""
         copy = self.model_copy(update={"retriever": retriever})
-        self._engine.bind(copy._source())
+        copy._binding()
         return copy
 
     def _description(self) -> dict[str, Any]:
         """The settings as plain data, for tracers and for the keys of answer caches."""
-        settings = self.model_dump(mode="json", include=set(Settings.model_fields))
+        checked = Settings(**{name: getattr(self, name) for name in Settings.model_fields})
+        settings = checked.model_dump(mode="json")
+        if self.retriever is not None and checked.prefetch.mode != "off":
+            settings["retriever"] = (
+                self._binding()
+            )  # its chunks shape the answer, unseen by a cache
         return {"model": self._engine.name, "weights": self._engine.runtime.fingerprint, **settings}
 
     def _source(self) -> Source | None:
@@ -78,4 +105,5 @@ class EngineHost(Settings):
         except ValidationError as error:
             raise PrefetchRagError(describe(error)) from error
         stop = [stop] if isinstance(stop, str) else stop or ()
+        self._binding()
         return self._engine.answer(request, decoding, self._source(), stop)

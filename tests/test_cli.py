@@ -103,3 +103,13 @@ def test_the_demo_shows_both_answers_and_times(cli, tiny_folder):
     assert status == 0
     assert out.count("Stock transformers") == 5
     assert out.count("first token") == 10
+
+
+def test_editing_one_of_two_equal_files_keeps_the_others_kv(cli, tmp_path, tiny_folder):
+    for name in ("a.txt", "b.txt", "logo.png"):
+        (tmp_path / name).write_text(A)
+    status, _, err = cli("index", tmp_path, "--index", tmp_path, "--model", tiny_folder)
+    assert (status, "skipped" in err) == (0, True)
+    (tmp_path / "b.txt").write_text(B)
+    cli("index", tmp_path / "b.txt", "--index", tmp_path)
+    assert len(entries(tmp_path)) == 2

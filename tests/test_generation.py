@@ -191,3 +191,8 @@ def test_a_bad_setting_is_named(make_llm, options, cause):
 def test_a_folder_without_a_model_is_named(tmp_path):
     with pytest.raises(PrefetchRagError, match=f"cannot load .*{tmp_path.name}"):
         PredictivePrefetchLLM(model=tmp_path)
+
+
+def test_sampling_keeps_to_generates_default_top_k(make_llm):
+    llm = make_llm(temperature=50.0, max_new_tokens=1)
+    assert 25 < len({llm.invoke("Why?", seed=seed).text for seed in range(150)}) <= 50

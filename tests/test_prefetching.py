@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from langchain_core.caches import InMemoryCache
 
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchConfig, collect_reports
@@ -115,3 +116,55 @@ def test_two_tenants_never_see_each_others_chunks(make_llm):
         answers = list(pool.map(lambda each: ask(each, "Why?"), [tenant(a=A), tenant(b=B)]))
     assert [hits(report) for _, report in answers] == [[("a", True)], [("b", True)]]
     assert ask(llm, "Why?")[1].retrievals == []
+
+
+def joined_prompt(make_llm, request, stored, told=None):
+    """The text that the model has read once B has joined."""
+    retriever = AsyncPrefetchRetriever(retriever=retriever_of(lambda _: documents(b=B)))
+    llm = make_llm(retriever=retriever, prefetch=ONCE, max_new_tokens=2)
+    llm.prebuild(stored)
+    if told:
+        retriever.invoke(told)
+    prompts, insert = [], llm._engine.writer.insert
+    llm._engine.writer.insert = lambda *args: prompts.append(insert(*args)) or prompts[-1]
+    llm.invoke(request)
+    return prompts[0].text
+
+
+def test_a_stored_phrase_in_the_question_is_not_where_chunks_join(make_llm):
+    question = "What was the total revenue in 2020?"
+    text = joined_prompt(make_llm, rag_prompt(A, question=question), [A, "total revenue"])
+    assert rag_prompt(A, B, question=question) in text
+
+
+def test_a_chunk_that_the_question_quotes_is_not_where_chunks_join(make_llm):
+    question = f'Is "{C}" true?'
+    text = joined_prompt(make_llm, rag_prompt(A, question=question), [A, C], told=question)
+    assert rag_prompt(A, B, question=question) in text
+
+
+def test_chunks_never_join_inside_an_earlier_reply(make_llm):
+    chat = [("user", "Hello"), ("assistant", f"I read: {A}"), ("user", "Why?")]
+    assert f"{A}<|end|><|user|>{B}\n\nWhy?" in joined_prompt(make_llm, chat, [A])
+
+
+@pytest.mark.parametrize("message", ["end", "assistant", ""])
+def test_chunks_never_join_inside_the_template(make_llm, message):
+    assert joined_prompt(make_llm, message, []) == f"<|user|>{B}\n\n{message}<|end|><|assistant|>"
+
+
+def test_a_retriever_that_calls_its_own_llm_does_not_recurse(make_llm):
+    llm = make_llm(prefetch=ONCE.model_copy(update={"timeout_s": PATIENCE_S}))
+    llm.retriever = retriever_of(lambda query: documents(b=B + llm.invoke(query).text))
+    with collect_reports() as reports:
+        llm.invoke("Why?")
+    assert [len(report.retrievals) for report in reports] == [0, 1]
+
+
+def test_an_answer_cache_keeps_tenants_apart(make_llm):
+    llm = make_llm(prefetch=ONCE, cache=InMemoryCache())
+    first = llm.with_retriever(retriever_of(lambda _: documents(a=A)))
+    second = llm.with_retriever(retriever_of(lambda _: documents(b=B)))
+    with collect_reports() as reports:
+        ids = [ask(each, "Why?")[1].chunks[0].id for each in (first, second, first)]
+    assert (ids, len(reports)) == (["a", "b", "a"], 2)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from langchain_prefetch_rag import AsyncPrefetchRetriever
+from prefetch_rag import PrefetchRagError
 from prefetch_rag.chunk import content_hash
 from prefetch_rag.model.prompt import PromptWriter
 from prefetch_rag.model.sequence import TunedSequence
@@ -203,3 +204,31 @@ def test_repair_goes_where_the_question_points(topic):
         return sum(abs(ends[at] - text.index(word)) < 30 for at in chosen)
 
     assert (repaired_near("Turbines") > repaired_near("Dividend")) == (topic == "turbines")
+
+
+def test_text_with_several_ids_is_reported_under_the_retrievers_or_none(make_llm):
+    retriever = AsyncPrefetchRetriever(retriever=retriever_of(lambda _: documents(x=A, y=A)))
+    llm = make_llm(prefetch={"mode": "off"})
+    llm.prebuild(documents(mine=A, theirs=A))
+    assert hits(ask(llm, rag_prompt(A))[1]) == [(content_hash(A), True)]
+    retriever.invoke("Why?")
+    bound = llm.with_retriever(retriever.with_config(tags=["tenant"]))
+    assert hits(ask(bound, rag_prompt(A, A))[1]) == [("x", True), ("y", True)]
+
+
+def test_a_changed_setting_takes_effect_and_a_deep_copy_works(make_llm):
+    llm = make_llm()
+    llm.prebuild([A])
+    assert ask(llm.model_copy(update={"reuse": "off"}), rag_prompt(A))[1].exact
+    assert not ask(llm.model_copy(deep=True), rag_prompt(A), stream=False)[1].exact
+    llm.repair_share = 1
+    assert ask(llm, rag_prompt(A))[1].exact
+
+
+def test_weights_that_changed_under_the_llm_are_refused(make_llm):
+    model = tiny_model()
+    llm = make_llm(model)
+    model.load_state_dict(tiny_model(seed=1).state_dict())
+    for call in (llm.invoke, llm.prebuild):
+        with pytest.raises(PrefetchRagError, match="weights have changed"):
+            call(A)

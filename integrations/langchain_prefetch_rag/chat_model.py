@@ -14,6 +14,7 @@ from pydantic import ConfigDict
 
 from langchain_prefetch_rag.retriever import as_chunk, as_source
 from prefetch_rag import ContextWindowError, PrefetchRagError, Report
+from prefetch_rag.answer import Answer
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.engine import Source
 from prefetch_rag.host import REPORT_KEY, EngineHost
@@ -71,7 +72,7 @@ class PredictivePrefetchLLM(EngineHost, BaseChatModel):
         run_manager: CallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> Iterator[ChatGenerationChunk]:
-        answer = self._answer([_as_message(message) for message in messages], stop, kwargs)
+        answer = self._chat(messages, stop, kwargs)
         with _langchain_errors(), closing(answer.stream()) as pieces:
             for piece in pieces:
                 chunk = ChatGenerationChunk(message=AIMessageChunk(content=piece))
@@ -87,7 +88,7 @@ class PredictivePrefetchLLM(EngineHost, BaseChatModel):
         run_manager: AsyncCallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> AsyncIterator[ChatGenerationChunk]:
-        answer = self._answer([_as_message(message) for message in messages], stop, kwargs)
+        answer = self._chat(messages, stop, kwargs)
         with _langchain_errors():
             async with aclosing(answer.astream()) as pieces:
                 async for piece in pieces:
@@ -96,6 +97,12 @@ class PredictivePrefetchLLM(EngineHost, BaseChatModel):
                         await run_manager.on_llm_new_token(piece, chunk=chunk)
                     yield chunk
         yield self._last_chunk(answer.report)
+
+    def _chat(
+        self, messages: list[BaseMessage], stop: list[str] | None, options: dict[str, Any]
+    ) -> Answer:
+        options.pop("stream", None)  # LangChain's own: it has chosen the method by now
+        return self._answer([_as_message(message) for message in messages], stop, options)
 
     def _last_chunk(self, report: Report) -> ChatGenerationChunk:
         message = AIMessageChunk(

@@ -8,7 +8,7 @@ from langchain_core.callbacks import (
 )
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
-from langchain_core.runnables import Runnable
+from langchain_core.runnables import Runnable, RunnableBinding
 from pydantic import ConfigDict, PrivateAttr
 
 from prefetch_rag import PrefetchRagError
@@ -53,7 +53,10 @@ def as_source(retriever: Any) -> Source:
         raise PrefetchRagError(
             f"retriever must be a LangChain retriever, got {type(retriever).__name__}"
         )
-    retrieved = None
+    inner = retriever
+    while isinstance(inner, RunnableBinding):  # from `with_config` or `bind`
+        inner = inner.bound
+    retrieved = inner._retrieved if isinstance(inner, AsyncPrefetchRetriever) else None
     if isinstance(retriever, AsyncPrefetchRetriever):
-        retriever, retrieved = retriever.retriever, retriever._retrieved
+        retriever = retriever.retriever
     return Source(lambda query: [as_chunk(each) for each in retriever.invoke(query)], retrieved)

@@ -19,7 +19,7 @@ from llama_index.core.llms.callbacks import llm_chat_callback, llm_completion_ca
 from pydantic import ConfigDict
 
 from llama_index_prefetch_rag.retriever import as_chunk, as_source
-from prefetch_rag import PrefetchRagError
+from prefetch_rag import ContextWindowError, PrefetchRagError
 from prefetch_rag.answer import Answer
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.engine import Source
@@ -116,18 +116,18 @@ def _as_chat(response: CompletionResponse) -> ChatResponse:
 
 
 def _whole(answer: Answer) -> CompletionResponse:
-    with _unswallowable():
+    with _llama_index_errors():
         return _last("".join(answer.stream()), answer, delta=None)
 
 
 async def _awhole(answer: Answer) -> CompletionResponse:
-    with _unswallowable():
+    with _llama_index_errors():
         return _last("".join([piece async for piece in answer.astream()]), answer, delta=None)
 
 
 def _stream(answer: Answer) -> CompletionResponseGen:
     text = ""
-    with _unswallowable(), closing(answer.stream()) as pieces:
+    with _llama_index_errors(), closing(answer.stream()) as pieces:
         for piece in pieces:
             yield CompletionResponse(text=(text := text + piece), delta=piece)
     yield _last(text, answer, delta="")
@@ -135,7 +135,7 @@ def _stream(answer: Answer) -> CompletionResponseGen:
 
 async def _astream(answer: Answer) -> CompletionResponseAsyncGen:
     text = ""
-    with _unswallowable():
+    with _llama_index_errors():
         async with aclosing(answer.astream()) as pieces:
             async for piece in pieces:
                 yield CompletionResponse(text=(text := text + piece), delta=piece)
@@ -148,9 +148,11 @@ def _last(text: str, answer: Answer, delta: str | None) -> CompletionResponse:
 
 
 @contextmanager
-def _unswallowable() -> Iterator[None]:
-    """The synthesizers would hide these two from the user and answer "Empty Response"."""
+def _llama_index_errors() -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError) as error:
+    except ContextWindowError as error:
+        advice = "LlamaIndex packs prompts by `Settings.tokenizer`, so set that to this model's"
+        raise ContextWindowError(f"{error}. {advice}") from None
+    except (ValueError, TypeError) as error:  # a synthesizer would answer "Empty Response"
         raise PrefetchRagError(describe(error)) from error

@@ -9,7 +9,7 @@ from prefetch_rag.cli.terminal import printable, warn
 from prefetch_rag.config import Settings
 from prefetch_rag.corpus.chunking import Passage, split
 from prefetch_rag.corpus.index import Index, read_manifest
-from prefetch_rag.corpus.reading import Document, list_files, read_file
+from prefetch_rag.corpus.reading import Document, is_readable_kind, list_files, read_file
 from prefetch_rag.engine import Engine
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.files import make_private_dir
@@ -17,11 +17,15 @@ from prefetch_rag.files import make_private_dir
 
 def index_files(paths: list[Path], folder: Path, model: str | None) -> bool:
     """Index what can be read, and name what cannot. Says whether everything could."""
-    documents, problems = _read(list_files(paths, leave_out=folder.resolve()))
+    files = list_files(paths, leave_out=Index.parts_in(folder.resolve()))
+    others = {file for file in files if file not in paths and not is_readable_kind(file)}
+    documents, problems = _read([file for file in files if file not in others])
     if not any(document.text.strip() for document in documents):
         raise PrefetchRagError("; ".join(problems[:3]) or "there is no text in these paths")
     for problem in problems:
         warn(f"error: {problem}")
+    for file in sorted(others):
+        warn(f"skipped {file}: only text, Markdown and JSONL are read")
 
     manifest = read_manifest(folder)
     model = model or (manifest.model if manifest else DEFAULT_MODEL)
@@ -67,6 +71,7 @@ def _update(
 ) -> None:
     before = index.passages_of([document.id for document in documents])
     outdated = [passage.chunk.id for passage in before.difference(passages)]
-    engine.forget(outdated)
+    for id in outdated:
+        engine.store.release(id)
     index.remove(outdated)
     index.add([passage for passage in passages if passage not in before])

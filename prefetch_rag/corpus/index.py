@@ -56,6 +56,10 @@ class Index:
     def store_in(folder: Path) -> Path:
         return folder / "kv"
 
+    @staticmethod
+    def parts_in(folder: Path) -> list[Path]:
+        return [folder / name for name in (MANIFEST, "chroma", "kv")]
+
     @classmethod
     def open(cls, folder: Path) -> Self:
         if (manifest := read_manifest(folder)) is None:

@@ -36,7 +36,7 @@ class Document:
     text: str
 
 
-def list_files(paths: Iterable[Path], leave_out: Path) -> list[Path]:
+def list_files(paths: Iterable[Path], leave_out: list[Path]) -> list[Path]:
     """The named files, and the visible ones in the named folders, each once."""
     found: list[Path] = []
     for path in paths:
@@ -47,14 +47,19 @@ def list_files(paths: Iterable[Path], leave_out: Path) -> list[Path]:
             continue
         for file in sorted(path.rglob("*")):
             is_hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
-            if file.is_file() and not is_hidden and not file.resolve().is_relative_to(leave_out):
+            is_left_out = any(map(file.resolve().is_relative_to, leave_out))
+            if file.is_file() and not is_hidden and not is_left_out:
                 found.append(file)
     return list({file.resolve(): file for file in found}.values())
 
 
+def is_readable_kind(path: Path) -> bool:
+    return path.suffix.lower() in {"", *TEXT_SUFFIXES, *RECORD_SUFFIXES}
+
+
 def read_file(path: Path) -> list[Document]:
     suffix = path.suffix.lower()
-    if suffix and suffix not in TEXT_SUFFIXES | RECORD_SUFFIXES:
+    if not is_readable_kind(path):
         raise PrefetchRagError(f"{path}: only text, Markdown and JSONL are read, not {suffix}")
     try:
         if path.stat().st_size > MAX_FILE_BYTES:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -70,6 +71,18 @@ def _load(auto_class: Any, name: Any, **options: Any) -> Any:
         return auto_class.from_pretrained(os.fspath(name), **options)
     except (OSError, ValueError) as error:
         raise PrefetchRagError(f"cannot load {os.fspath(name)!r}: {describe(error)}") from error
+
+
+def watch_weights(parameters: Iterable[torch.Tensor]) -> Callable[[], None]:
+    """A check that raises once the weights, which we share and have named, are written to."""
+    weights = [weight for weight in parameters if not weight.is_inference()]
+    versions = [weight._version for weight in weights]
+
+    def check() -> None:
+        if versions != [weight._version for weight in weights]:
+            raise PrefetchRagError("the model's weights have changed: make a new LLM object for it")
+
+    return check
 
 
 def make_twin(model: Any, device: torch.device, dtype: torch.dtype) -> Any:

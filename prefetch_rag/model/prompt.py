@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from prefetch_rag.errors import ContextWindowError, PrefetchRagError, describe
 # A Unicode noncharacter. It follows the first character of a special token's text where a user
 # wrote that text, so that we can still tell it from the template's own after rendering.
 _LITERAL = "\ufdd0"
+_BLANK = "\ufdd1"
 
 
 class Message(NamedTuple):
@@ -34,6 +35,8 @@ class Prompt:
     """Where the last user message stands in `text`."""
     literals: list[int]
     """Where special-token text begins that must be read as ordinary text."""
+    replies: Sequence[str] = ()
+    """The assistant's earlier turns."""
 
 
 class PromptWriter:
@@ -66,10 +69,20 @@ class PromptWriter:
         messages = [Message(role, self._mark(content)) for role, content in request]
         marked = self._render(messages, today)
         text, literals = _unmark(marked)
-        asked = [content for role, content in messages if role == "user"] or [messages[-1].content]
-        turn = _unmark(asked[-1])[0].strip()
-        start = max(0, text.rfind(turn))
-        return self._encode(text, literals, range(start, start + len(turn)))
+        prompt = self._encode(text, literals, self._user_turn(messages, text, today))
+        replies = [_unmark(content)[0].strip() for role, content in messages if role == "assistant"]
+        return replace(prompt, replies=replies)
+
+    def _user_turn(self, messages: list[Message], text: str, today: datetime | None) -> range:
+        last = max((at for at, m in enumerate(messages) if m.role == "user"), default=-1)
+        role, content = messages[last]
+        turn, blanked = _unmark(content)[0].strip(), list(messages)
+        # A short message may also be found in the template's own words, so ask where it goes.
+        blanked[last] = Message(role, _BLANK)
+        opening = _unmark(self._render(blanked, today))[0].rfind(_BLANK)
+        start = text.find(turn, opening) if opening >= 0 else -1
+        start = start if start >= 0 else max(0, text.rfind(turn))
+        return range(start, start + len(turn))
 
     def insert(self, prompt: Prompt, at: int, addition: str) -> Prompt:
         """The prompt with a user's text added at a character offset."""

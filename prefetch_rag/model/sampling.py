@@ -8,6 +8,8 @@ from torch import Tensor
 
 from prefetch_rag.config import Decoding
 
+GENERATE_TOP_K = 50
+
 
 class Sampler:
     """Greedy unless a temperature is given. The model's own penalties apply, as in `generate`."""
@@ -28,7 +30,9 @@ class Sampler:
             return
 
         add(transformers.TemperatureLogitsWarper(float(decoding.temperature)))
-        if top_k := defaults.top_k if decoding.top_k is None else decoding.top_k:
+        if top_k := next(
+            k for k in (decoding.top_k, defaults.top_k, GENERATE_TOP_K) if k is not None
+        ):
             add(transformers.TopKLogitsWarper(top_k))
         if top_p := decoding.top_p or defaults.top_p:
             add(transformers.TopPLogitsWarper(top_p))

@@ -17,6 +17,8 @@ from prefetch_rag.prefetch.signals import read_signals
 from prefetch_rag.report import Report, RetrievalReport
 
 Search = Callable[[str], list[Chunk]]
+# A retriever may call the LLM that it is bound to. Such a call must not fetch in its turn.
+IS_FETCHING = contextvars.ContextVar("is_fetching", default=False)
 
 
 class _Fetch:
@@ -34,6 +36,7 @@ class _Fetch:
         ).start()
 
     def _run(self, search: Search) -> None:
+        IS_FETCHING.set(True)
         try:
             self.result.set_result(search(self.record.query))
         except BaseException as error:

@@ -11,6 +11,7 @@ from prefetch_rag.store.shelf import Entry
 
 # Where the retriever's query is not known, this much of the user's own words stands for it.
 QUESTION_CHARACTERS = 300
+PHRASE_CHARACTERS = 32
 
 
 @dataclass
@@ -64,6 +65,26 @@ def matching_runs(prompt: Prompt, start: int, ids: list[int], ends: list[int]) -
         row += ahead >= 0
     if length:
         yield Run(position - length, row - length, length)
+
+
+def is_coincidence(text: str, start: int, stop: int) -> bool:
+    """Whether a stored text is just a phrase of some line here, as a stored heading may be."""
+    return stop - start < PHRASE_CHARACTERS and text[stop : stop + 1] not in ("", "\n", "<")
+
+
+def sources_of(prompt: Prompt, chunks: list[Found], queries: Iterable[str]) -> list[Found]:
+    """The chunks that are the prompt's context, and not quoted in a question or a reply."""
+    quoting = [*queries, *prompt.replies]
+
+    def is_quoted(chunk: Found) -> bool:
+        own = prompt.text[chunk.start : chunk.stop]
+        return any(
+            prompt.text.startswith(text, chunk.start - offset)
+            for text in quoting
+            if len(text) > len(own) and (offset := text.find(own)) >= 0
+        )
+
+    return [chunk for chunk in chunks if not is_quoted(chunk)]
 
 
 def find_question(prompt: Prompt, chunks: list[Found], queries: Iterable[str]) -> Question:

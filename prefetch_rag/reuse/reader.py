@@ -10,7 +10,7 @@ from prefetch_rag.model.prompt import Prompt, PromptWriter
 from prefetch_rag.model.runtime import Runtime
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.reuse.assemble import assemble, plan
-from prefetch_rag.reuse.find import Found, Question
+from prefetch_rag.reuse.find import Found, Question, is_coincidence
 from prefetch_rag.reuse.library import Library
 from prefetch_rag.reuse.prefixes import Prefixes
 from prefetch_rag.reuse.repair import choose_repairs
@@ -50,6 +50,7 @@ class Reader:
         """The chunks in a prompt, in order, each with its entry or the reason that it has none."""
         named = retrieved.find(prompt.text) if retrieved else {}
         stored = self.library.shelf.find(prompt.text) if self.library else set()
+        stored = {(at, k) for at, k in stored if not is_coincidence(prompt.text, at, at + k.length)}
         chunks: list[Found] = []
         for start, key in sorted({*named, *stored}, key=lambda hit: (hit[0], -hit[1].length)):
             chunk = Found(named.get((start, key)) or self._aliases.id_of(key), key, start)

@@ -3,6 +3,8 @@
 import threading
 import weakref
 from collections.abc import Callable
+from itertools import cycle
+from typing import Self
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.lru import Lru
@@ -20,25 +22,30 @@ class Retrieved:
     """Holds ids, content keys and queries. Frameworks pass nothing from retriever to LLM."""
 
     def __init__(self) -> None:
-        self._ids: Lru[ChunkKey, str] = Lru(RECENT_CHUNKS)
+        self._ids: Lru[ChunkKey, list[str]] = Lru(RECENT_CHUNKS)
         self._queries: Lru[str, None] = Lru(RECENT_QUERIES)
         self._index = KeyIndex()
         self._listeners: set[weakref.WeakMethod[Listener]] = set()
         self._lock = threading.Lock()
 
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
     def record(self, query: str, chunks: list[Chunk]) -> None:
         dismiss_team()  # this thread has probably just run an embedding model
-        keys = [ChunkKey.of(chunk.text) for chunk in chunks]
+        ids: dict[ChunkKey, list[str]] = {}
+        for chunk in chunks:
+            ids.setdefault(ChunkKey.of(chunk.text), []).append(chunk.id)
         with self._lock:
             self._queries.put(query.strip(), None)
-            for chunk, key in zip(chunks, keys, strict=True):
+            for key in ids:
                 self._index.add(key)
-                for dropped in self._ids.put(key, chunk.id):
+                for dropped in self._ids.put(key, ids[key]):
                     self._index.discard(dropped)
             self._listeners = {reference for reference in self._listeners if reference()}
             listeners = [reference() for reference in self._listeners]
         for listener in filter(None, listeners):
-            listener(keys)
+            listener(list(ids))
 
     def subscribe(self, method: Listener) -> None:
         with self._lock:
@@ -46,14 +53,16 @@ class Retrieved:
 
     def find(self, text: str) -> dict[tuple[int, ChunkKey], str]:
         """The id of each chunk in a text, by its offset and key."""
-        found = self._index.find(text)
-        return {(start, key): self._ids.get(key) or key.digest for start, key in found}
+        found = sorted(self._index.find(text))
+        ids = {key: cycle(self._ids.get(key) or [key.digest]) for _, key in found}
+        return {(start, key): next(ids[key]) for start, key in found}
 
     def queries(self) -> list[str]:
         return [query for query, _ in self._queries.items() if query]
 
     def keys_by_id(self) -> dict[str, list[ChunkKey]]:
         keys: dict[str, list[ChunkKey]] = {}
-        for key, id in self._ids.items():
-            keys.setdefault(id, []).append(key)
+        for key, ids in self._ids.items():
+            for id in ids:
+                keys.setdefault(id, []).append(key)
         return keys

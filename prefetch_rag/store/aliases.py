@@ -31,12 +31,14 @@ class Aliases:
         records = list_dir(self._root / "by-id" / content_hash(id))
         return [key for record in records if (key := ChunkKey.parse(record.name))]
 
+    def is_named(self, key: ChunkKey) -> bool:
+        return bool(list_dir(self._root / "by-text" / key.digest))
+
     def id_of(self, key: ChunkKey) -> str:
-        """The id that a text was last stored under, or else its content hash."""
+        """A text's one id, or else its content hash: of several, any may be another tenant's."""
         with suppress(OSError, ValueError, KeyError, TypeError):
-            records = list_dir(self._root / "by-text" / key.digest)
-            newest = max(records, key=lambda record: record.stat().st_mtime_ns)
-            return str(json.loads(newest.read_bytes())["id"])
+            (record,) = list_dir(self._root / "by-text" / key.digest)
+            return str(json.loads(record.read_bytes())["id"])
         return key.digest
 
     def _records(self, id: str, key: ChunkKey) -> tuple[Path, Path]:

@@ -35,3 +35,10 @@ class Store:
                     deleted += 1
             self.aliases.remove(id, key)  # last, so that an interrupted call can be repeated
         return deleted
+
+    def release(self, id: str) -> None:
+        """Drop an id, and delete those of its versions that no other id names."""
+        for key in self.aliases.keys_of(id):
+            self.aliases.remove(id, key)
+            if not self.aliases.is_named(key):
+                self.forget(key.digest, [key])
