@@ -97,8 +97,7 @@ class Ours:
 
     def _make_cold(self) -> None:
         """Take the chunks' KV out of our memory and, where it allows that, out of the system's."""
-        assert self.engine.reader.library
-        shelf = self.engine.reader.library.shelf
+        shelf = self.engine.reader.shelf
         shelf.hot.clear()
         if hasattr(os, "posix_fadvise"):
             for path in shelf.path.glob("chunks/*/*"):

@@ -13,7 +13,7 @@ from langchain_huggingface import HuggingFaceEmbeddings
 
 from benchmarks.data import read_corpus
 from prefetch_rag.chunk import content_hash
-from prefetch_rag.corpus.index import EMBEDDER
+from prefetch_rag.corpus.manifest import EMBEDDER
 from prefetch_rag.files import cache_dir
 
 WORK = cache_dir() / "benchmarks"

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 Reuse = Literal["repair", "exact", "off"]
+Codec = Literal["int8", "compact", "lossless"]
 
 
 class PrefetchConfig(BaseModel):
@@ -44,5 +45,8 @@ class Settings(Decoding):
     store: str | Path | None = None
     reuse: Reuse = "repair"
     repair_share: float = Field(default=0.15, ge=0, le=1)
-    memory_cap_mb: float = Field(default=1024, ge=0)
+    codec: Codec = "int8"
+    build_misses: bool = True
+    disk_cap_mb: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    memory_cap_mb: float = Field(default=1024, ge=0, allow_inf_nan=False)
     prefetch: PrefetchConfig = PrefetchConfig()

@@ -1,7 +1,7 @@
 """The text that one answer is written from: its prompt, and the chunks that join it later."""
 
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.errors import ContextWindowError
+from prefetch_rag.errors import ContextWindowError, describe
 from prefetch_rag.events import Steps
 from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.model.prompt import Prompt, PromptWriter
@@ -50,7 +50,7 @@ class Context:
         for chunk in self.chunks:
             if self._reader.reuse == "exact" and not self._why_plain:
                 is_cached = tokens_of(self._prompt, chunk.start, chunk.stop).stop <= reading.reused
-                chunk.reason = None if is_cached else "no recent prompt began with the same tokens"
+                chunk.reason = None if is_cached else "no earlier prompt began with the same tokens"
             self._record(chunk.id, chunk.reason)
         return Decoder(self._sequence, self._prompt.ids, reading.logits, self._drafts)
 
@@ -66,6 +66,18 @@ class Context:
         kept = min(shared_length(before.ids, self._prompt.ids), len(self._prompt.ids) - 1)
         reading = yield from self._read(answer, kept)
         return Decoder(self._sequence, self._prompt.ids + answer, reading.logits, self._drafts)
+
+    def finish(self, decoder: Decoder) -> None:
+        """Keep what the next call can use exactly."""
+        if isinstance(self._sequence, TunedSequence) and self._report.exact:
+            try:
+                self._reader.keep_exact(self._sequence, self._prompt, self.chunks, decoder.ids)
+            except OSError as error:
+                self._report.note(f"this prompt's KV was not saved: {describe(error)}")
+
+    def missed(self) -> list[Chunk]:
+        text = self._prompt.text
+        return [Chunk(it.id, text[it.start : it.stop]) for it in self.chunks if not it.entry]
 
     def _insert(self, chunk: Chunk) -> None:
         text = self._prompt.text

@@ -3,6 +3,7 @@
 import contextvars
 import copy
 import logging
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -23,8 +24,9 @@ from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.model.text import TextStream
 from prefetch_rag.prefetch.policy import make_policy
 from prefetch_rag.prefetch.prefetcher import IS_FETCHING, Prefetcher, Search
-from prefetch_rag.progress import progress
 from prefetch_rag.report import BuildReport, FinishReason, Report
+from prefetch_rag.reuse.background import BackgroundBuilder
+from prefetch_rag.reuse.prebuild import prebuild
 from prefetch_rag.reuse.reader import Reader
 from prefetch_rag.reuse.retrieved import Retrieved
 from prefetch_rag.store.folder import Store
@@ -59,7 +61,7 @@ class _Call:
 class Engine:
     def __init__(self, settings: Settings) -> None:
         self._prefetch = settings.prefetch
-        self.store = Store(settings.store)
+        self.store = Store(settings.store, settings.disk_cap_mb)
         dtype = loading.parse_dtype(settings.dtype)
         device = loading.parse_device(settings.device, settings.model)
         model = loading.load_model(settings.model, dtype)
@@ -72,6 +74,10 @@ class Engine:
         self.runtime = shared_runtime(model, is_ours, device, dtype, sample)
         self._check_weights = loading.watch_weights([] if is_ours else model.parameters())
         self.reader = Reader(self.runtime, self.writer, self.store, settings)
+        self.builder: BackgroundBuilder | None = None
+        if settings.build_misses and self.reader.library and not self.reader.why_no_chunks():
+            self.builder = BackgroundBuilder(self.reader.library)
+            weakref.finalize(self, self.builder.stop)
         self._generation = copy.deepcopy(model.generation_config)
         self._end_tokens = end_tokens(self._generation, tokenizer)
 
@@ -116,7 +122,22 @@ class Engine:
             reason = yield from loop.write(budget)
         if prefetcher:
             prefetcher.finish()
+        if is_tuned:
+            self._build_later(context.missed(), report)
         return reason
+
+    def _build_later(self, missed: list[Chunk], report: Report) -> None:
+        if not (missed and self.builder and self.reader.library):
+            return
+        failure = self.builder.failure
+        try:
+            self.reader.shelf.introduce(self.name)
+            for chunk in missed:
+                self.reader.library.name(chunk)
+            self.builder.add(missed)
+        except OSError as error:
+            failure = describe(error)
+        report.note(failure and f"missed chunks are not being stored: {failure}")
 
     def _checked(self, prompt: Prompt, budget: int) -> Prompt:
         if not prompt.ids:
@@ -152,33 +173,21 @@ class Engine:
 
     def prebuild(self, chunks: Iterable[Chunk], total: int | None = None) -> BuildReport:
         self._check_weights()
-        report, library = BuildReport(), self.reader.library
-        if library is None:
+        if (library := self.reader.library) is None:
             reason = str(self.runtime.why_fixed())
-            report.skipped = {chunk.id: reason for chunk in chunks}
             logger.warning("nothing was stored: %s", reason)
-            return report
+            return BuildReport(skipped={chunk.id: reason for chunk in chunks})
         try:
-            drift = library.calibrated()
-            with progress("Storing KV", total) as advance:
-                for chunk in chunks:
-                    if refusal := library.why_unbuildable(chunk):
-                        report.skipped[chunk.id] = refusal
-                        logger.warning("chunk %r was not stored: %s", chunk.id, refusal)
-                    elif library.build(chunk, drift):
-                        report.built += 1
-                    else:
-                        report.already_stored += 1
-                    advance()
+            self.reader.shelf.introduce(self.name)
+            return prebuild(library, chunks, total)
         except OSError as error:
             raise PrefetchRagError(f"cannot build {self.store.path}: {describe(error)}") from error
-        return report
 
     def forget(self, ids: Iterable[str], source: Source | None = None) -> int:
         # A chunk may be known to the caller only by the id that its retriever gave it.
         seen = source.retrieved.keys_by_id() if source and source.retrieved else {}
         try:
-            return sum(self.store.forget(id, seen.get(id, ())) for id in ids)
+            return self.store.forget(ids, seen)
         except OSError as error:
             raise PrefetchRagError(f"cannot delete from the store: {describe(error)}") from error
         finally:

@@ -44,4 +44,5 @@ class Loop:
 
         if piece := stream.finish():
             yield Text(piece)
+        self.context.finish(decoder)
         return "stop" if stream.stopped or report.output_tokens < max_new_tokens else "length"

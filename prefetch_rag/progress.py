@@ -2,24 +2,31 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+SHOW_PROGRESS = ContextVar("show_progress", default=True)
+
 
 @contextmanager
-def progress(task: str, total: int | None) -> Iterator[Callable[[], None]]:
-    """Show a bar on stderr, if that is a terminal or a notebook. Yields what advances it."""
+def progress(task: str, total: int | None) -> Iterator[Callable[..., None]]:
+    """Show a bar on stderr, if that is a terminal or a notebook.
+
+    Yields what advances it, which takes a remark to show beside it.
+    """
     console = Console(stderr=True)
     with Progress(
         TextColumn(task, markup=False),
         BarColumn(),
         MofNCompleteColumn(),
         TimeRemainingColumn(elapsed_when_finished=True),
+        TextColumn("{task.fields[remark]}", markup=False),
         console=console,
         refresh_per_second=2,
         redirect_stdout=False,
-        disable=not (console.is_terminal or console.is_jupyter),
+        disable=not (SHOW_PROGRESS.get() and (console.is_terminal or console.is_jupyter)),
     ) as bar:
-        task_id = bar.add_task(task, total=total)
-        yield lambda: bar.advance(task_id)
+        task_id = bar.add_task(task, total=total, remark="")
+        yield lambda remark="": bar.update(task_id, advance=1, remark=remark)

@@ -62,6 +62,8 @@ class BuildReport(BaseModel):
 
     built: int = 0
     already_stored: int = 0
+    evicted: int = 0
+    """Entries, old or new, that were deleted to stay under the disk cap."""
     skipped: dict[str, str] = {}
     """The reason, by chunk id."""
 

@@ -45,6 +45,7 @@ class Worker:
         self._jobs: list[_Job] = []
         self._changed = threading.Condition()
         self._stopped = False
+        self._running = Priority.ANSWER
         self._thread = threading.Thread(target=self._run, name="prefetch-rag model", daemon=True)
         self._thread.start()
         # A daemon thread that is inside torch when the interpreter ends aborts the process.
@@ -71,6 +72,13 @@ class Worker:
         finally:
             outcome.cancel()  # on Ctrl-C
 
+    def is_outranked(self) -> bool:
+        """Whether the running job keeps a more urgent one waiting."""
+        if self._running is Priority.ANSWER:
+            return False
+        with self._changed:
+            return any(job.priority < self._running and job.is_ready() for job in self._jobs)
+
     def stop(self) -> None:
         self._stopped = True
         self._wake()
@@ -86,6 +94,7 @@ class Worker:
     def _run(self) -> None:
         with torch.inference_mode():
             while job := self._next_job():
+                self._running = job.priority
                 self._advance(job)
                 del job  # an idle thread must not keep the model alive
         for job in self._jobs:

@@ -5,7 +5,7 @@ from langchain_core.documents import Document
 from langchain_huggingface import HuggingFaceEmbeddings
 
 from langchain_prefetch_rag import PredictivePrefetchLLM
-from prefetch_rag.corpus.index import EMBEDDER
+from prefetch_rag.corpus.manifest import EMBEDDER
 from prefetch_rag.reuse import calibrate
 from tests.helpers import SMALL_MODEL
 from tests.tiny import ROWS, tiny_model, tiny_tokenizer
@@ -33,7 +33,7 @@ def make_llm(store):
     """An LLM on a tiny model, in fp32."""
 
     def make(model=None, tokenizer=None, kind=PredictivePrefetchLLM, **options):
-        defaults = {"store": store, "dtype": "float32", "max_new_tokens": 12}
+        defaults = {"store": store, "dtype": "float32", "max_new_tokens": 12, "build_misses": False}
         model, tokenizer = model or tiny_model(), tokenizer or tiny_tokenizer()
         return kind(model=model, tokenizer=tokenizer, **defaults | options)
 

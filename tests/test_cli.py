@@ -113,3 +113,21 @@ def test_editing_one_of_two_equal_files_keeps_the_others_kv(cli, tmp_path, tiny_
     (tmp_path / "b.txt").write_text(B)
     cli("index", tmp_path / "b.txt", "--index", tmp_path)
     assert len(entries(tmp_path)) == 2
+
+
+def test_store_shows_verifies_and_prunes(cli, make_llm, store):
+    make_llm().prebuild([row["text"] for row in ROWS[:4]])
+    damaged, later, *_ = entries(store)
+    assert "LlamaForCausalLM" in cli("store", store)[1]
+    assert cli("store", store, "--verify")[0] == 0
+
+    damaged.write_bytes(damaged.read_bytes()[:-5])
+    status, out, _ = cli("store", store, "--verify")
+    assert (status, len(entries(store))) == (1, 4)
+    assert f"{damaged.name}: its file is damaged" in out
+
+    later.write_bytes(later.read_bytes().replace(b"prefetch-rag/1", b"prefetch-rag/2"))
+    output = json.loads(cli("store", store, "--prune", "--json")[1])
+    assert (output["deleted"], output["models"][0]["chunks"], later.exists()) == (1, 3, True)
+    assert cli("store", store, "--max-mb", 0)[0] == 0
+    assert entries(store) == []

@@ -1,5 +1,6 @@
 """Seeded property tests of our own matching, codec, drafts and streaming."""
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -76,12 +77,20 @@ def test_a_draft_is_what_once_followed_the_last_token(ids, limit):
     assert any(ids[at : at + len(draft) + 1] == [ids[-1], *draft] for at in range(len(ids)))
 
 
-@given(
-    st.integers(0, 999), st.integers(1, 40), st.sampled_from([0, 1e-4, 1, 300]), st.floats(-50, 50)
+@pytest.mark.parametrize(
+    ("name", "steps"), [("int8", [255, 255]), ("compact", [31, 15]), ("lossless", None)]
 )
-def test_the_codec_is_within_half_a_step(seed, tokens, scale, offset):
-    noise = torch.randn(2, 2, 2, tokens, 8, generator=torch.Generator().manual_seed(seed))
+@given(
+    st.integers(1, 40), st.integers(1, 20), st.sampled_from([0, 1e-4, 1, 300]), st.floats(-50, 50)
+)
+def test_a_codec_is_within_half_a_step(name, steps, tokens, width, scale, offset):
+    noise = torch.randn(2, 2, 2, tokens, width, generator=torch.Generator().manual_seed(tokens))
     kv = noise * scale + offset
-    decoded = codec.decode(codec.encode(kv), slice(None), slice(None), kv.device)
+    encoded = codec.encode(kv, name)
+    decoded = codec.decode(encoded, slice(None), slice(None), kv.device)
     low, high = kv.aminmax(dim=3, keepdim=True)
-    assert ((decoded - kv).abs() <= (high - low) / 495 + kv.abs().max() * 4e-5 + 1e-20).all()
+    spread = high - low + low.abs() / 64 + 1e-20
+    allowed = 0.52 * spread / torch.tensor(steps).view(2, 1, 1, 1) if steps else 0
+    assert ((decoded - kv).abs() <= allowed).all()
+    part = codec.decode(encoded, slice(1, 2), slice(tokens // 2, None), kv.device)
+    assert torch.equal(part, decoded[1:, :, :, tokens // 2 :])

@@ -9,6 +9,7 @@ from prefetch_rag.cli.terminal import printable, warn
 from prefetch_rag.config import Decoding, Reuse, Settings
 from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
+from prefetch_rag.corpus.manifest import STORE
 from prefetch_rag.engine import Engine, Source
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.model.prompt import Message
@@ -38,7 +39,7 @@ def ask_index(
     index = Index.open(folder)
     if not (passages := index.search(question, top_k)):
         raise PrefetchRagError(f"the index in {folder} is empty")
-    engine = Engine(Settings(model=index.manifest.model, store=Index.store_in(folder), reuse=reuse))
+    engine = Engine(Settings(model=index.manifest.model, store=folder / STORE, reuse=reuse))
     answer = answer_from(engine, question, passages, Decoding(max_new_tokens=max_new_tokens))
 
     if as_json:

@@ -13,6 +13,7 @@ from prefetch_rag.cli.stock import Stock, Timed
 from prefetch_rag.cli.terminal import printable
 from prefetch_rag.config import Decoding, Settings
 from prefetch_rag.corpus.index import Index
+from prefetch_rag.corpus.manifest import STORE
 from prefetch_rag.corpus.reading import read_file
 from prefetch_rag.engine import Engine
 from prefetch_rag.files import cache_dir
@@ -31,7 +32,7 @@ def run_demo(model: str) -> None:
     *questions, warm_up = [json.loads(line) for line in lines[: QUESTIONS + 1]]
 
     console.print(f"1/4 Loading {printable(model)} and tuning it for this machine", style="bold")
-    engine = Engine(Settings(model=model, store=Index.store_in(folder)))
+    engine = Engine(Settings(model=model, store=folder / STORE))
     console.print("2/4 Indexing the sample corpus, whose facts are all invented", style="bold")
     console.print("A first run calibrates the model, which takes a few minutes.", style="dim")
     console.print(add_documents(read_file(SAMPLE / "corpus.jsonl"), folder, engine))

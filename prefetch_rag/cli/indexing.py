@@ -8,7 +8,8 @@ from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.cli.terminal import printable, warn
 from prefetch_rag.config import Settings
 from prefetch_rag.corpus.chunking import Passage, split
-from prefetch_rag.corpus.index import Index, read_manifest
+from prefetch_rag.corpus.index import Index
+from prefetch_rag.corpus.manifest import PARTS, STORE, read_manifest
 from prefetch_rag.corpus.reading import Document, is_readable_kind, list_files, read_file
 from prefetch_rag.engine import Engine
 from prefetch_rag.errors import PrefetchRagError
@@ -17,7 +18,7 @@ from prefetch_rag.files import make_private_dir
 
 def index_files(paths: list[Path], folder: Path, model: str | None) -> bool:
     """Index what can be read, and name what cannot. Says whether everything could."""
-    files = list_files(paths, leave_out=Index.parts_in(folder.resolve()))
+    files = list_files(paths, leave_out=[folder.resolve() / part for part in PARTS])
     others = {file for file in files if file not in paths and not is_readable_kind(file)}
     documents, problems = _read([file for file in files if file not in others])
     if not any(document.text.strip() for document in documents):
@@ -31,7 +32,7 @@ def index_files(paths: list[Path], folder: Path, model: str | None) -> bool:
     model = model or (manifest.model if manifest else DEFAULT_MODEL)
     if Path(model).is_dir():
         model = str(Path(model).resolve())  # `ask` may run from elsewhere
-    engine = Engine(Settings(model=model, store=Index.store_in(folder)))
+    engine = Engine(Settings(model=model, store=folder / STORE))
     print(printable(add_documents(documents, folder, engine)))
     return not problems
 
@@ -71,7 +72,6 @@ def _update(
 ) -> None:
     before = index.passages_of([document.id for document in documents])
     outdated = [passage.chunk.id for passage in before.difference(passages)]
-    for id in outdated:
-        engine.store.release(id)
+    engine.store.release(outdated)
     index.remove(outdated)
     index.add([passage for passage in passages if passage not in before])

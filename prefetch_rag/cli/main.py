@@ -63,6 +63,25 @@ def ask(
     ask_index(folder, question, top_k, max_new_tokens, reuse, as_json)
 
 
+@app.command()
+def store(
+    path: Annotated[
+        Path | None, typer.Argument(help="A store or an index. By default the user's own store.")
+    ] = None,
+    verify: Annotated[bool, typer.Option("--verify", help="Read and check every entry.")] = False,
+    prune: Annotated[bool, typer.Option("--prune", help="Delete what cannot be used.")] = False,
+    max_mb: Annotated[
+        float | None, typer.Option(min=0, help="Evict the least recently used down to this size.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show, verify or prune stored KV."""
+    from prefetch_rag.cli.upkeep import tend_store
+
+    if not tend_store(path, verify, prune, max_mb, as_json):
+        raise typer.Exit(1)
+
+
 def run() -> NoReturn:
     quiet_libraries()
     escape_what_the_locale_lacks()

@@ -7,58 +7,28 @@ from typing import Any, Self, TypeVar
 
 import chromadb
 from chromadb.config import Settings as ChromaSettings
-from pydantic import BaseModel, ValidationError
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.corpus.chunking import Passage
+from prefetch_rag.corpus.manifest import CHROMA, MANIFEST, Manifest, read_manifest
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.files import make_private_dir, write_atomically
 from prefetch_rag.progress import progress
 
 T = TypeVar("T")
 
-FORMAT = 1
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-MANIFEST = "index.json"
 BATCH = 64
-
-
-class Manifest(BaseModel):
-    format: int = FORMAT
-    model: str
-    embedder: str = EMBEDDER
-
-
-def read_manifest(folder: Path) -> Manifest | None:
-    path = folder / MANIFEST
-    if not path.is_file():
-        return None
-    try:
-        manifest = Manifest.model_validate_json(path.read_bytes())
-    except ValidationError as error:
-        raise PrefetchRagError(f"{path} is not a prefetch-rag manifest") from error
-    if manifest.format != FORMAT:
-        raise PrefetchRagError(f"{path} has format {manifest.format}; this version reads {FORMAT}")
-    return manifest
 
 
 class Index:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.manifest = manifest
         client = chromadb.PersistentClient(
-            folder / "chroma", ChromaSettings(anonymized_telemetry=False)
+            folder / CHROMA, ChromaSettings(anonymized_telemetry=False)
         )
         self._collection = client.get_or_create_collection(
             "chunks", configuration={"hnsw": {"space": "cosine"}}, embedding_function=None
         )
-
-    @staticmethod
-    def store_in(folder: Path) -> Path:
-        return folder / "kv"
-
-    @staticmethod
-    def parts_in(folder: Path) -> list[Path]:
-        return [folder / name for name in (MANIFEST, "chroma", "kv")]
 
     @classmethod
     def open(cls, folder: Path) -> Self:

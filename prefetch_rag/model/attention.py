@@ -18,13 +18,23 @@ MIN_MATMUL_ROWS = 32
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float], Tensor]
 
 
+class GiveWay(Exception):
+    """Ends a step between two layers. A step can always be run again from its start."""
+
+
 class Step:
     """One forward pass. It reaches `attend` through the model's keyword arguments."""
 
-    def __init__(self, layers: list[tuple[Tensor, Tensor]], positions: list[int]) -> None:
+    def __init__(
+        self,
+        layers: list[tuple[Tensor, Tensor]],
+        positions: list[int],
+        gives_way: Callable[[], bool] | None,
+    ) -> None:
         device = layers[0][0].device
         self.layers = layers
         self.positions = positions
+        self.gives_way = gives_way
         self.index = torch.tensor(positions, device=device)
         self.windows: set[int | None] = set()
         self._block_rows = CPU_BLOCK_ROWS if device.type == "cpu" else len(positions)
@@ -69,6 +79,8 @@ def attend(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    if step.gives_way and step.gives_way():
+        raise GiveWay
     keys, values = step.layers[module.layer_idx]
     keys.index_copy_(2, step.index, key)
     values.index_copy_(2, step.index, value)

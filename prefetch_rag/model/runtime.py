@@ -102,7 +102,8 @@ class Runtime:
     @contextmanager
     def tuned_sequence(self) -> Iterator[TunedSequence]:
         # Fresh memory costs a page fault every 4 KB, so the last buffer is kept for the next.
-        sequence, self._spare = self._spare or TunedSequence(self.model), None
+        sequence = self._spare or TunedSequence(self.model, self.worker.is_outranked)
+        self._spare = None
         try:
             yield sequence
         finally:

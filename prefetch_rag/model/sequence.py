@@ -1,7 +1,8 @@
 """One request's working KV, and the step that fills it."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from prefetch_rag.events import Steps
-from prefetch_rag.model.attention import KERNELS, Step, attend
+from prefetch_rag.model.attention import KERNELS, GiveWay, Step, attend
 from prefetch_rag.model.positions import longrope_switch, reset_dynamic_rope
 
 # A long read is cut into steps of this many rows, so that it can be cancelled in between.
@@ -26,13 +27,14 @@ class TunedSequence:
     drafts are all `step`. A row overwrites its own position and sees the positions before it.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, is_outranked: Callable[[], bool] | None = None) -> None:
         config = model.config.get_text_config()
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         width = (
             getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         )
         self._model = model
+        self._is_outranked = is_outranked
         self._layers: list[tuple[Tensor, Tensor]] = []
         self.windows: set[int | None] = set()
         self.kv = torch.empty(
@@ -54,7 +56,7 @@ class TunedSequence:
         The model is told that each position is `shift` further on.
         """
         self.reserve(positions[-1] + 1)
-        step = Step(self._layers, positions)
+        step = Step(self._layers, positions, self._is_outranked)
         inputs = {
             "input_ids": torch.tensor([tokens], device=self.kv.device),
             "position_ids": step.index[None] + shift,
@@ -76,8 +78,10 @@ class TunedSequence:
             # Even parts, so that the last is never a small step that reads all weights again.
             parts = -(-len(remaining) // MAX_STEP_ROWS)
             size = len(remaining) // parts
-            part, remaining = remaining[:size], remaining[size:]
-            logits = self.step([ids[at] for at in part], part, 0 if remaining else keep)
+            part, rest = remaining[:size], remaining[size:]
+            with suppress(GiveWay):
+                logits = self.step([ids[at] for at in part], part, 0 if rest else keep)
+                remaining = rest
             yield None
         return logits
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections.abc import Callable
 from importlib.resources import files
 from typing import Any
 
@@ -11,7 +12,6 @@ from torch import Tensor
 from prefetch_rag.events import Steps
 from prefetch_rag.model.prompt import Message, Prompt, PromptWriter
 from prefetch_rag.model.runtime import Runtime
-from prefetch_rag.progress import progress
 from prefetch_rag.reuse.drift import Drift, as_kv, as_rows, place_features
 from prefetch_rag.reuse.find import matching_runs
 from prefetch_rag.reuse.preamble import FIXED_DAY, Preamble
@@ -56,22 +56,23 @@ class _Moments:
         self.count += len(features)
 
 
-def calibrate(runtime: Runtime, writer: PromptWriter, preamble: Preamble) -> Steps[Drift]:
+def calibrate(
+    runtime: Runtime, writer: PromptWriter, preamble: Preamble, advance: Callable[[], None]
+) -> Steps[Drift]:
     sample = json.loads((files(__package__) / "calibration.json").read_text(encoding="utf-8"))
     topics = sample["topics"][-TOPICS:]
     fitted, held_out = _Moments(), _Moments()
-    with progress("Calibrating this model (once)", len(topics) + 1) as advance:
-        for number, topic in enumerate(topics):
-            moments = fitted if number < len(topics) - HELD_OUT_TOPICS else held_out
-            yield from _observe(runtime, writer, preamble, number, topic, moments)
-            advance()
-        if not (fitted.count and held_out.count):
-            return _absent("the model's window is too short for the calibration prompts")
-        layers = []
-        for layer in range(len(fitted.xx)):
-            layers.append(_fit(fitted, held_out, layer))
-            yield None
+    for number, topic in enumerate(topics):
+        moments = fitted if number < len(topics) - HELD_OUT_TOPICS else held_out
+        yield from _observe(runtime, writer, preamble, number, topic, moments)
         advance()
+    if not (fitted.count and held_out.count):
+        return _absent("the model's window is too short for the calibration prompts")
+    layers = []
+    for layer in range(len(fitted.xx)):
+        layers.append(_fit(fitted, held_out, layer))
+        yield None
+    advance()
     weights = torch.stack(layers)
     if not weights.any():
         return _absent("it did not help on prompts that it was not fitted on")

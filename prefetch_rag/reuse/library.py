@@ -5,38 +5,42 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+import torch
 from filelock import FileLock
 from torch import Tensor
 
-from prefetch_rag.chunk import Chunk, content_hash
+from prefetch_rag.chunk import Chunk
+from prefetch_rag.config import Codec
 from prefetch_rag.errors import describe
 from prefetch_rag.events import Steps
 from prefetch_rag.files import cache_dir, make_private_dir
 from prefetch_rag.model.prompt import PromptWriter
 from prefetch_rag.model.runtime import Runtime
+from prefetch_rag.progress import progress
 from prefetch_rag.reuse import calibrate
 from prefetch_rag.reuse.drift import Drift
 from prefetch_rag.reuse.find import Found
 from prefetch_rag.reuse.preamble import Preamble
+from prefetch_rag.store.codec import encode
 from prefetch_rag.store.folder import Store
 from prefetch_rag.store.keys import MIN_CHARACTERS, ChunkKey
-from prefetch_rag.store.sealed import FORMAT, MissError, read_sealed, write_sealed
-from prefetch_rag.store.shelf import Entry
+from prefetch_rag.store.sealed import MissError, read_sealed, write_sealed
+from prefetch_rag.store.shelf import DRIFT, Entry, Shelf
 
 logger = logging.getLogger(__name__)
 
 
 class Library:
     def __init__(
-        self, runtime: Runtime, writer: PromptWriter, store: Store, hot_bytes: float
+        self, runtime: Runtime, writer: PromptWriter, store: Store, shelf: Shelf, codec: Codec
     ) -> None:
+        self.store = store
+        self.shelf = shelf
         self._runtime = runtime
         self._writer = writer
-        self._aliases = store.aliases
+        self._codec = codec
         self._preamble = Preamble(runtime, writer)
-        identity = f"{FORMAT} {runtime.fingerprint} {writer.fingerprint} {self._preamble.ids}"
-        self.shelf = store.shelf(content_hash(identity), hot_bytes)
-        self._drift_path = self.shelf.path / "drift.safetensors"
+        self._drift_path = shelf.path / DRIFT
         self.drift = _read_drift(self._drift_path)  # now, so that no first token waits for it
 
     def look_up(self, chunk: Found) -> None:
@@ -44,8 +48,8 @@ class Library:
         try:
             chunk.entry = self._read(chunk.key)
         except MissError as miss:
-            versions = self._aliases.keys_of(chunk.id)
-            is_edited = versions and chunk.key not in versions and str(miss) == "not stored"
+            versions = self.store.aliases.keys_of(chunk.id)
+            is_edited = set(versions) - {chunk.key} and str(miss) == "not stored"
             chunk.reason = "its text has changed since it was stored" if is_edited else str(miss)
 
     def preload(self, keys: list[ChunkKey]) -> None:
@@ -76,30 +80,40 @@ class Library:
     def _ids(self, chunk: Chunk) -> list[int]:
         return self._writer.encode_text(chunk.text)[0]
 
-    def build(self, chunk: Chunk, drift: Drift) -> bool:
-        """Store a chunk under its id. Says whether its KV had to be computed."""
-        key = ChunkKey.of(chunk.text)
-        self._aliases.add(chunk.id, key)  # first, so that `forget` reaches every entry
-        with suppress(MissError):
-            self._read(key)
-            return False
-        ids, ends = self._writer.encode_text(chunk.text)
-        kv = self._runtime.worker.run(self._compute(ids, drift))
-        self.shelf.write(chunk.text, ids, ends, kv, drift.name)
-        return True
+    def name(self, chunk: Chunk) -> None:
+        """Record a chunk's id. That comes before its build, so `forget` reaches every entry."""
+        self.store.aliases.add(chunk.id, ChunkKey.of(chunk.text))
 
-    def _compute(self, ids: list[int], drift: Drift) -> Steps[Tensor]:
-        return drift.fold((yield from self._preamble.read_behind(ids)))
+    def build(self, chunk: Chunk, drift: Drift) -> int:
+        """Store a named chunk, unless it is stored or forgotten. Returns the bytes written."""
+        key = ChunkKey.of(chunk.text)
+        with suppress(MissError):
+            if self._read(key).codec == self._codec:
+                return 0
+        if not self.store.aliases.has(chunk.id, key):
+            return 0
+        tensors = self._runtime.worker.run(self._compute(chunk.text, drift))
+        self.shelf.write(chunk.text, tensors, {"codec": self._codec, "calibration": drift.name})
+        if not self.store.aliases.has(chunk.id, key):
+            self.store.delete_chunks({key})
+        return sum(tensor.nbytes for tensor in tensors.values())
+
+    def _compute(self, text: str, drift: Drift) -> Steps[dict[str, Tensor]]:
+        ids, ends = self._writer.encode_text(text)
+        kv = yield from self._preamble.read_behind(ids)
+        return encode(drift.fold(kv), self._codec) | {
+            "ids": torch.tensor(ids, dtype=torch.int32),
+            "ends": torch.tensor(ends, dtype=torch.int32),
+        }
 
     def calibrated(self) -> Drift:
         """The store's drift correction for this model, fitted now if no store has needed it."""
-        if drift := _read_drift(self._drift_path):
-            return drift
-        make_private_dir(self.shelf.path)
-        with FileLock(self.shelf.path / ".calibrating", mode=0o600):
-            if not (drift := _read_drift(self._drift_path)):
-                drift = self._remembered_or_fitted()
-                write_sealed(self._drift_path, drift.content)
+        if not (drift := _read_drift(self._drift_path)):
+            make_private_dir(self.shelf.path)
+            with FileLock(self.shelf.path / ".calibrating", mode=0o600):
+                if not (drift := _read_drift(self._drift_path)):
+                    drift = self._remembered_or_fitted()
+                    write_sealed(self._drift_path, drift.content)
         return drift
 
     def _remembered_or_fitted(self) -> Drift:
@@ -107,8 +121,9 @@ class Library:
         path = cache_dir() / f"calibrations-v{calibrate.VERSION}" / name
         if drift := _read_drift(path):
             return drift
-        steps = calibrate.calibrate(self._runtime, self._writer, self._preamble)
-        drift = self._runtime.worker.run(steps)
+        with progress("Calibrating this model (once)", calibrate.TOPICS + 1) as advance:
+            steps = calibrate.calibrate(self._runtime, self._writer, self._preamble, advance)
+            drift = self._runtime.worker.run(steps)
         try:
             write_sealed(path, drift.content)
         except OSError as error:

@@ -32,16 +32,22 @@ _CHUNK = "CHUNK-GOES-HERE"
 FIXED_DAY = datetime(2025, 1, 15)
 
 
+def preamble_ids(runtime: Runtime, writer: PromptWriter) -> list[int]:
+    if not runtime.rotation:
+        return []
+    room = runtime.abilities.tuned_length
+    prompt = writer.write([Message("user", _TEXT[:room] + _CHUNK)], FIXED_DAY)
+    opening = prompt.text.index(_CHUNK)
+    ids = [id for id, end in zip(prompt.ids, prompt.ends, strict=True) if end <= opening]
+    return ids[: room // 3]
+
+
 class Preamble:
     def __init__(self, runtime: Runtime, writer: PromptWriter) -> None:
         self._runtime = runtime
         self._kv: Tensor | None = None
-        room = runtime.abilities.tuned_length
-        prompt = writer.write([Message("user", _TEXT[:room] + _CHUNK)], FIXED_DAY)
-        opening = prompt.text.index(_CHUNK)
-        ids = [id for id, end in zip(prompt.ids, prompt.ends, strict=True) if end <= opening]
-        self.ids = ids[: room // 3]
-        self.max_chunk_tokens = room - len(self.ids)
+        self.ids = preamble_ids(runtime, writer)
+        self.max_chunk_tokens = runtime.abilities.tuned_length - len(self.ids)
 
     def read_behind(self, ids: list[int]) -> Steps[Tensor]:
         """A chunk's KV in fp32, with its keys before rotation."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from prefetch_rag.chunk import content_hash
 from prefetch_rag.config import Settings
 from prefetch_rag.events import Steps
 from prefetch_rag.model.prompt import Prompt, PromptWriter
@@ -12,10 +13,14 @@ from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.reuse.assemble import assemble, plan
 from prefetch_rag.reuse.find import Found, Question, is_coincidence
 from prefetch_rag.reuse.library import Library
+from prefetch_rag.reuse.preamble import preamble_ids
 from prefetch_rag.reuse.prefixes import Prefixes
 from prefetch_rag.reuse.repair import choose_repairs
 from prefetch_rag.reuse.retrieved import Retrieved
+from prefetch_rag.reuse.saved_prefixes import SavedPrefixes
 from prefetch_rag.store.folder import Store
+from prefetch_rag.store.sealed import FORMAT
+from prefetch_rag.store.segments import Segments
 
 
 @dataclass
@@ -38,7 +43,14 @@ class Reader:
         self._share = settings.repair_share
         half_cap = settings.memory_cap_mb * 2**20 / 2
         self.prefixes = Prefixes(0 if self.reuse == "off" else half_cap)
-        self.library = Library(runtime, writer, store, half_cap) if runtime.rotation else None
+        preamble = preamble_ids(runtime, writer)
+        identity = f"{FORMAT} {runtime.fingerprint} {writer.fingerprint} {preamble}"
+        self.shelf = store.shelf(content_hash(identity), half_cap)
+        self.library: Library | None = None
+        if runtime.rotation:
+            self.library = Library(runtime, writer, store, self.shelf, settings.codec)
+        segments = Segments(self.shelf.path, runtime.arithmetic.dtype, store.space)
+        self._saved = SavedPrefixes(writer, segments) if self.reuse == "exact" else None
 
     def why_no_chunks(self) -> str | None:
         """Why stored chunks cannot be put into a prompt, if they cannot."""
@@ -49,7 +61,7 @@ class Reader:
     def find(self, prompt: Prompt, retrieved: Retrieved | None, why_not: str | None) -> list[Found]:
         """The chunks in a prompt, in order, each with its entry or the reason that it has none."""
         named = retrieved.find(prompt.text) if retrieved else {}
-        stored = self.library.shelf.find(prompt.text) if self.library else set()
+        stored = self.shelf.find(prompt.text)
         stored = {(at, k) for at, k in stored if not is_coincidence(prompt.text, at, at + k.length)}
         chunks: list[Found] = []
         for start, key in sorted({*named, *stored}, key=lambda hit: (hit[0], -hit[1].length)):
@@ -107,18 +119,30 @@ class Reader:
         if kept:  # what is in place may be approximate, so nothing behind it is remembered
             logits = yield from sequence.compute(ids, range(kept, len(ids)), keep)
             return Reading(logits.flatten())
-        reused = 0
+        reused, fault = 0, None
         if prefix := self.prefixes.longest(ids):
             reused = prefix.kv.shape[3]
             sequence.kv[..., :reused, :] = prefix.kv
             if prefix.logits is not None:
                 return Reading(prefix.logits, reused)
-            reused = min(reused, len(ids) - keep)
+        if self._saved:
+            reused, fault = self._saved.load(ids, sequence.kv, reused)
+        reused = min(reused, len(ids) - keep)
         logits = (yield from sequence.compute(ids, range(reused, len(ids)), keep)).flatten()
         self.prefixes.keep(ids, sequence.kv, logits if keep else None)
-        return Reading(logits, reused)
+        return Reading(logits, reused, note=fault)
+
+    def keep_exact(
+        self, sequence: TunedSequence, prompt: Prompt, chunks: list[Found], ids: list[int]
+    ) -> None:
+        """Keep a prompt and its answer, read exactly, for the next turn. Raises `OSError`."""
+        if len(ids) > len(prompt.ids):
+            self.prefixes.keep(ids, sequence.kv, None)
+        if self._saved:
+            for chunk in chunks:  # so that `forget` finds them
+                self._aliases.add(chunk.id, chunk.key)
+            self._saved.save(prompt, chunks, ids, sequence.kv)
 
     def drop_memory(self) -> None:
         self.prefixes.clear()
-        if self.library:
-            self.library.shelf.hot.clear()
+        self.shelf.hot.clear()

@@ -31,6 +31,9 @@ class Aliases:
         records = list_dir(self._root / "by-id" / content_hash(id))
         return [key for record in records if (key := ChunkKey.parse(record.name))]
 
+    def has(self, id: str, key: ChunkKey) -> bool:
+        return all(path.exists() for path in self._records(id, key))
+
     def is_named(self, key: ChunkKey) -> bool:
         return bool(list_dir(self._root / "by-text" / key.digest))
 

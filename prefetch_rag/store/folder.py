@@ -1,44 +1,60 @@
 """The store: one folder that any number of models and processes may share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.files import cache_dir, list_dir
 from prefetch_rag.store.aliases import Aliases
 from prefetch_rag.store.keys import ChunkKey
+from prefetch_rag.store.segments import forget_segments
 from prefetch_rag.store.shelf import Shelf, entry_path
+from prefetch_rag.store.space import Space
 
 LAYOUT = "v1"
 
 
 class Store:
-    def __init__(self, path: str | Path | None) -> None:
+    def __init__(self, path: str | Path | None, cap_mb: float | None = None) -> None:
         if "://" in str(path):
             raise PrefetchRagError(f"the store must be a local folder, not the URL {path}")
         self.path = cache_dir() / "store" if path is None else Path(path).expanduser().resolve()
         if self.path.exists() and not self.path.is_dir():
             raise PrefetchRagError(f"the store must be a folder, but {self.path} is a file")
-        self._shelves = self.path / LAYOUT / "models"
-        self.aliases = Aliases(self.path / LAYOUT / "aliases")
+        self.root = self.path / LAYOUT
+        self.aliases = Aliases(self.root / "aliases")
+        self.space = Space(self.root / "models", None if cap_mb is None else cap_mb * 2**20)
 
     def shelf(self, name: str, hot_bytes: float) -> Shelf:
-        return Shelf(self._shelves / name, hot_bytes)
+        return Shelf(self.root / "models" / name, hot_bytes, self.space)
 
-    def forget(self, id: str, also: Iterable[ChunkKey] = ()) -> int:
-        """Delete every version stored under an id, for every model. Returns how many files."""
-        deleted = 0
-        for key in {*self.aliases.keys_of(id), *also}:
-            for shelf in list_dir(self._shelves):
-                if (path := entry_path(shelf, key)).exists():
-                    path.unlink(missing_ok=True)
-                    deleted += 1
-            self.aliases.remove(id, key)  # last, so that an interrupted call can be repeated
-        return deleted
+    def shelves(self) -> list[Path]:
+        return sorted(list_dir(self.root / "models"))
 
-    def release(self, id: str) -> None:
-        """Drop an id, and delete those of its versions that no other id names."""
-        for key in self.aliases.keys_of(id):
+    def forget(self, ids: Iterable[str], also: Mapping[str, list[ChunkKey]]) -> int:
+        """Delete every version stored under these ids, for every model. Returns how many files."""
+        names = [(id, key) for id in ids for key in [*self.aliases.keys_of(id), *also.get(id, ())]]
+        keys = {key for _, key in names}
+        deleted = self._delete(keys)
+        for id, key in names:  # after the files, so that an interrupted call can be repeated
             self.aliases.remove(id, key)
-            if not self.aliases.is_named(key):
-                self.forget(key.digest, [key])
+        # A build that ended in between still saw its id, and so has kept its file.
+        return deleted + self.delete_chunks(keys)
+
+    def release(self, ids: Iterable[str]) -> None:
+        """Drop these ids, and delete those of their versions that no other id names."""
+        names = [(id, key) for id in ids for key in self.aliases.keys_of(id)]
+        for id, key in names:
+            self.aliases.remove(id, key)
+        self._delete({key for _, key in names if not self.aliases.is_named(key)})
+
+    def _delete(self, keys: set[ChunkKey]) -> int:
+        segments = sum(forget_segments(shelf, keys) for shelf in self.shelves())
+        return segments + self.delete_chunks(keys)
+
+    def delete_chunks(self, keys: set[ChunkKey]) -> int:
+        paths = [entry_path(shelf, key) for shelf in self.shelves() for key in keys]
+        present = [path for path in paths if path.exists()]
+        for path in present:
+            path.unlink(missing_ok=True)
+        return len(present)

@@ -14,10 +14,16 @@ from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.files import write_atomically
 
 FORMAT = "prefetch-rag/1"
+SUFFIX = ".safetensors"
+_MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors
 
 
 class MissError(PrefetchRagError):
     """A stored file cannot be used. The message is the reason that goes into the report."""
+
+
+class LaterFormatError(MissError):
+    """The file may be sound, but only another version of this package can tell."""
 
 
 class Sealed(NamedTuple):
@@ -56,7 +62,18 @@ def read_sealed(path: Path) -> Sealed:
         raise MissError("its file is damaged") from error
     facts = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
     if (found := facts.pop("format", None)) != FORMAT:
-        raise MissError(f"its file has the format {found!r}, not {FORMAT!r}")
+        kind = LaterFormatError if str(found).startswith("prefetch-rag/") else MissError
+        raise kind(f"its file has the format {found!r}, not {FORMAT!r}")
     if facts.pop("checksum", None) != checksum(Sealed(tensors, facts)):
         raise MissError("its file is damaged")
     return Sealed(tensors, facts)
+
+
+def read_facts(path: Path) -> dict[str, str]:
+    """A file's metadata alone, unchecked."""
+    try:
+        with path.open("rb") as file:
+            length = min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES)
+            return dict(json.loads(file.read(length))["__metadata__"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise MissError("its file is damaged") from error

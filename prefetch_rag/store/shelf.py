@@ -1,20 +1,25 @@
 """One model's chunk entries: the files, an index of their names, and the hot ones in memory."""
 
+import json
 import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 import torch
 from torch import Tensor
 
-from prefetch_rag.files import list_dir
+from prefetch_rag.config import Codec
+from prefetch_rag.files import list_dir, write_atomically
 from prefetch_rag.lru import Lru
 from prefetch_rag.store import codec
 from prefetch_rag.store.keys import ChunkKey, KeyIndex
-from prefetch_rag.store.sealed import MissError, Sealed, read_sealed, write_sealed
+from prefetch_rag.store.sealed import SUFFIX, MissError, Sealed, read_sealed, write_sealed
+from prefetch_rag.store.space import Space, mark_used
 
-SUFFIX = ".safetensors"
+ABOUT = "model.json"
+DRIFT = "drift.safetensors"
 # File systems stamp times coarsely, so a folder that changed this recently may change unseen.
 _SETTLE_NS = 2_000_000_000
 
@@ -37,6 +42,10 @@ class Entry:
     def calibration(self) -> str:
         return self.content.facts["calibration"]
 
+    @property
+    def codec(self) -> str:
+        return self.content.facts["codec"]
+
     def kv(self, layers: slice, rows: slice, device: torch.device) -> Tensor:
         return codec.decode(self.content.tensors, layers, rows, device)
 
@@ -46,7 +55,8 @@ def entry_path(shelf: Path, key: ChunkKey) -> Path:
 
 
 class Shelf:
-    def __init__(self, path: Path, hot_bytes: float) -> None:
+    def __init__(self, path: Path, hot_bytes: float, space: Space) -> None:
+        self._space = space
         self.path = path
         self.hot: Lru[ChunkKey, tuple[object, Entry]] = Lru(hot_bytes)
         self._index = KeyIndex()
@@ -87,25 +97,28 @@ class Shelf:
                 version: object = (stat.st_ino, stat.st_mtime_ns, stat.st_size)
             except OSError:
                 version = None
+            mark_used(path)
             if (hot := self.hot.get(key)) and hot[0] == version:
                 return hot[1]
             self.hot.discard(key)
             content = read_sealed(path)
             if not self._label(key).items() <= content.facts.items():
                 raise MissError("its file holds another model's or another chunk's KV")
+            if (name := content.facts.get("codec")) not in get_args(Codec):
+                raise MissError(f"its file has the unknown codec {name!r}")
             self.hot.put(key, (version, entry := Entry(content)), content.size)
             return entry
 
-    def write(
-        self, text: str, ids: list[int], ends: list[int], kv: Tensor, calibration: str
-    ) -> None:
+    def write(self, text: str, tensors: dict[str, Tensor], facts: dict[str, str]) -> None:
         key = ChunkKey.of(text)
-        tensors = codec.encode(kv) | {
-            "ids": torch.tensor(ids, dtype=torch.int32),
-            "ends": torch.tensor(ends, dtype=torch.int32),
-        }
-        facts = self._label(key) | {"text": text, "calibration": calibration}
-        write_sealed(entry_path(self.path, key), Sealed(tensors, facts))
+        path = entry_path(self.path, key)
+        write_sealed(path, Sealed(tensors, self._label(key) | facts | {"text": text}))
+        self._space.account(path)
+
+    def introduce(self, model: str) -> None:
+        """Leave the model's name for people. Nothing is ever found by it."""
+        if not (self.path / ABOUT).exists():
+            write_atomically(self.path / ABOUT, json.dumps({"model": model}).encode())
 
     def _label(self, key: ChunkKey) -> dict[str, str]:
-        return {"shelf": self.path.name, "key": key.name, "codec": codec.NAME}
+        return {"shelf": self.path.name, "key": key.name}

@@ -1,0 +1,46 @@
+"""`prefetch-rag store`."""
+
+import json
+from pathlib import Path
+
+from prefetch_rag.cli.terminal import printable
+from prefetch_rag.corpus.manifest import MANIFEST, STORE
+from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.store.folder import Store
+from prefetch_rag.store.upkeep import Problem, abandoned_files, summarise, verify
+
+
+def tend_store(
+    path: Path | None, check: bool, prune: bool, max_mb: float | None, as_json: bool
+) -> bool:
+    """Says whether the store is left without a known problem."""
+    store = Store(path / STORE if path and (path / MANIFEST).is_file() else path)
+    if not store.root.is_dir():
+        raise PrefetchRagError(f"there is no store in {store.path}")
+    problems: list[Problem] = []
+    if check or prune:
+        problems = [problem for shelf in store.shelves() for problem in verify(shelf)]
+    waste = [each.path for each in problems if each.is_waste] + abandoned_files(store.root)
+    for file in waste if prune else []:
+        file.unlink(missing_ok=True)
+    if max_mb is not None:
+        store.space.shrink(max_mb * 2**20, to=max_mb * 2**20)
+
+    deleted = len(waste) * prune + store.space.evicted
+    models = [summarise(shelf) for shelf in store.shelves()]
+    if as_json:
+        found = [each.model_dump(mode="json", exclude={"is_waste"}) for each in problems]
+        summary = {"models": [each.model_dump() for each in models], "problems": found}
+        print(json.dumps({"path": str(store.path), **summary, "deleted": deleted}))
+    else:
+        lines = [f"Store: {store.path}"]
+        lines += [
+            f"{each.model} ({each.name[:8]}): {each.chunks} chunks, {each.prefixes} prefix "
+            f"segments, {each.bytes / 2**20:.1f} MB"
+            for each in models
+        ]
+        lines += [f"{each.path.relative_to(store.path)}: {each.reason}" for each in problems]
+        lines += [f"Problems found: {len(problems)}"] * (check or prune)
+        lines += [f"Files deleted: {deleted}"] * (prune or max_mb is not None)
+        print(printable("\n".join(lines)))
+    return not any(each.path.exists() for each in problems)

@@ -1,0 +1,30 @@
+"""What an index folder holds, and the file that names its models."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from prefetch_rag.errors import PrefetchRagError
+
+FORMAT = 1
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+MANIFEST, CHROMA, KEYWORDS, STORE = PARTS = ("index.json", "chroma", "bm25", "kv")
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    model: str
+    embedder: str = EMBEDDER
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    path = folder / MANIFEST
+    if not path.is_file():
+        return None
+    try:
+        manifest = Manifest.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        raise PrefetchRagError(f"{path} is not a prefetch-rag manifest") from error
+    if manifest.format != FORMAT:
+        raise PrefetchRagError(f"{path} has format {manifest.format}; this version reads {FORMAT}")
+    return manifest

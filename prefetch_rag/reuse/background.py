@@ -1,0 +1,81 @@
+"""Building missed chunks while the model is idle, so that use alone fills the store."""
+
+import logging
+import shutil
+import threading
+from concurrent.futures import CancelledError
+
+from prefetch_rag.chunk import Chunk
+from prefetch_rag.errors import describe
+from prefetch_rag.lru import Lru
+from prefetch_rag.progress import SHOW_PROGRESS
+from prefetch_rag.reuse.library import Library
+
+logger = logging.getLogger(__name__)
+
+MAX_WAITING = 1000
+# The next request often follows at once, and its retriever needs the cores too.
+PAUSE_S = 0.5
+# Nobody asked for these builds, so they never fill a disk.
+KEEP_FREE_BYTES = 2**30
+
+
+class BackgroundBuilder:
+    def __init__(self, library: Library) -> None:
+        self.failure: str | None = None
+        """Why the last builds were given up, if they were."""
+        self._library = library
+        self._waiting: Lru[Chunk, None] = Lru(MAX_WAITING)
+        self._thread: threading.Thread | None = None
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
+
+    def add(self, chunks: list[Chunk]) -> None:
+        """The chunks' ids must be in the store already: one that is forgotten is not built."""
+        with self._lock:
+            for chunk in chunks:
+                self._waiting.put(chunk, None)
+            if chunks and not self._thread:
+                self._thread = threading.Thread(
+                    target=self._run, name="prefetch-rag build", daemon=True
+                )
+                self._thread.start()
+
+    def wait(self) -> None:
+        if thread := self._thread:
+            thread.join()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _run(self) -> None:
+        SHOW_PROGRESS.set(False)
+        self._stopped.wait(PAUSE_S)
+        while chunk := self._next():
+            try:
+                self._build(chunk)
+                self.failure = None
+            except CancelledError:  # the interpreter is ending
+                self.stop()
+            except Exception as error:
+                self.failure = describe(error)
+                self._waiting.clear()
+                logger.warning("missed chunks were not stored: %s", self.failure)
+
+    def _next(self) -> Chunk | None:
+        with self._lock:
+            if self._stopped.is_set() or not (waiting := self._waiting.items()):
+                self._thread = None
+                return None
+            self._waiting.discard(chunk := waiting[-1][0])
+            return chunk
+
+    def _build(self, chunk: Chunk) -> None:
+        library = self._library
+        if library.why_unbuildable(chunk):
+            return
+        if shutil.disk_usage(library.store.path).free < KEEP_FREE_BYTES:
+            raise OSError(f"less than {KEEP_FREE_BYTES >> 20} MB of the disk is free")
+        drift = library.calibrated()
+        if not self._stopped.is_set():
+            library.build(chunk, drift)

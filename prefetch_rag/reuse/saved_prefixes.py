@@ -1,0 +1,57 @@
+"""`reuse="exact"`: prompt prefixes that outlive the process."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from torch import Tensor
+
+from prefetch_rag.model.prompt import Prompt, PromptWriter
+from prefetch_rag.reuse.find import Found
+from prefetch_rag.store.sealed import MissError
+from prefetch_rag.store.segments import Segments
+
+# Part of the stored format: other cuts would give other names.
+MIN_TOKENS, MAX_TOKENS = 16, 64
+
+
+class SavedPrefixes:
+    def __init__(self, writer: PromptWriter, segments: Segments) -> None:
+        self._writer = writer
+        self._segments = segments
+
+    def load(self, ids: list[int], kv: Tensor, have: int) -> tuple[int, str | None]:
+        """Extend the `have` tokens that are in place. Returns how many are, and any fault."""
+        for segment in self._segments.of(ids, list(self._cuts(ids))):
+            if segment.tokens.stop <= have:
+                continue
+            try:
+                stored = self._segments.read(segment)
+            except MissError as miss:
+                if not segment.path.exists():
+                    return have, None
+                with suppress(OSError):
+                    segment.path.unlink()  # so that this call saves it anew
+                return have, f"a saved prefix was not used: {miss}"
+            kv[..., have : segment.tokens.stop, :] = stored[..., have - segment.tokens.start :, :]
+            have = segment.tokens.stop
+        return have, None
+
+    def save(self, prompt: Prompt, chunks: list[Found], ids: list[int], kv: Tensor) -> None:
+        """`ids` are the prompt's, then the answer's."""
+        segments = list(self._segments.of(ids, list(self._cuts(ids))))
+        for segment in segments:
+            start, stop = segment.tokens.start, segment.tokens.stop
+            if not segment.path.exists():
+                end = prompt.ends[stop - 1] if stop < len(prompt.ids) else len(prompt.text)
+                text = prompt.text[:end] + self._writer.backend.decode(ids[len(prompt.ids) : stop])
+                named = {each.key.digest: each.start for each in chunks[::-1] if each.start < end}
+                self._segments.write(segment, kv[..., start:stop, :], text, named)
+        self._segments.mark_used(segments)
+
+    def _cuts(self, ids: list[int]) -> Iterator[int]:
+        """Prompts part at line ends, so segments do too. A cut depends only on what precedes it."""
+        start = 0
+        for stop, id in enumerate(ids, start=1):
+            ends_line = stop - start >= MIN_TOKENS and "\n" in self._writer.backend.decode([id])
+            if ends_line or stop - start == MAX_TOKENS:
+                yield (start := stop)

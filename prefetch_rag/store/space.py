@@ -1,0 +1,71 @@
+"""Keeping a store's entries under a size, least recently used first."""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from prefetch_rag.files import list_dir
+
+KINDS = ("chunks", "prefixes")
+# A scan leaves this share of the cap free, and is repeated when that much has been written.
+SLACK = 0.1
+
+
+class Stored(NamedTuple):
+    used_ns: int
+    size: int
+    path: Path
+
+
+def mark_used(path: Path) -> None:
+    """Use is kept in the access time. It is set here, because most mounts hardly update it."""
+    with suppress(OSError):
+        os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
+
+
+def stored_files(shelf: Path, kind: str) -> list[Stored]:
+    files = []
+    for path in (path for folder in list_dir(shelf / kind) for path in list_dir(folder)):
+        with suppress(OSError):  # another process has just evicted it
+            stat = path.stat()
+            files.append(Stored(stat.st_atime_ns, stat.st_size, path))
+    return files
+
+
+class Space:
+    def __init__(self, shelves: Path, cap_bytes: float | None) -> None:
+        self.evicted = 0
+        self._shelves = shelves
+        self._cap = cap_bytes
+        self._until_scan = 0.0
+        self._lock = threading.Lock()
+
+    def account(self, path: Path) -> None:
+        """Count a file that was just written, and evict others if that passes the cap."""
+        mark_used(path)
+        if self._cap is not None:
+            with self._lock, suppress(FileNotFoundError):
+                self._until_scan -= path.stat().st_size
+                if self._until_scan < 0:
+                    room = self._cap - self.shrink(self._cap, to=self._cap * (1 - SLACK))
+                    self._until_scan = min(room, self._cap * SLACK)
+
+    def shrink(self, limit: float, to: float) -> int:
+        """Evict down to `to` bytes, if there are more than `limit`. Returns how many are left."""
+        shelves = list_dir(self._shelves)
+        files = [file for shelf in shelves for kind in KINDS for file in stored_files(shelf, kind)]
+        size = sum(file.size for file in files)
+        for file in sorted(files)[:-1] if size > limit else []:
+            if size <= to:
+                break
+            size -= self._evict(file)
+        # The newest goes only if it alone is too large.
+        return size - self._evict(max(files)) if size > limit else size
+
+    def _evict(self, file: Stored) -> int:
+        file.path.unlink(missing_ok=True)
+        self.evicted += 1
+        return file.size

@@ -1,0 +1,179 @@
+"""Codecs, caps, background builds, failing disks and other processes."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from langchain_prefetch_rag import AsyncPrefetchRetriever
+from prefetch_rag import PrefetchRagError
+from prefetch_rag.reuse import background
+from prefetch_rag.store.folder import Store
+from prefetch_rag.store.upkeep import verify
+from tests.helpers import PATIENCE_S, ask, documents, entries, hits, rag_prompt, retriever_of
+from tests.tiny import ROWS, A, B, C, Steps, stock_text, tiny_model, tiny_tokenizer
+
+
+@pytest.fixture
+def make_learner(make_llm):
+    """An LLM that builds what it misses, and has just been told of A and B."""
+
+    def make(model=None, **options):
+        retriever = AsyncPrefetchRetriever(retriever=retriever_of(lambda _: documents(a=A, b=B)))
+        retriever.invoke("Why?")
+        settings = {"build_misses": True, "prefetch": {"mode": "off"}} | options
+        return make_llm(model, retriever=retriever, **settings)
+
+    return make
+
+
+def test_compact_entries_are_small_and_any_llm_reads_any_codec(make_llm, store):
+    model, sizes, text = tiny_model(head_dim=64, num_hidden_layers=8), {}, ROWS[0]["text"]
+    for codec in ("lossless", "int8", "compact"):
+        assert make_llm(model, codec=codec).prebuild(documents(a=text)).built == 1
+        (entry,) = entries(store)
+        sizes[codec] = entry.stat().st_size
+        assert hits(ask(make_llm(model), rag_prompt(text))[1]) == [("a", True)]
+    assert sizes["lossless"] > 3.8 * sizes["int8"]
+    assert sizes["lossless"] > 6.4 * sizes["compact"]
+
+
+def test_the_disk_cap_evicts_the_least_recently_used(make_llm, store):
+    make_llm().prebuild(documents(a=A, b=B))
+    cap = 1.35 * sum(entry.stat().st_size for entry in entries(store))
+    llm = make_llm(disk_cap_mb=cap / 2**20)
+    llm.invoke(rag_prompt(A))
+    assert llm.prebuild(documents(c=C)).evicted == 1
+    assert hits(ask(llm, rag_prompt(A, B, C))[1]) == [("a", True), ("c", True)]
+
+    llm.prebuild(row["text"][:260] for row in ROWS)
+    assert 0 < sum(entry.stat().st_size for entry in entries(store)) <= cap
+
+
+def test_the_memory_cap_holds_and_changes_no_answer(make_llm):
+    roomy, tight = make_llm(), make_llm(memory_cap_mb=0.04)
+    roomy.prebuild([A, B, C])
+    assert tight.invoke(rag_prompt(A, B, C)).text == roomy.invoke(rag_prompt(A, B, C)).text
+    assert [len(llm._engine.reader.shelf.hot.items()) for llm in (roomy, tight)] == [3, 2]
+
+
+def test_use_alone_fills_the_store_and_mends_it(make_learner, store):
+    llm = make_learner()
+    for expected in ([False, False], [False, True]):
+        assert sorted(chunk.hit for chunk in ask(llm, rag_prompt(A, B))[1].chunks) == expected
+        llm._engine.builder.wait()
+        assert hits(ask(llm, rag_prompt(B, A))[1]) == [("b", True), ("a", True)]
+        entries(store)[0].write_bytes(b"")
+
+
+def test_a_build_gives_way_to_a_request_between_two_layers(make_llm):
+    model, order = tiny_model(), []
+    building, watching = threading.Event(), threading.Event()
+
+    def first_layer_ends(*_):
+        if watching.is_set() and not building.is_set():
+            building.set()
+            while not llm._engine.runtime.worker.is_outranked():
+                threading.Event().wait(0.01)
+
+    model.model.layers[0].register_forward_hook(first_layer_ends)
+    model.model.layers[1].register_forward_hook(lambda _, args, out: order.append(out.shape[1]))
+    llm = make_llm(model, max_new_tokens=1)
+    llm.prebuild([B])
+    order.clear()
+    watching.set()
+    build = threading.Thread(target=llm.prebuild, args=([A],))
+    build.start()
+    building.wait(PATIENCE_S)
+    _, report = ask(llm, "Why?")
+    build.join()
+    assert order[0] == report.prompt_tokens < order[1]
+
+    interrupted = entries(llm.store)
+    before = [entry.read_bytes()[-2000:] for entry in interrupted]
+    for entry in interrupted:
+        entry.unlink()
+    llm.prebuild([A, B])
+    assert [entry.read_bytes()[-2000:] for entry in interrupted] == before
+
+
+@pytest.mark.parametrize("moment", ["waiting", "being built"])
+def test_a_chunk_that_is_forgotten_before_its_build_ends_is_not_stored(make_learner, store, moment):
+    model = tiny_model()
+    steps = Steps(model)
+    llm, other = make_learner(model, max_new_tokens=1), make_learner(build_misses=False)
+    llm.prebuild([C])
+    steps.start(lambda number: number == 2 and other.forget(["a"]))
+    llm.invoke(rag_prompt(A))
+    if moment == "waiting":
+        other.forget(["a"])
+    llm._engine.builder.wait()
+    assert len(entries(store)) == 1
+
+
+@pytest.mark.parametrize("reuse", ["repair", "exact"])
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_full_or_read_only_disk_fails_no_answer(make_learner, monkeypatch, store, code, reuse):
+    def refuse(_):
+        raise OSError(code, os.strerror(code))
+
+    model = tiny_model()
+    llm = make_learner(model, reuse=reuse)
+    monkeypatch.setattr(os, "fsync", refuse)
+    text, report = ask(llm, rag_prompt(A))
+    assert text == stock_text(model, tiny_tokenizer(), rag_prompt(A), 12)
+    assert os.strerror(code) in report.notes[0]
+    with pytest.raises(PrefetchRagError, match=os.strerror(code)):
+        llm.prebuild([A])
+    assert not any(path.is_file() for path in store.rglob("*"))
+
+
+def test_background_builds_leave_room_on_the_disk_and_say_so(make_learner, monkeypatch, store):
+    monkeypatch.setattr(background, "KEEP_FREE_BYTES", 2**60)
+    llm = make_learner()
+    llm.invoke(rag_prompt(A))
+    llm._engine.builder.wait()
+    assert "of the disk is free" in ask(llm, rag_prompt(A))[1].notes[0]
+    llm._engine.builder.wait()
+    assert entries(store) == []
+
+
+BUILD = """
+import os, signal, sys
+from prefetch_rag.chunk import Chunk
+from prefetch_rag.config import Settings
+from prefetch_rag.engine import Engine
+from tests.tiny import ROWS, tiny_model, tiny_tokenizer
+
+def chunks():
+    for number, row in enumerate(ROWS):
+        if number == int(sys.argv[2]):
+            os.kill(os.getpid(), signal.SIGKILL)
+        yield Chunk.of(row["text"], row["id"])
+
+settings = Settings(model=tiny_model(), tokenizer=tiny_tokenizer(), store=sys.argv[1])
+Engine(settings).prebuild(chunks())
+"""
+
+
+def test_processes_build_one_store_at_once_and_a_killed_build_resumes(make_llm, store):
+    llm = make_llm()
+    llm.prebuild(documents(a=A))
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    builders = [
+        subprocess.Popen([sys.executable, "-c", BUILD, store, str(dies_at)], env=environment)
+        for dies_at in (20, 30)
+    ]
+    while any(builder.poll() is None for builder in builders):
+        report = ask(llm, rag_prompt(A, ROWS[9]["text"]), max_new_tokens=1)[1]
+        assert all(chunk.hit for chunk in report.chunks)
+        threading.Event().wait(0.2)
+    assert [builder.returncode for builder in builders] == [-signal.SIGKILL] * 2
+
+    report = llm.prebuild(row["text"] for row in ROWS)
+    assert (report.already_stored, report.built) == (30, len(ROWS) - 30)
+    assert [problem for shelf in Store(store).shelves() for problem in verify(shelf)] == []
