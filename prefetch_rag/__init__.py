@@ -6,5 +6,13 @@ The names in `__all__` are public. Every submodule is internal.
 from prefetch_rag.config import PrefetchConfig
 from prefetch_rag.errors import ContextWindowError, PrefetchRagError
 from prefetch_rag.report import Report, collect_reports
+from prefetch_rag.verifier import verify
 
-__all__ = ["ContextWindowError", "PrefetchConfig", "PrefetchRagError", "Report", "collect_reports"]
+__all__ = [
+    "ContextWindowError",
+    "PrefetchConfig",
+    "PrefetchRagError",
+    "Report",
+    "collect_reports",
+    "verify",
+]

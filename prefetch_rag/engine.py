@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 from prefetch_rag.answer import Answer
 from prefetch_rag.chunk import Chunk
@@ -85,6 +86,15 @@ class Engine:
         """Start loading the KV of whatever this source's retriever returns from now on."""
         if source and source.retrieved and self.reader.library and not self.reader.why_no_chunks():
             source.retrieved.subscribe(self.reader.library.start_preload)
+
+    def without_reuse(self) -> Self:
+        """A copy that computes every token."""
+        twin = copy.copy(self)
+        twin.reader = Reader(
+            self.runtime, self.writer, self.store, Settings(model=None, reuse="off")
+        )
+        twin.builder = None
+        return twin
 
     def answer(
         self,

@@ -1,6 +1,7 @@
 """The command line: as a user runs it, and in this process where that is enough."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,10 @@ from pathlib import Path
 import pytest
 
 from prefetch_rag import Report
+from prefetch_rag.chunk import Chunk
 from prefetch_rag.cli.main import run
+from prefetch_rag.corpus.chunking import Passage
+from prefetch_rag.corpus.index import Index
 from tests.helpers import SMALL_MODEL, entries, snapshot
 from tests.tiny import ROWS, A, B, tiny_model, tiny_tokenizer
 
@@ -131,3 +135,15 @@ def test_store_shows_verifies_and_prunes(cli, make_llm, store):
     assert (output["deleted"], output["models"][0]["chunks"], later.exists()) == (1, 3, True)
     assert cli("store", store, "--max-mb", 0)[0] == 0
     assert entries(store) == []
+
+
+def test_a_rare_word_is_located_although_its_meaning_is_unknown(tmp_path):
+    codes = [f"zq{number}x{number * 7}" for number in range(100, 160)]
+    passages = [Passage(Chunk(code, f"{A[:120]} Ref {code}."), "", code) for code in codes]
+    index = Index.create(tmp_path, "any model")
+    index.update([], passages)
+    shutil.rmtree(tmp_path / "bm25")  # as a killed run leaves it
+    for each in (index, Index.open(tmp_path)):
+        assert all(code in [p.chunk.id for p in each.search(code, 3)] for code in codes[::6])
+        each.update([], [])
+    assert (tmp_path / "bm25").is_dir()

@@ -1,34 +1,16 @@
-"""`prefetch-rag ask`."""
+"""`prefetch-rag ask`: locate, look up, verify."""
 
 import json
 from pathlib import Path
 
-from prefetch_rag.answer import Answer
 from prefetch_rag.chunk import well_formed
+from prefetch_rag.cli.lookup import Attempt, best_of, look_up
 from prefetch_rag.cli.terminal import printable, warn
 from prefetch_rag.config import Decoding, Reuse, Settings
-from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.manifest import STORE
-from prefetch_rag.engine import Engine, Source
+from prefetch_rag.engine import Engine
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.model.prompt import Message
-from prefetch_rag.report import Report
-from prefetch_rag.reuse.retrieved import Retrieved
-
-
-def make_prompt(question: str, passages: list[Passage]) -> list[Message]:
-    context = "\n\n".join(f"{each.title}\n{each.chunk.text}".strip() for each in passages)
-    task = f"Answer the question using only these passages.\n\n{context}\n\nQuestion: {question}"
-    return [Message("user", task)]
-
-
-def answer_from(
-    engine: Engine, question: str, passages: list[Passage], decoding: Decoding
-) -> Answer:
-    retrieved = Retrieved()
-    retrieved.record(question, [passage.chunk for passage in passages])
-    return engine.answer(make_prompt(question, passages), decoding, Source(None, retrieved))
 
 
 def ask_index(
@@ -37,25 +19,52 @@ def ask_index(
     if not (question := well_formed(question).strip()):
         raise PrefetchRagError("the question is empty")
     index = Index.open(folder)
-    if not (passages := index.search(question, top_k)):
+    if not (found := index.search(question, 2 * top_k)):
         raise PrefetchRagError(f"the index in {folder} is empty")
     engine = Engine(Settings(model=index.manifest.model, store=folder / STORE, reuse=reuse))
-    answer = answer_from(engine, question, passages, Decoding(max_new_tokens=max_new_tokens))
 
+    def show(text: str) -> None:
+        if not as_json:
+            print(printable(text), end="", flush=True)
+
+    attempts, decoding = [], Decoding(max_new_tokens=max_new_tokens)
+    for attempt in look_up(engine, question, found[:top_k], found[top_k:], decoding, show):
+        attempts.append(attempt)
+        sources = ", ".join(each.chunk.id for each in attempt.passages)
+        show(f"\n\nSources: {sources}\n{_verdict_line(attempt)}\n")
+        if not as_json:
+            _summarise(attempt)
+        show("" if attempt.verdict.supported else "\n")
+    if not attempts[-1].verdict.supported:
+        show("No answer was supported by its sources.\n")
     if as_json:
-        text = "".join(answer.stream())
-        sources = [{"id": each.chunk.id, "text": each.chunk.text} for each in passages]
-        print(
-            json.dumps({"answer": text, "sources": sources, "report": answer.report.model_dump()})
-        )
-        return
-    for piece in answer.stream():
-        print(printable(piece), end="", flush=True)
-    print(printable(f"\n\nSources: {', '.join(each.chunk.id for each in passages)}"), flush=True)
-    _summarise(answer.report)
+        print(json.dumps(_as_json(attempts)), flush=True)
+    if engine.builder:
+        engine.builder.wait()  # the process is about to end, and its misses would stay misses
 
 
-def _summarise(report: Report) -> None:
+def _verdict_line(attempt: Attempt) -> str:
+    if attempt.verdict.supported:
+        return "Supported: its figures and names are in the sources."
+    return f"Unsupported: the sources do not hold {', '.join(attempt.verdict.unsupported)}."
+
+
+def _as_json(attempts: list[Attempt]) -> dict[str, object]:
+    best = best_of(attempts)
+    return {
+        "answer": best.text,
+        "sources": [{"id": each.chunk.id, "text": each.chunk.text} for each in best.passages],
+        "report": best.report.model_dump(),
+        "verdict": best.verdict.model_dump(),
+        "attempts": [
+            {"method": each.method, "answer": each.text, "verdict": each.verdict.model_dump()}
+            for each in attempts
+        ],
+    }
+
+
+def _summarise(attempt: Attempt) -> None:
+    report = attempt.report
     for chunk in report.chunks:
         if not chunk.hit:
             warn(f"miss: {chunk.id}: {chunk.reason}")

@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from prefetch_rag.cli.asking import answer_from, make_prompt
 from prefetch_rag.cli.indexing import add_documents
+from prefetch_rag.cli.lookup import answer_from, make_prompt
 from prefetch_rag.cli.stock import Stock, Timed
 from prefetch_rag.cli.terminal import printable
 from prefetch_rag.config import Decoding, Settings

@@ -73,5 +73,4 @@ def _update(
     before = index.passages_of([document.id for document in documents])
     outdated = [passage.chunk.id for passage in before.difference(passages)]
     engine.store.release(outdated)
-    index.remove(outdated)
-    index.add([passage for passage in passages if passage not in before])
+    index.update(outdated, [passage for passage in passages if passage not in before])

@@ -1,5 +1,7 @@
-"""An index folder: embedded Chroma, a KV store, and a manifest that names their models."""
+"""An index folder: embedded Chroma, BM25, a KV store, and a manifest that names their models."""
 
+import shutil
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +12,8 @@ from chromadb.config import Settings as ChromaSettings
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.corpus.chunking import Passage
-from prefetch_rag.corpus.manifest import CHROMA, MANIFEST, Manifest, read_manifest
+from prefetch_rag.corpus.keywords import Keywords
+from prefetch_rag.corpus.manifest import CHROMA, KEYWORDS, MANIFEST, Manifest, read_manifest
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.files import make_private_dir, write_atomically
 from prefetch_rag.progress import progress
@@ -18,11 +21,15 @@ from prefetch_rag.progress import progress
 T = TypeVar("T")
 
 BATCH = 64
+FUSION_DEPTH = 30
+# Small, so that the top hit of either ranking is not outvoted by middling ones.
+FUSION_OFFSET = 10
 
 
 class Index:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.manifest = manifest
+        self._folder = folder
         client = chromadb.PersistentClient(
             folder / CHROMA, ChromaSettings(anonymized_telemetry=False)
         )
@@ -57,16 +64,34 @@ class Index:
     def passages_of(self, document_ids: list[str]) -> set[Passage]:
         passages: set[Passage] = set()
         for ids in _batches(document_ids):
-            where: Any = {"document_id": {"$in": list(ids)}}
-            found = self._collection.get(where=where)
-            passages.update(_passages(found["ids"], found["documents"], found["metadatas"]))
+            passages.update(self._get(where={"document_id": {"$in": list(ids)}}))
         return passages
 
-    def remove(self, ids: list[str]) -> None:
-        for batch in _batches(ids):
+    def update(self, removed: list[str], added: list[Passage]) -> None:
+        if removed or added:
+            # First, so that a killed run leaves no keywords rather than old ones.
+            shutil.rmtree(self._folder / KEYWORDS, ignore_errors=True)
+        for batch in _batches(removed):
             self._collection.delete(list(batch))
+        self._add(added)
+        if not Keywords.load(self._folder / KEYWORDS):
+            Keywords.build(self._texts()).save(self._folder / KEYWORDS)
 
-    def add(self, passages: list[Passage]) -> None:
+    def _texts(self) -> Iterator[tuple[str, str]]:
+        for ids in _batches(self._collection.get(include=[])["ids"]):
+            for passage in self._get(ids=list(ids)):
+                yield passage.chunk.id, f"{passage.title}\n{passage.chunk.text}"
+
+    def _get(self, **selection: Any) -> list[Passage]:
+        found: Any = self._collection.get(**selection)
+        rows = zip(found["ids"], found["documents"], found["metadatas"], strict=True)
+        return [Passage(Chunk(id, text), it["title"], it["document_id"]) for id, text, it in rows]
+
+    @cached_property
+    def _keywords(self) -> Keywords:
+        return Keywords.load(self._folder / KEYWORDS) or Keywords.build(self._texts())
+
+    def _add(self, passages: list[Passage]) -> None:
         if not passages:
             return
         batches = list(_batches(passages))
@@ -81,18 +106,16 @@ class Index:
                 advance()
 
     def search(self, query: str, count: int) -> list[Passage]:
-        count = min(count, self._collection.count())
-        if not count:
+        """The best passages by meaning and by words, fused by reciprocal rank."""
+        if not (depth := min(max(count, FUSION_DEPTH), self._collection.count())):
             return []
-        found: Any = self._collection.query(self._embed([query]), n_results=count)
-        return _passages(found["ids"][0], found["documents"][0], found["metadatas"][0])
-
-
-def _passages(ids: list[str], texts: Any, metadatas: Any) -> list[Passage]:
-    return [
-        Passage(Chunk(id, text), metadata["title"], metadata["document_id"])
-        for id, text, metadata in zip(ids, texts, metadatas, strict=True)
-    ]
+        by_meaning = self._collection.query(self._embed([query]), n_results=depth, include=[])
+        scores: defaultdict[str, float] = defaultdict(float)
+        for ranking in (by_meaning["ids"][0], self._keywords.search(query, depth)):
+            for rank, id in enumerate(ranking):
+                scores[id] += 1 / (FUSION_OFFSET + rank)
+        best = sorted(scores, key=lambda id: -scores[id])[:count]
+        return sorted(self._get(ids=best), key=lambda passage: best.index(passage.chunk.id))
 
 
 def _batches(items: Sequence[T]) -> Iterator[Sequence[T]]:

@@ -1,0 +1,60 @@
+"""BM25 over an index's passages. Its folder is derived from Chroma, and can always be rebuilt."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+import bm25s
+
+from prefetch_rag.files import TEMPORARY_PREFIX
+
+FORMAT = 1
+_IDS = "ids.json"
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(text.casefold())
+
+
+class Keywords:
+    def __init__(self, ids: list[str], scorer: Any) -> None:
+        self._ids = ids
+        self._scorer = scorer
+
+    @classmethod
+    def build(cls, texts: Iterable[tuple[str, str]]) -> Self:
+        """From pairs of id and text."""
+        words = {id: found for id, text in texts if (found := _words(text))}
+        scorer = bm25s.BM25()
+        if words:
+            scorer.index(list(words.values()), show_progress=False)
+        return cls(list(words), scorer)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self | None:
+        try:
+            saved = json.loads((folder / _IDS).read_bytes())
+            if saved["format"] == FORMAT:
+                return cls(saved["ids"], bm25s.BM25.load(folder, show_progress=False))
+        except (OSError, ValueError, KeyError, TypeError, EOFError):
+            pass
+        return None
+
+    def save(self, folder: Path) -> None:
+        unfinished = folder.with_name(TEMPORARY_PREFIX + folder.name)
+        if self._ids:
+            self._scorer.save(unfinished, show_progress=False)
+            (unfinished / _IDS).write_text(json.dumps({"format": FORMAT, "ids": self._ids}))
+            shutil.rmtree(folder, ignore_errors=True)
+            unfinished.rename(folder)
+
+    def search(self, query: str, count: int) -> list[str]:
+        if not (self._ids and (words := _words(query))):
+            return []
+        scores = self._scorer.get_scores(words)
+        return [self._ids[at] for at in (-scores).argsort(kind="stable")[:count] if scores[at] > 0]

@@ -1,0 +1,79 @@
+"""Checking an answer's figures and names against its sources."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pydantic import BaseModel
+
+from prefetch_rag.errors import PrefetchRagError
+
+_FIGURE = re.compile(r"(\d+(?:,\d{3}(?!\d))*(?:\.\d+)?)(\s?(?:%|per\s?cent))?", re.IGNORECASE)
+_WORD = re.compile(r"[^\W\d_]+")
+_LIST_NUMBER = re.compile(r"^\s*\d{1,2}[.)]\s", re.MULTILINE)
+_SENTENCE_BREAK = re.compile(r"[.!?:]+[\"')*]*\s+|\n")
+_NUMBER_WORDS = re.split(
+    " ",
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
+    "fifteen sixteen seventeen eighteen nineteen twenty",
+)
+# Their capital says nothing, even before a name.
+_OPENERS = re.compile(
+    r"i|the|an?|yes|no|in|on|at|by|for|from|to|of|as|with|both|after|before|during|since|when"
+    r"|while|although|because|if|and|but|so|this|these|it|he|she|they|under|unlike|like"
+)
+
+
+class Verdict(BaseModel):
+    supported: bool
+    unsupported: list[str]
+    """The answer's figures and names that neither a source nor the question holds."""
+
+
+def verify(answer: str, sources: Iterable[Any], question: str = "") -> Verdict:
+    """Check that each figure and name in an answer stands in a source or in the question.
+
+    Sources are strings, Documents or nodes. This catches what was invented or garbled, not a
+    true figure that was given for the wrong thing.
+    """
+    texts = [sources] if isinstance(sources, str) else map(_text_of, sources)
+    known = unicodedata.normalize("NFKC", "\n".join([question, *texts]))
+    words = {_plain(word) for word in _WORD.findall(known)}
+    figures = {_figure(match) for match in _FIGURE.finditer(known)}
+    figures |= {(number, False) for number, _ in figures}
+    figures |= {(str(value), False) for value, word in enumerate(_NUMBER_WORDS) if word in words}
+
+    claims = _LIST_NUMBER.sub("", unicodedata.normalize("NFKC", answer))
+    missing = [match[0] for match in _FIGURE.finditer(claims) if _figure(match) not in figures]
+    missing += [name for name in _names(claims) if _plain(name) not in words]
+    return Verdict(supported=not missing, unsupported=list(dict.fromkeys(missing)))
+
+
+def _text_of(source: Any) -> str:
+    for text in (source, getattr(source, "page_content", None), getattr(source, "text", None)):
+        if isinstance(text, str):
+            return text
+    raise PrefetchRagError(f"a source must be text, a Document or a node, not {type(source)}")
+
+
+def _figure(match: re.Match[str]) -> tuple[str, bool]:
+    """The number in one spelling, and whether it is a percentage."""
+    whole, _, fraction = match[1].replace(",", "").partition(".")
+    return f"{whole.lstrip('0') or 0}.{fraction.rstrip('0')}".rstrip("."), bool(match[2])
+
+
+def _plain(word: str) -> str:
+    """Without case, accents or a plural's s."""
+    letters = unicodedata.normalize("NFKD", word.casefold())
+    return "".join(each for each in letters if not unicodedata.combining(each)).removesuffix("s")
+
+
+def _names(text: str) -> Iterator[str]:
+    for sentence in _SENTENCE_BREAK.split(text):
+        words = _WORD.findall(sentence)
+        for at, word in enumerate(words):
+            # A sentence's first word is a name only if it stands alone or a name goes on after it.
+            may_be_name = at > 0 or len(words) == 1 or words[1][0].isupper()
+            if may_be_name and word[0].isupper() and not _OPENERS.fullmatch(word.lower()):
+                yield word
