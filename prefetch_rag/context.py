@@ -11,6 +11,7 @@ from prefetch_rag.reuse.find import Found, find_question, sources_of, tokens_of
 from prefetch_rag.reuse.prefixes import shared_length
 from prefetch_rag.reuse.reader import Reader, Reading
 from prefetch_rag.reuse.retrieved import Retrieved
+from prefetch_rag.reuse.saved_prefixes import MIN_TOKENS
 from prefetch_rag.store.keys import ChunkKey
 
 SEPARATOR = "\n\n"
@@ -36,6 +37,7 @@ class Context:
         self._report = report
         self._why_plain = sequence.reason if isinstance(sequence, PlainSequence) else None
         self._drafts = drafts and not self._why_plain
+        self.has_forgotten = reader.store.watch_forgetting()
         self.chunks = reader.find(prompt, retrieved, self._why_plain)
         queries = retrieved.queries() if retrieved else []
         sources = sources_of(prompt, self.chunks, queries)
@@ -49,7 +51,11 @@ class Context:
         self._report.note(self._why_plain)
         for chunk in self.chunks:
             if self._reader.reuse == "exact" and not self._why_plain:
-                is_cached = tokens_of(self._prompt, chunk.start, chunk.stop).stop <= reading.reused
+                tokens = tokens_of(self._prompt, chunk.start, chunk.stop)
+                # Its last few tokens may share a saved segment with whatever followed it.
+                is_cached = reading.reused > max(
+                    tokens.start + len(tokens) // 2, tokens.stop - MIN_TOKENS
+                )
                 chunk.reason = None if is_cached else "no earlier prompt began with the same tokens"
             self._record(chunk.id, chunk.reason)
         return Decoder(self._sequence, self._prompt.ids, reading.logits, self._drafts)
@@ -69,9 +75,13 @@ class Context:
 
     def finish(self, decoder: Decoder) -> None:
         """Keep what the next call can use exactly."""
-        if isinstance(self._sequence, TunedSequence) and self._report.exact:
+        if self.has_forgotten():
+            self._report.note("nothing of this call was stored, because `forget` ran during it")
+        elif isinstance(self._sequence, TunedSequence) and self._report.exact:
             try:
-                self._reader.keep_exact(self._sequence, self._prompt, self.chunks, decoder.ids)
+                self._reader.keep_exact(
+                    self._sequence, self._prompt, self.chunks, decoder.ids, self.has_forgotten
+                )
             except OSError as error:
                 self._report.note(f"this prompt's KV was not saved: {describe(error)}")
 

@@ -80,7 +80,7 @@ class Engine:
             self.builder = BackgroundBuilder(self.reader.library)
             weakref.finalize(self, self.builder.stop)
         self._generation = copy.deepcopy(model.generation_config)
-        self._end_tokens = end_tokens(self._generation, tokenizer)
+        self.end_tokens = end_tokens(self._generation, tokenizer)
 
     def bind(self, source: Source | None) -> None:
         """Start loading the KV of whatever this source's retriever returns from now on."""
@@ -128,25 +128,31 @@ class Engine:
             prefetcher = self._prefetcher(call, context, report)
             sampler = Sampler(call.decoding, self._generation)
             stream = TextStream(self.writer.backend, call.stop)
-            loop = Loop(context, prefetcher, sampler, stream, self._end_tokens, report, started)
+            loop = Loop(context, prefetcher, sampler, stream, self.end_tokens, report, started)
             reason = yield from loop.write(budget)
         if prefetcher:
             prefetcher.finish()
         if is_tuned:
-            self._build_later(context.missed(), report)
+            self._build_later(context, report)
         return reason
 
-    def _build_later(self, missed: list[Chunk], report: Report) -> None:
-        if not (missed and self.builder and self.reader.library):
+    def _build_later(self, context: Context, report: Report) -> None:
+        missed = context.missed()
+        if not (missed and self.builder and self.reader.library) or context.has_forgotten():
             return
         failure = self.builder.failure
         try:
             self.reader.shelf.introduce(self.name)
             for chunk in missed:
                 self.reader.library.name(chunk)
-            self.builder.add(missed)
+            self.builder.add([] if context.has_forgotten() else missed)
         except OSError as error:
             failure = describe(error)
+        if not (failure or self.reader.library.drift):
+            report.note(
+                "missed chunks are stored in the background once the model is calibrated, which "
+                "can take minutes and is lost if the process ends first; `prebuild` does it now"
+            )
         report.note(failure and f"missed chunks are not being stored: {failure}")
 
     def _checked(self, prompt: Prompt, budget: int) -> Prompt:

@@ -1,12 +1,15 @@
 """Writing files that are whole or absent, and readable by their owner only."""
 
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
 import platformdirs
 
 TEMPORARY_PREFIX = ".writing-"
+# What is stored unasked never takes the last of a disk.
+KEEP_FREE_BYTES = 2**30
 
 
 def cache_dir() -> Path:
@@ -22,7 +25,7 @@ def make_private_dir(path: Path) -> None:
 
 def write_atomically(path: Path, data: bytes) -> None:
     make_private_dir(path.parent)
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=TEMPORARY_PREFIX)
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=TEMPORARY_PREFIX + path.name)
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(data)
@@ -31,6 +34,12 @@ def write_atomically(path: Path, data: bytes) -> None:
         Path(temporary).replace(path)
     finally:
         Path(temporary).unlink(missing_ok=True)
+
+
+def require_room(path: Path) -> None:
+    folder = next(each for each in (path, *path.parents) if each.exists())
+    if shutil.disk_usage(folder).free < KEEP_FREE_BYTES:
+        raise OSError(f"less than {KEEP_FREE_BYTES >> 20} MB of the disk is free")
 
 
 def list_dir(path: Path) -> list[Path]:

@@ -9,7 +9,9 @@ from pydantic import BaseModel
 
 from prefetch_rag.errors import PrefetchRagError
 
-_FIGURE = re.compile(r"(\d+(?:,\d{3}(?!\d))*(?:\.\d+)?)(\s?(?:%|per\s?cent))?", re.IGNORECASE)
+_SCALE = r"\s?(?:%|per\s?cent|thousand|[mb]illion|trillion)|(?:[KMB]|k|bn)\b"
+_FIGURE = re.compile(rf"(\d+(?:,\d{{3}}(?!\d))*(?:\.\d+)?)({_SCALE})?")
+_SAME_SCALE = {"pe": "%", "th": "k", "mi": "m", "bi": "b", "bn": "b"}
 _WORD = re.compile(r"[^\W\d_]+")
 _LIST_NUMBER = re.compile(r"^\s*\d{1,2}[.)]\s", re.MULTILINE)
 _SENTENCE_BREAK = re.compile(r"[.!?:]+[\"')*]*\s+|\n")
@@ -41,8 +43,8 @@ def verify(answer: str, sources: Iterable[Any], question: str = "") -> Verdict:
     known = unicodedata.normalize("NFKC", "\n".join([question, *texts]))
     words = {_plain(word) for word in _WORD.findall(known)}
     figures = {_figure(match) for match in _FIGURE.finditer(known)}
-    figures |= {(number, False) for number, _ in figures}
-    figures |= {(str(value), False) for value, word in enumerate(_NUMBER_WORDS) if word in words}
+    figures |= {(number, "") for number, _ in figures}
+    figures |= {(str(value), "") for value, word in enumerate(_NUMBER_WORDS) if word in words}
 
     claims = _LIST_NUMBER.sub("", unicodedata.normalize("NFKC", answer))
     missing = [match[0] for match in _FIGURE.finditer(claims) if _figure(match) not in figures]
@@ -57,10 +59,13 @@ def _text_of(source: Any) -> str:
     raise PrefetchRagError(f"a source must be text, a Document or a node, not {type(source)}")
 
 
-def _figure(match: re.Match[str]) -> tuple[str, bool]:
-    """The number in one spelling, and whether it is a percentage."""
+def _figure(match: re.Match[str]) -> tuple[str, str]:
+    """The number and its scale, such as per cent or millions, each in one spelling."""
+    scale = (match[2] or "").strip().lower()[:2]
     whole, _, fraction = match[1].replace(",", "").partition(".")
-    return f"{whole.lstrip('0') or 0}.{fraction.rstrip('0')}".rstrip("."), bool(match[2])
+    return f"{whole.lstrip('0') or 0}.{fraction.rstrip('0')}".rstrip("."), _SAME_SCALE.get(
+        scale, scale
+    )
 
 
 def _plain(word: str) -> str:
@@ -71,7 +76,7 @@ def _plain(word: str) -> str:
 
 def _names(text: str) -> Iterator[str]:
     for sentence in _SENTENCE_BREAK.split(text):
-        words = _WORD.findall(sentence)
+        words = _WORD.findall(_FIGURE.sub("0", sentence))
         for at, word in enumerate(words):
             # A sentence's first word is a name only if it stands alone or a name goes on after it.
             may_be_name = at > 0 or len(words) == 1 or words[1][0].isupper()

@@ -73,9 +73,13 @@ def test_forget_removes_the_prefixes_that_hold_the_chunk_and_no_others(
 ):
     options = {} if is_known else {"retriever": None}
     fresh(rag_prompt(A, B, C), **options)
+    unrelated = rag_prompt(A, B[0] + C)
+    fresh(unrelated, **options)
+    whole = fresh(unrelated, **options).reused_tokens
     llm = make_llm()
     if not is_known:
         llm.prebuild(documents(b=B))
     assert llm.forget(["b"]) > 1
+    assert fresh(unrelated, **options).reused_tokens == whole
     assert not any(B[:20].encode() in path.read_bytes() for path in snapshot(store))
     assert len(ids_of(A)) < fresh(rag_prompt(A, B, C)).reused_tokens < len(ids_of(A)) + 30

@@ -3,11 +3,23 @@
 import pytest
 import torch
 
+from benchmarks.divergence import divergence
 from prefetch_rag.model import probe, runtime
 from prefetch_rag.model.attention import KERNELS
 from prefetch_rag.model.linears import BACKENDS
-from tests.helpers import ask, rag_prompt
-from tests.tiny import A, B, C, chat_ids, stock_text, tiny_model, tiny_tokenizer
+from prefetch_rag.model.prompt import Message
+from tests.helpers import ask, documents, hits, rag_prompt, retriever_of
+from tests.tiny import (
+    A,
+    B,
+    C,
+    chat_ids,
+    stock_ids,
+    stock_text,
+    tiny_model,
+    tiny_tokenizer,
+    with_adapter,
+)
 
 PROMPT = rag_prompt(B, A)
 LENGTH = len(chat_ids(tiny_tokenizer(), PROMPT))
@@ -19,6 +31,7 @@ def rope(rope_type, **settings):
 
 
 ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 512}
+LONGROPE = rope("longrope", short_factor=[1.5] * 8, long_factor=[4.0] * 8, **ORIGINAL)
 MOVABLE = {
     "llama": ("llama", {}),
     "llama3 scaling": (
@@ -34,24 +47,54 @@ MOVABLE = {
     "gemma3": ("gemma3_text", {"head_dim": 16, **MIXED}),
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
     "phi": ("phi", {}),
-    "phi3": ("phi3", {}),
+    "phi3 with longrope": ("phi3", {"original_max_position_embeddings": 512, **LONGROPE}),
+    "peft": ("llama", {}),
     "gpt-oss": ("gpt_oss", {"head_dim": 16, "num_local_experts": 4, **MIXED}),
 }
 
 
-def reference(family, overrides):
+FIXED = {name: (name, {"num_key_value_heads": None}) for name in ("gpt2", "opt")}
+
+
+def reference(name):
+    family, overrides = (MOVABLE | FIXED)[name]
     model = tiny_model(family, **overrides)
     model.set_attn_implementation("eager")  # the only one that applies soft caps and sinks
-    return model
+    return with_adapter(model) if name == "peft" else model
 
 
-@pytest.mark.parametrize(("family", "overrides"), MOVABLE.values(), ids=MOVABLE)
-def test_a_family_answers_as_generate_does_and_its_keys_move(make_llm, family, overrides):
-    model = reference(family, overrides)
-    text, report = ask(make_llm(model), PROMPT)
-    assert text == stock_text(model, tiny_tokenizer(), PROMPT, 12)
-    assert report.notes == []
+@pytest.mark.parametrize("name", MOVABLE | FIXED)
+def test_a_family_gives_stocks_tokens_and_scores(make_llm, name):
+    model = reference(name)
+    expected = stock_text(model, tiny_tokenizer(), PROMPT, 12)
+    for reuse, is_from_disk in (("off", False), ("exact", False), ("exact", True)):
+        text, report = ask(make_llm(model, reuse=reuse), PROMPT)
+        assert (text, report.notes, report.reused_tokens > 0) == (expected, [], is_from_disk)
 
+    llm = make_llm(model, repair_share=1)
+    llm.prebuild([A, B])
+    with torch.no_grad():
+        scores = model(torch.tensor([chat_ids(tiny_tokenizer(), PROMPT)])).logits[0, -1:]
+    assert divergence(llm._engine, [Message("user", PROMPT)], "", scores) < 1e-5
+
+
+@pytest.mark.parametrize("name", MOVABLE)
+def test_a_family_joins_a_stored_chunk_mid_answer(make_llm, name):
+    model, tokenizer = reference(name), tiny_tokenizer()
+    config = {"entropy_threshold": 0, "max_retrievals": 1}
+    retriever = retriever_of(lambda _: documents(a=A))
+    llm = make_llm(model, retriever=retriever, prefetch=config, repair_share=1, max_new_tokens=6)
+    llm.prebuild(documents(a=A, b=B))
+    text, report = ask(llm, rag_prompt(B))
+    first = stock_ids(model, chat_ids(tokenizer, rag_prompt(B)), 1)
+    rest = stock_ids(model, chat_ids(tokenizer, PROMPT) + first, 5)
+    assert text == tokenizer.decode(first + rest).rstrip("\ufffd")
+    assert hits(report) == [("b", True), ("a", True)]
+
+
+@pytest.mark.parametrize("name", MOVABLE)
+def test_a_familys_keys_move_to_new_positions(make_llm, name):
+    model = reference(name)
     llm = make_llm(model, repair_share=0, max_new_tokens=1)
 
     def first_layer_after(prompt):
@@ -67,9 +110,9 @@ def test_a_family_answers_as_generate_does_and_its_keys_move(make_llm, family, o
     torch.testing.assert_close(actual, expected, rtol=0, atol=float(expected.abs().max()) / 100)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "opt"])
-def test_a_model_whose_keys_cannot_move_answers_right_and_says_why(make_llm, family):
-    model = tiny_model(family, num_key_value_heads=None)
+@pytest.mark.parametrize("name", FIXED)
+def test_a_model_whose_keys_cannot_move_answers_right_and_says_why(make_llm, name):
+    model = reference(name)
     llm = make_llm(model)
     assert "cannot be moved" in llm.prebuild([A]).skipped.popitem()[1]
     assert llm.invoke(PROMPT).text == stock_text(model, tiny_tokenizer(), PROMPT, 12)

@@ -61,9 +61,13 @@ def test_greedy_fp32_equals_generate_token_for_token(stock_answers, store, monke
     assert report.reused_tokens == (report.prompt_tokens if reuse == "exact" else 0)
 
 
-def test_figures_are_read_right_from_stored_kv(real_llm, chroma):
-    text, report = ask(real_llm, prompt_for(chroma, QUESTIONS[0], k=3))
-    assert "$847M" in text
+@pytest.mark.parametrize(
+    ("question", "figure"),
+    [(QUESTIONS[0], "$847M"), ("What percentage of Verrin Tidal Power's revenue was R&D?", "14%")],
+)
+def test_figures_are_read_right_from_stored_kv(real_llm, chroma, question, figure):
+    text, report = ask(real_llm, prompt_for(chroma, question, k=3))
+    assert figure in text
     assert report.reused_tokens > 0.7 * report.prompt_tokens
 
 
@@ -109,7 +113,7 @@ def test_a_fetched_chunk_changes_the_answer(real_llm, chroma, corpus):
     assert ("tidal-annual-results", True) in [(chunk.id, chunk.hit) for chunk in report.chunks]
 
 
-def tokens_written_during_the_first_fetch(mode, real_llm, chroma, prompt):
+def tokens_written_during_the_first_fetch(mode, store, chroma, prompt):
     """Holds that fetch open until the loop stands still for it."""
     release, picked, during = threading.Event(), [], []
     pick, advance = Sampler.pick, Worker._advance
@@ -126,8 +130,10 @@ def tokens_written_during_the_first_fetch(mode, real_llm, chroma, prompt):
 
     llm = PredictivePrefetchLLM(
         model=SMALL_MODEL,
-        store=real_llm.store,
-        max_new_tokens=48,
+        store=store,
+        reuse="off",
+        dtype="float32",
+        max_new_tokens=32,
         retriever=RunnableLambda(slow_search),
         prefetch=PrefetchConfig(mode=mode, max_retrievals=1, timeout_s=PATIENCE_S),
     )
@@ -139,10 +145,15 @@ def tokens_written_during_the_first_fetch(mode, real_llm, chroma, prompt):
     return during[0] - retrieval.fired_at
 
 
-def test_predictive_mode_writes_while_a_slow_retriever_works(real_llm, chroma, corpus):
-    prompt = rag_prompt(corpus[0].page_content, question="Tell me the history of the railway.")
+def test_predictive_mode_writes_while_a_slow_retriever_works(chroma, corpus, store):
+    questions = [
+        "Who founded the company, and why?",
+        "What will happen next year?",
+        "Who audits it?",
+    ]
+    prompts = [rag_prompt(corpus[0].page_content, question=each) for each in questions]
     sync, predictive = (
-        tokens_written_during_the_first_fetch(mode, real_llm, chroma, prompt)
+        [tokens_written_during_the_first_fetch(mode, store, chroma, each) for each in prompts]
         for mode in ("sync", "predictive")
     )
-    assert sync == 0 < predictive
+    assert sum(sync) == 0 < sum(predictive)

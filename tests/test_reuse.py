@@ -21,6 +21,7 @@ from tests.tiny import (
     stock_text,
     tiny_model,
     tiny_tokenizer,
+    with_adapter,
 )
 
 
@@ -138,13 +139,6 @@ def test_reuse_off_computes_every_token_and_says_why(make_llm):
     assert 'reuse="off"' in report.chunks[0].reason
 
 
-def with_adapter(scale):
-    from peft import LoraConfig, get_peft_model
-
-    config = LoraConfig(target_modules=["k_proj"], lora_alpha=scale, init_lora_weights=False)
-    return get_peft_model(tiny_model(), config).eval()
-
-
 def with_another_token():
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["zzyzx"])
@@ -155,8 +149,11 @@ def with_another_token():
     "make_pair",
     [
         lambda: ({}, {"model": tiny_model(seed=1)}),
-        lambda: ({}, {"model": with_adapter(8)}),
-        lambda: ({"model": with_adapter(8)}, {"model": with_adapter(16)}),
+        lambda: ({}, {"model": with_adapter(tiny_model())}),
+        lambda: (
+            {"model": with_adapter(tiny_model())},
+            {"model": with_adapter(tiny_model(), scale=16)},
+        ),
         lambda: ({}, {"tokenizer": with_another_token()}),
     ],
     ids=["weights", "an adapter", "an adapter's scale", "tokenizer"],

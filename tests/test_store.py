@@ -75,6 +75,23 @@ def test_entries_are_not_used_without_the_calibration_that_they_were_built_with(
     assert ask(llm, rag_prompt(A))[1].chunks[0].hit
 
 
+def test_another_models_calibration_is_never_used(make_llm, store):
+    make_llm().prebuild([A])
+    (ours,) = store.rglob("drift.safetensors")
+    make_llm(tiny_model(seed=1)).prebuild([A])
+    shutil.copy(*set(store.rglob("drift.safetensors")) - {ours}, ours)
+    assert make_llm().prebuild([A]).already_stored == 1  # its own is restored, and still fits
+
+
+def test_forget_deletes_what_a_killed_write_left(make_llm, store):
+    llm = make_llm()
+    llm.prebuild(documents(a=A))
+    (entry,) = entries(store)
+    entry.rename(entry.with_name(f".writing-{entry.name}x1y2"))
+    llm.forget(["a"])
+    assert list(entry.parent.iterdir()) == []
+
+
 def test_what_another_llm_stores_is_seen_at_once(make_llm):
     reader = make_llm()
     assert hits(ask(reader, rag_prompt(A))[1]) == []

@@ -10,8 +10,7 @@ import threading
 import pytest
 
 from langchain_prefetch_rag import AsyncPrefetchRetriever
-from prefetch_rag import PrefetchRagError
-from prefetch_rag.reuse import background
+from prefetch_rag import PrefetchRagError, files
 from prefetch_rag.store.folder import Store
 from prefetch_rag.store.upkeep import verify
 from tests.helpers import PATIENCE_S, ask, documents, entries, hits, rag_prompt, retriever_of
@@ -116,6 +115,17 @@ def test_a_chunk_that_is_forgotten_before_its_build_ends_is_not_stored(make_lear
 
 
 @pytest.mark.parametrize("reuse", ["repair", "exact"])
+def test_a_running_call_does_not_undo_forget(make_learner, store, reuse):
+    llm = make_learner(reuse=reuse, drafts=False)
+    stream = llm.stream(rag_prompt(A))
+    next(stream)
+    llm.forget(["a"])
+    *_, last = stream
+    assert "`forget` ran" in last.response_metadata["prefetch_rag"]["notes"][0]
+    assert [path.name for path in store.rglob("*") if path.is_file()] == ["last-forget"]
+
+
+@pytest.mark.parametrize("reuse", ["repair", "exact"])
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
 def test_a_full_or_read_only_disk_fails_no_answer(make_learner, monkeypatch, store, code, reuse):
     def refuse(_):
@@ -133,7 +143,7 @@ def test_a_full_or_read_only_disk_fails_no_answer(make_learner, monkeypatch, sto
 
 
 def test_background_builds_leave_room_on_the_disk_and_say_so(make_learner, monkeypatch, store):
-    monkeypatch.setattr(background, "KEEP_FREE_BYTES", 2**60)
+    monkeypatch.setattr(files, "KEEP_FREE_BYTES", 2**60)
     llm = make_learner()
     llm.invoke(rag_prompt(A))
     llm._engine.builder.wait()

@@ -23,9 +23,10 @@ SOURCE = (
         ("Revenue was $847 million, and R&D was 14%.", []),
         ("However, it had 1930 people and 9 ships, at $2.5 a share.", []),
         ("1. In May 2024, Zoe Marsh's Kestrel spoke.\n2. Yes.", []),
-        ("Revenue was $10M and R&D was 10%.", ["10", "10%"]),
-        ("It was $84M, or 847%, in 202.", ["84", "847%", "202"]),
+        ("Revenue was $10M and R&D was 10%.", ["10M", "10%"]),
+        ("It was $84M, or 847%, in 202.", ["84M", "847%", "202"]),
         ("It was said by Zoe Walsh in June.", ["Walsh", "June"]),
+        ("It was $847B, or 847 billion, or 847.", ["847B", "847 billion"]),
         ("Paris.", ["Paris"]),
         ("Ada Marsh said so.", ["Ada"]),
     ],
@@ -45,7 +46,7 @@ def test_the_question_and_either_frameworks_sources_count():
     [
         (A, B, ["the top chunks"], 0),
         (B, A, ["the top chunks", "an exact prefill", "the next chunks"], 2),
-        (B, C, ["the top chunks", "an exact prefill", "the next chunks"], 1),
+        (B, C, ["the top chunks", "an exact prefill", "the next chunks"], 0),
     ],
     ids=["supported", "supported by the next", "never supported"],
 )
@@ -56,5 +57,5 @@ def test_an_unsupported_answer_is_tried_again(make_llm, top, following, methods,
     attempts = list(look_up(llm._engine, "How much?", *passages, Decoding(), shown.append))
     assert [each.method for each in attempts] == methods
     assert [each.report.exact for each in attempts] == [False, True, False][: len(methods)]
-    assert best_of(attempts) is attempts[best]
+    assert best_of(attempts, "How much?") is attempts[best]
     assert "".join(shown).count("$847M") == len(methods)

@@ -6,6 +6,7 @@ from importlib.resources import files
 from itertools import pairwise
 
 import torch
+from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -55,6 +56,7 @@ def tiny_model(family="llama", seed=0, **overrides):
         "num_key_value_heads": 2,
         "max_position_embeddings": 2048,
         "initializer_range": 0.15,  # wide, so that the answer depends on the whole prompt
+        "tie_word_embeddings": False,  # tied ones only repeat the last token
         "bos_token_id": BOS,
         "eos_token_id": EOS,
         "pad_token_id": EOS,
@@ -62,6 +64,11 @@ def tiny_model(family="llama", seed=0, **overrides):
     torch.manual_seed(seed)
     config = AutoConfig.for_model(family, **settings | overrides)
     return AutoModelForCausalLM.from_config(config).eval()
+
+
+def with_adapter(model, scale=8):
+    config = LoraConfig(target_modules=["k_proj"], lora_alpha=scale, init_lora_weights=False)
+    return get_peft_model(model, config).eval()
 
 
 def scripted_model(tokens, **overrides):

@@ -35,11 +35,13 @@ def ask_index(
         if not as_json:
             _summarise(attempt)
         show("" if attempt.verdict.supported else "\n")
-    if not attempts[-1].verdict.supported:
-        show("No answer was supported by its sources.\n")
+    best = best_of(attempts, question)
+    if not best.verdict.supported:
+        show("The sources support no answer to this question.\n")
     if as_json:
-        print(json.dumps(_as_json(attempts)), flush=True)
-    if engine.builder:
+        print(json.dumps(_as_json(best, attempts)), flush=True)
+    if engine.builder and engine.builder.is_busy():
+        warn("Storing the chunks that were missed.")
         engine.builder.wait()  # the process is about to end, and its misses would stay misses
 
 
@@ -49,15 +51,19 @@ def _verdict_line(attempt: Attempt) -> str:
     return f"Unsupported: the sources do not hold {', '.join(attempt.verdict.unsupported)}."
 
 
-def _as_json(attempts: list[Attempt]) -> dict[str, object]:
-    best = best_of(attempts)
+def _as_json(best: Attempt, attempts: list[Attempt]) -> dict[str, object]:
     return {
         "answer": best.text,
         "sources": [{"id": each.chunk.id, "text": each.chunk.text} for each in best.passages],
         "report": best.report.model_dump(),
         "verdict": best.verdict.model_dump(),
         "attempts": [
-            {"method": each.method, "answer": each.text, "verdict": each.verdict.model_dump()}
+            {
+                "method": each.method,
+                "answer": each.text,
+                "verdict": each.verdict.model_dump(),
+                "report": each.report.model_dump(),
+            }
             for each in attempts
         ],
     }

@@ -14,6 +14,7 @@ from prefetch_rag.corpus.reading import Document, is_readable_kind, list_files, 
 from prefetch_rag.engine import Engine
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.files import make_private_dir
+from prefetch_rag.store.keys import ChunkKey
 
 
 def index_files(paths: list[Path], folder: Path, model: str | None) -> bool:
@@ -72,5 +73,5 @@ def _update(
 ) -> None:
     before = index.passages_of([document.id for document in documents])
     outdated = [passage.chunk.id for passage in before.difference(passages)]
-    engine.store.release(outdated)
+    engine.store.release(outdated, keep={ChunkKey.of(each.chunk.text) for each in passages})
     index.update(outdated, [passage for passage in passages if passage not in before])

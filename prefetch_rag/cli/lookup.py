@@ -1,6 +1,5 @@
 """Looking an answer up in located passages, and again while the verifier doubts it."""
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -56,9 +55,10 @@ def look_up(
         for piece in answer.stream():
             show(piece)
             text += piece
+        sources, last_word = list(map(_shown, passages)), (text.split() or [""])[-1]
         # The budget may have cut the last name or figure in two.
-        whole = re.sub(r"\S+$", "", text) if answer.report.finish_reason == "length" else text
-        verdict = verify(whole, map(_shown, passages), question)
+        is_cut = answer.report.finish_reason == "length" and last_word in "\n".join(sources)
+        verdict = verify(text.removesuffix(last_word) if is_cut else text, sources, question)
         return Attempt(method, text, passages, answer.report, verdict)
 
     yield (latest := attempt("the top chunks", engine, top))
@@ -70,8 +70,10 @@ def look_up(
         yield attempt("the next chunks", engine, following)
 
 
-def best_of(attempts: list[Attempt]) -> Attempt:
-    """The supported one; or else the most exact reading of the top chunks."""
-    if attempts[-1].verdict.supported:
-        return attempts[-1]
-    return [each for each in attempts if each.passages == attempts[0].passages][-1]
+def best_of(attempts: list[Attempt], question: str) -> Attempt:
+    """A retry wins only if it is supported. From other chunks, it must also say something:
+    "I do not know" holds no figure or name, and so is always supported."""
+    first, last = attempts[0], attempts[-1]
+    says_something = not verify(last.text, [], question).supported
+    is_better = last.verdict.supported and (last.passages == first.passages or says_something)
+    return last if is_better else first

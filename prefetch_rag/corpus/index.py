@@ -30,6 +30,7 @@ class Index:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.manifest = manifest
         self._folder = folder
+        make_private_dir(folder / CHROMA)
         client = chromadb.PersistentClient(
             folder / CHROMA, ChromaSettings(anonymized_telemetry=False)
         )

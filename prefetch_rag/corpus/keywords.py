@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import bm25s
 
-from prefetch_rag.files import TEMPORARY_PREFIX
+from prefetch_rag.files import TEMPORARY_PREFIX, make_private_dir
 
 FORMAT = 1
 _IDS = "ids.json"
@@ -48,6 +48,7 @@ class Keywords:
     def save(self, folder: Path) -> None:
         unfinished = folder.with_name(TEMPORARY_PREFIX + folder.name)
         if self._ids:
+            make_private_dir(unfinished)
             self._scorer.save(unfinished, show_progress=False)
             (unfinished / _IDS).write_text(json.dumps({"format": FORMAT, "ids": self._ids}))
             shutil.rmtree(folder, ignore_errors=True)

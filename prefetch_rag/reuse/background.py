@@ -1,12 +1,12 @@
 """Building missed chunks while the model is idle, so that use alone fills the store."""
 
 import logging
-import shutil
 import threading
 from concurrent.futures import CancelledError
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.errors import describe
+from prefetch_rag.files import require_room
 from prefetch_rag.lru import Lru
 from prefetch_rag.progress import SHOW_PROGRESS
 from prefetch_rag.reuse.library import Library
@@ -16,8 +16,6 @@ logger = logging.getLogger(__name__)
 MAX_WAITING = 1000
 # The next request often follows at once, and its retriever needs the cores too.
 PAUSE_S = 0.5
-# Nobody asked for these builds, so they never fill a disk.
-KEEP_FREE_BYTES = 2**30
 
 
 class BackgroundBuilder:
@@ -40,6 +38,9 @@ class BackgroundBuilder:
                     target=self._run, name="prefetch-rag build", daemon=True
                 )
                 self._thread.start()
+
+    def is_busy(self) -> bool:
+        return self._thread is not None
 
     def wait(self) -> None:
         if thread := self._thread:
@@ -74,8 +75,7 @@ class BackgroundBuilder:
         library = self._library
         if library.why_unbuildable(chunk):
             return
-        if shutil.disk_usage(library.store.path).free < KEEP_FREE_BYTES:
-            raise OSError(f"less than {KEEP_FREE_BYTES >> 20} MB of the disk is free")
+        require_room(library.store.path)
         drift = library.calibrated()
         if not self._stopped.is_set():
             library.build(chunk, drift)

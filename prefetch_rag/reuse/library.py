@@ -24,8 +24,8 @@ from prefetch_rag.reuse.preamble import Preamble
 from prefetch_rag.store.codec import encode
 from prefetch_rag.store.folder import Store
 from prefetch_rag.store.keys import MIN_CHARACTERS, ChunkKey
-from prefetch_rag.store.sealed import MissError, read_sealed, write_sealed
-from prefetch_rag.store.shelf import DRIFT, Entry, Shelf
+from prefetch_rag.store.sealed import MissError
+from prefetch_rag.store.shelf import DRIFT, Entry, Shelf, read_calibration, write_calibration
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Library:
         self._codec = codec
         self._preamble = Preamble(runtime, writer)
         self._drift_path = shelf.path / DRIFT
-        self.drift = _read_drift(self._drift_path)  # now, so that no first token waits for it
+        self.drift = self._read_drift(self._drift_path)  # now, so that no first token waits for it
 
     def look_up(self, chunk: Found) -> None:
         """Give a chunk its entry, or the reason that it has none."""
@@ -64,7 +64,7 @@ class Library:
     def _read(self, key: ChunkKey) -> Entry:
         entry = self.shelf.read(key)
         if self.drift is None or self.drift.name != entry.calibration:
-            self.drift = _read_drift(self._drift_path)
+            self.drift = self._read_drift(self._drift_path)
         if self.drift is None or self.drift.name != entry.calibration:
             raise MissError("the calibration that it was built with is missing or damaged")
         return entry
@@ -108,30 +108,29 @@ class Library:
 
     def calibrated(self) -> Drift:
         """The store's drift correction for this model, fitted now if no store has needed it."""
-        if not (drift := _read_drift(self._drift_path)):
+        if not (drift := self._read_drift(self._drift_path)):
             make_private_dir(self.shelf.path)
             with FileLock(self.shelf.path / ".calibrating", mode=0o600):
-                if not (drift := _read_drift(self._drift_path)):
+                if not (drift := self._read_drift(self._drift_path)):
                     drift = self._remembered_or_fitted()
-                    write_sealed(self._drift_path, drift.content)
+                    write_calibration(self._drift_path, self.shelf.path.name, drift.content)
         return drift
 
     def _remembered_or_fitted(self) -> Drift:
         name = f"{self.shelf.path.name}-{calibrate.TOPICS}.safetensors"
         path = cache_dir() / f"calibrations-v{calibrate.VERSION}" / name
-        if drift := _read_drift(path):
+        if drift := self._read_drift(path):
             return drift
         with progress("Calibrating this model (once)", calibrate.TOPICS + 1) as advance:
             steps = calibrate.calibrate(self._runtime, self._writer, self._preamble, advance)
             drift = self._runtime.worker.run(steps)
         try:
-            write_sealed(path, drift.content)
+            write_calibration(path, self.shelf.path.name, drift.content)
         except OSError as error:
             logger.warning("cannot save %s for other stores: %s", path, describe(error))
         return drift
 
-
-def _read_drift(path: Path) -> Drift | None:
-    with suppress(MissError):
-        return Drift(read_sealed(path))
-    return None
+    def _read_drift(self, path: Path) -> Drift | None:
+        with suppress(MissError):
+            return Drift(read_calibration(path, self.shelf.path.name))
+        return None

@@ -1,5 +1,6 @@
 """Getting a prompt into a sequence with as little computing as the settings allow."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -38,9 +39,9 @@ class Reader:
     ) -> None:
         self._runtime = runtime
         self._writer = writer
-        self._aliases = store.aliases
+        self.store = store
         self.reuse = settings.reuse
-        self._share = settings.repair_share
+        self.repair_share = settings.repair_share
         half_cap = settings.memory_cap_mb * 2**20 / 2
         self.prefixes = Prefixes(0 if self.reuse == "off" else half_cap)
         preamble = preamble_ids(runtime, writer)
@@ -65,7 +66,7 @@ class Reader:
         stored = {(at, k) for at, k in stored if not is_coincidence(prompt.text, at, at + k.length)}
         chunks: list[Found] = []
         for start, key in sorted({*named, *stored}, key=lambda hit: (hit[0], -hit[1].length)):
-            chunk = Found(named.get((start, key)) or self._aliases.id_of(key), key, start)
+            chunk = Found(named.get((start, key)) or self.store.aliases.id_of(key), key, start)
             around = [other for other in chunks if other.covers(chunk.start, chunk.stop)]
             if not any(other.entry for other in around):
                 self.look_up(chunk, why_not)
@@ -101,7 +102,7 @@ class Reader:
         reading = yield from self._read_exactly(sequence, ids[:start], kept, keep=0)
         assemble(sequence, placements, self._runtime.rotation, drift, question.is_first)
         runs = [range(at, at + length) for _, _, (at, _, length) in placements]
-        repairs = choose_repairs(self._writer, ids, runs, question.text, self._share)
+        repairs = choose_repairs(self._writer, ids, runs, question.text, self.repair_share)
         untouched = set().union(*runs).difference(repairs)
         rest = (at for at in range(start, len(ids)) if at not in untouched)
         reading.logits = (yield from sequence.compute(ids, rest, keep=1))[0]
@@ -133,15 +134,20 @@ class Reader:
         return Reading(logits, reused, note=fault)
 
     def keep_exact(
-        self, sequence: TunedSequence, prompt: Prompt, chunks: list[Found], ids: list[int]
+        self,
+        sequence: TunedSequence,
+        prompt: Prompt,
+        chunks: list[Found],
+        ids: list[int],
+        has_forgotten: Callable[[], bool],
     ) -> None:
         """Keep a prompt and its answer, read exactly, for the next turn. Raises `OSError`."""
         if len(ids) > len(prompt.ids):
             self.prefixes.keep(ids, sequence.kv, None)
         if self._saved:
             for chunk in chunks:  # so that `forget` finds them
-                self._aliases.add(chunk.id, chunk.key)
-            self._saved.save(prompt, chunks, ids, sequence.kv)
+                self.store.aliases.add(chunk.id, chunk.key)
+            self._saved.save(prompt, chunks, ids, sequence.kv, has_forgotten)
 
     def drop_memory(self) -> None:
         self.prefixes.clear()

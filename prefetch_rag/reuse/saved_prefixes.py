@@ -1,6 +1,6 @@
 """`reuse="exact"`: prompt prefixes that outlive the process."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from torch import Tensor
@@ -36,17 +36,28 @@ class SavedPrefixes:
             have = segment.tokens.stop
         return have, None
 
-    def save(self, prompt: Prompt, chunks: list[Found], ids: list[int], kv: Tensor) -> None:
+    def save(
+        self,
+        prompt: Prompt,
+        chunks: list[Found],
+        ids: list[int],
+        kv: Tensor,
+        has_forgotten: Callable[[], bool],
+    ) -> None:
         """`ids` are the prompt's, then the answer's."""
         segments = list(self._segments.of(ids, list(self._cuts(ids))))
-        for segment in segments:
-            start, stop = segment.tokens.start, segment.tokens.stop
-            if not segment.path.exists():
+        new = [segment for segment in segments if not segment.path.exists()]
+        try:
+            for segment in new:
+                start, stop = segment.tokens.start, segment.tokens.stop
                 end = prompt.ends[stop - 1] if stop < len(prompt.ids) else len(prompt.text)
                 text = prompt.text[:end] + self._writer.backend.decode(ids[len(prompt.ids) : stop])
-                named = {each.key.digest: each.start for each in chunks[::-1] if each.start < end}
-                self._segments.write(segment, kv[..., start:stop, :], text, named)
-        self._segments.mark_used(segments)
+                begun = [each.key.digest for each in chunks if each.start < end]
+                self._segments.write(segment, kv[..., start:stop, :], text, begun)
+        finally:
+            for segment in new if has_forgotten() else []:
+                segment.path.unlink(missing_ok=True)
+        self._segments.account(segments, new)
 
     def _cuts(self, ids: list[int]) -> Iterator[int]:
         """Prompts part at line ends, so segments do too. A cut depends only on what precedes it."""

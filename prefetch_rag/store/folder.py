@@ -1,10 +1,12 @@
 """The store: one folder that any number of models and processes may share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.files import cache_dir, list_dir
+from prefetch_rag.files import TEMPORARY_PREFIX, cache_dir, list_dir, write_atomically
 from prefetch_rag.store.aliases import Aliases
 from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.store.segments import forget_segments
@@ -12,6 +14,7 @@ from prefetch_rag.store.shelf import Shelf, entry_path
 from prefetch_rag.store.space import Space
 
 LAYOUT = "v1"
+_FORGOT = "last-forget"
 
 
 class Store:
@@ -33,6 +36,7 @@ class Store:
 
     def forget(self, ids: Iterable[str], also: Mapping[str, list[ChunkKey]]) -> int:
         """Delete every version stored under these ids, for every model. Returns how many files."""
+        write_atomically(self.root / _FORGOT, b"")
         names = [(id, key) for id in ids for key in [*self.aliases.keys_of(id), *also.get(id, ())]]
         keys = {key for _, key in names}
         deleted = self._delete(keys)
@@ -41,12 +45,24 @@ class Store:
         # A build that ended in between still saw its id, and so has kept its file.
         return deleted + self.delete_chunks(keys)
 
-    def release(self, ids: Iterable[str]) -> None:
-        """Drop these ids, and delete those of their versions that no other id names."""
+    def watch_forgetting(self) -> Callable[[], bool]:
+        """A check for whether any process has forgotten anything since now."""
+
+        def mark() -> object:
+            with suppress(OSError):
+                stat = (self.root / _FORGOT).stat()
+                return stat.st_ino, stat.st_mtime_ns
+            return None
+
+        before = mark()
+        return lambda: mark() != before
+
+    def release(self, ids: Iterable[str], keep: set[ChunkKey]) -> None:
+        """Drop these ids, and delete their versions that are not kept or named by another id."""
         names = [(id, key) for id in ids for key in self.aliases.keys_of(id)]
         for id, key in names:
             self.aliases.remove(id, key)
-        self._delete({key for _, key in names if not self.aliases.is_named(key)})
+        self._delete({key for _, key in names if not self.aliases.is_named(key)} - keep)
 
     def _delete(self, keys: set[ChunkKey]) -> int:
         segments = sum(forget_segments(shelf, keys) for shelf in self.shelves())
@@ -55,6 +71,7 @@ class Store:
     def delete_chunks(self, keys: set[ChunkKey]) -> int:
         paths = [entry_path(shelf, key) for shelf in self.shelves() for key in keys]
         present = [path for path in paths if path.exists()]
-        for path in present:
+        unfinished = (p.parent.glob(f"{TEMPORARY_PREFIX}{p.name}*") for p in paths)
+        for path in chain(present, *unfinished):
             path.unlink(missing_ok=True)
         return len(present)

@@ -6,12 +6,12 @@ A segment is named by a hash of every token up to its end, so only the very same
 import hashlib
 import json
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
 
+from prefetch_rag.files import TEMPORARY_PREFIX, require_room
 from prefetch_rag.store.keys import ChunkKey, KeyIndex
 from prefetch_rag.store.sealed import (
     SUFFIX,
@@ -49,15 +49,16 @@ class Segments:
             raise MissError("its file holds another prompt's KV")
         return content.tensors["kv"]
 
-    def write(self, segment: Segment, kv: Tensor, text: str, chunks: dict[str, int]) -> None:
-        """`text` runs up to the segment's end; `chunks` gives their offsets in it, by hash."""
+    def write(self, segment: Segment, kv: Tensor, text: str, chunks: list[str]) -> None:
+        """`text` runs up to the segment's end; `chunks` are the hashes of those begun in it."""
+        require_room(self._shelf)
         facts = {"shelf": self._shelf.name, "key": segment.path.stem, "text": text}
         write_sealed(segment.path, Sealed({"kv": kv}, facts | {"chunks": json.dumps(chunks)}))
-        self._space.account(segment.path)
 
-    def mark_used(self, segments: Sequence[Segment]) -> None:
-        for segment in reversed(segments):  # so that a prompt is evicted from its end
+    def account(self, used: Sequence[Segment], written: Sequence[Segment]) -> None:
+        for segment in reversed(used):  # so that a prompt is evicted from its end
             mark_used(segment.path)
+        self._space.account(*(segment.path for segment in written))
 
 
 def forget_segments(shelf: Path, keys: Collection[ChunkKey]) -> int:
@@ -65,18 +66,25 @@ def forget_segments(shelf: Path, keys: Collection[ChunkKey]) -> int:
     index, digests = KeyIndex(), {key.digest for key in keys}
     for key in keys:
         index.add(key)
-    texts: dict[Path, str | None] = {}
-    openings: set[str] = set()
+    texts: dict[Path, str] = {}
+    doomed = set(shelf.glob(f"prefixes/*/{TEMPORARY_PREFIX}*")) if keys else set()
+    through_chunk: set[tuple[int, str]] = set()
     for file in stored_files(shelf, "prefixes") if keys else []:
-        texts[file.path] = None  # one that cannot be read may hold anything
-        with suppress(MissError, KeyError, ValueError):
+        try:
             facts = read_facts(file.path)
-            text, named = facts["text"], json.loads(facts["chunks"])
-            starts = [at for at, _ in index.find(text)] + [named[d] for d in digests & set(named)]
-            openings.update(text[: start + 1] for start in starts)
-            texts[file.path] = text
-    tainted = tuple(openings)
-    doomed = [path for path, text in texts.items() if text is None or text.startswith(tainted)]
+            texts[file.path] = text = facts["text"]
+            if digests.intersection(json.loads(facts["chunks"])):
+                doomed.add(file.path)
+            through_chunk.update((at, text[: at + key.length]) for at, key in index.find(text))
+        except (MissError, KeyError, ValueError):
+            doomed.add(file.path)  # it may hold anything
+    # A chunk that had no id when its prompt was saved is known only by its text.
+    for path, text in texts.items():
+        if any(
+            len(text) > at and text[: len(whole)] == whole[: len(text)]
+            for at, whole in through_chunk
+        ):
+            doomed.add(path)
     for path in doomed:
         path.unlink(missing_ok=True)
     return len(doomed)

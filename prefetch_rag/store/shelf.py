@@ -54,6 +54,18 @@ def entry_path(shelf: Path, key: ChunkKey) -> Path:
     return shelf / "chunks" / key.digest[:2] / (key.name + SUFFIX)
 
 
+def read_calibration(path: Path, shelf: str) -> Sealed:
+    """Raises `MissError`."""
+    content = read_sealed(path)
+    if content.facts.pop("calibrates", None) != shelf:
+        raise MissError("its file is not this model's calibration")
+    return content
+
+
+def write_calibration(path: Path, shelf: str, content: Sealed) -> None:
+    write_sealed(path, Sealed(content.tensors, content.facts | {"calibrates": shelf}))
+
+
 class Shelf:
     def __init__(self, path: Path, hot_bytes: float, space: Space) -> None:
         self._space = space
@@ -113,6 +125,7 @@ class Shelf:
         key = ChunkKey.of(text)
         path = entry_path(self.path, key)
         write_sealed(path, Sealed(tensors, self._label(key) | facts | {"text": text}))
+        mark_used(path)
         self._space.account(path)
 
     def introduce(self, model: str) -> None:

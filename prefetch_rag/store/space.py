@@ -43,12 +43,11 @@ class Space:
         self._until_scan = 0.0
         self._lock = threading.Lock()
 
-    def account(self, path: Path) -> None:
-        """Count a file that was just written, and evict others if that passes the cap."""
-        mark_used(path)
+    def account(self, *paths: Path) -> None:
+        """Count files that were just written, and evict if that passes the cap."""
         if self._cap is not None:
             with self._lock, suppress(FileNotFoundError):
-                self._until_scan -= path.stat().st_size
+                self._until_scan -= sum(path.stat().st_size for path in paths)
                 if self._until_scan < 0:
                     room = self._cap - self.shrink(self._cap, to=self._cap * (1 - SLACK))
                     self._until_scan = min(room, self._cap * SLACK)

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from prefetch_rag.files import TEMPORARY_PREFIX
 from prefetch_rag.progress import progress
 from prefetch_rag.store.sealed import LaterFormatError, MissError, checksum, read_sealed
-from prefetch_rag.store.shelf import ABOUT, DRIFT
+from prefetch_rag.store.shelf import ABOUT, DRIFT, read_calibration
 from prefetch_rag.store.space import KINDS, stored_files
 
 # A half-written file that is older than this belongs to no living process.
@@ -47,10 +47,13 @@ def summarise(shelf: Path) -> ShelfSummary:
 def verify(shelf: Path) -> Iterator[Problem]:
     calibration = None
     try:
-        calibration = checksum(read_sealed(shelf / DRIFT))
+        calibration = checksum(read_calibration(shelf / DRIFT, shelf.name))
     except MissError as miss:
+        # Its entries are kept: the next build may restore the very same calibration.
         if (shelf / DRIFT).exists():
             yield _problem(shelf / DRIFT, miss)
+        elif stored_files(shelf, "chunks"):
+            yield Problem(path=shelf, reason="its calibration is missing", is_waste=False)
     paths = [file.path for kind in KINDS for file in stored_files(shelf, kind)]
     with progress("Verifying", len(paths)) as advance:
         for path in paths:
@@ -66,8 +69,8 @@ def _check(path: Path, shelf: Path, calibration: str | None) -> None:
     facts = read_sealed(path).facts
     if (facts.get("shelf"), facts.get("key")) != (shelf.name, path.stem):
         raise MissError("its file holds another model's or another chunk's KV")
-    if facts.get("calibration", calibration) != calibration:
-        raise MissError("the calibration that it was built with is missing or damaged")
+    if calibration and facts.get("calibration", calibration) != calibration:
+        raise MissError("it was built with another calibration")
 
 
 def _problem(path: Path, miss: MissError) -> Problem:
