@@ -1,6 +1,7 @@
 """Question sets: a folder with `corpus.jsonl` and `questions.jsonl`, split by question."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +19,7 @@ class Question:
     id: str
     text: str
     answers: list[str]
+    gold_ids: Sequence[str] = ()
 
 
 def read_corpus(folder: Path) -> list[Document]:
@@ -30,7 +32,10 @@ def read_questions(folder: Path, split: Split) -> list[Question]:
     rows = _rows(folder / "questions.jsonl")
     hashed = sorted((int(content_hash(row["question"]), 16), at) for at, row in enumerate(rows))
     chosen = [rows[at] for number, at in hashed if (number % 4 == 0) == (split == "tune")]
-    return [Question(str(row["id"]), row["question"], row["answers"]) for row in chosen]
+    return [
+        Question(str(row["id"]), row["question"], row["answers"], row.get("gold_ids", ()))
+        for row in chosen
+    ]
 
 
 def _rows(path: Path) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Whether an answer is right, and how sure a comparison is."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ RESAMPLES = 2000
 
 
 def _words(text: str) -> list[str]:
-    words = re.sub(r"[^\w\s]", "", text.lower()).split()
+    words = re.sub(r"[^\w\s.]|(?<!\d)\.|\.(?!\d)", "", text.lower()).split()
     return [word for word in words if word not in ("a", "an", "the")]
 
 
@@ -19,7 +20,21 @@ def contains_gold(answer: str, golds: Sequence[str]) -> bool:
     return any(f" {' '.join(words)} " in text for words in map(_words, golds) if words)
 
 
-def ratio_interval(above: Sequence[float], below: Sequence[float]) -> tuple[float, float]:
+def f1(answer: str, golds: Sequence[str]) -> float:
+    """Word overlap with the nearest gold answer, as SQuAD scores it."""
+    said = Counter(_words(answer))
+    wanted = (Counter(_words(gold)) for gold in golds)
+    return max(2 * (said & gold).total() / (said.total() + gold.total() or 1) for gold in wanted)
+
+
+def ratio_text(above: Sequence[float], below: Sequence[float]) -> str:
+    if not sum(below):
+        return "-"
+    low, high = _ratio_interval(above, below)
+    return f"{sum(above) / sum(below):.2f}x ({low:.2f}-{high:.2f})"
+
+
+def _ratio_interval(above: Sequence[float], below: Sequence[float]) -> tuple[float, float]:
     """A 95% bootstrap interval for the ratio of two paired sums."""
     draws = np.random.default_rng(0).integers(len(above), size=(RESAMPLES, len(above)))
     tops, bottoms = (np.array(values, float)[draws].sum(1) for values in (above, below))

@@ -9,20 +9,16 @@ from pathlib import Path
 from statistics import mean
 from typing import Annotated
 
-import torch
 import typer
-from rich.console import Console
-from rich.table import Table
-from transformers.utils import logging
 
 from benchmarks.arms import Ours, Result, Stock, faster_stock
 from benchmarks.data import SAMPLE, Question, Split, read_corpus, read_questions
 from benchmarks.divergence import divergence
+from benchmarks.output import print_setup, print_table, run
 from benchmarks.pipeline import CONTEXT_FIRST, TOP_K, join, open_chroma
-from benchmarks.scoring import contains_gold, ratio_interval
+from benchmarks.scoring import contains_gold, ratio_text
 from prefetch_rag import PrefetchConfig
 from prefetch_rag.cli import DEFAULT_MODEL
-from prefetch_rag.model.probe import cpu_name
 from prefetch_rag.model.prompt import Message
 from prefetch_rag.progress import progress
 
@@ -62,24 +58,18 @@ def main(
             divergences.append(divergence(ours.engine, prompt, question.text, stock.last_logits()))
             advance()
 
-    runtime, console = ours.engine.runtime, Console(markup=False, highlight=False, width=100)
-    console.print(
-        f"{model}, {len(asked)} {split} questions of {data.name}, top {TOP_K}, KV read from disk.\n"
-        f"{cpu_name()} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} "
-        f"threads, on {runtime.model.device}. Stock: {stock.dtype}. Ours: {runtime.arithmetic}."
-    )
-    console.print(_table(results, asked))
-    console.print(
-        f"KL divergence of ours from stock's prefill: {mean(divergences):.4f} nats a token"
-    )
+    print_setup(ours.engine, stock.dtype)
+    print(f"{len(asked)} {split} questions of {data.name}, top {TOP_K}, KV read from disk.")
+    print_table(["Mean; ratio (95% interval)", *results], _rows(results, asked))
+    print(f"\nKL divergence of ours from stock's prefill: {mean(divergences):.4f} nats a token")
     for name in (OURS, PREFETCHING):
-        console.print(f"{name}: {_account(results[name])}")
+        print(f"{name}: {_account(results[name])}")
     if answers:
         _write_answers(answers, results, asked)
 
 
-def _table(results: Results, asked: list[Question]) -> Table:
-    table = Table("Mean; ratio to stock (95% interval)", *results)
+def _rows(results: Results, asked: list[Question]) -> list[list[str]]:
+    rows = []
 
     def add(title: str, form: str, is_time: bool, value: Callable[[Result, int], float]) -> None:
         values = {
@@ -89,10 +79,8 @@ def _table(results: Results, asked: list[Question]) -> Table:
         cells = [format(mean(values[STOCK]), form)]
         for name in (OURS, PREFETCHING):
             above, below = (values[STOCK], values[name])[:: 1 if is_time else -1]
-            low, high = ratio_interval(above, below)
-            ratio = f"{sum(above) / sum(below):.2f}x ({low:.2f}-{high:.2f})" if sum(below) else "-"
-            cells.append(f"{mean(values[name]):{form}}; {ratio}")
-        table.add_row(title, *cells)
+            cells.append(f"{mean(values[name]):{form}}; {ratio_text(above, below)}")
+        rows.append([title, *cells])
 
     def per_token_ms(result: Result, _: int) -> float:
         return 1000 * (result.total_s - result.first_token_s) / max(result.tokens - 1, 1)
@@ -102,7 +90,7 @@ def _table(results: Results, asked: list[Question]) -> Table:
     add("Whole answer, ms", ".0f", True, lambda result, _: 1000 * result.total_s)
     add("Output tokens", ".1f", False, lambda result, _: result.tokens)
     add("Contains the gold", ".2f", False, lambda r, at: contains_gold(r.text, asked[at].answers))
-    return table
+    return rows
 
 
 def _account(results: list[Result]) -> str:
@@ -129,6 +117,4 @@ def _write_answers(path: Path, results: Results, asked: list[Question]) -> None:
 
 
 if __name__ == "__main__":
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    typer.run(main)
+    run(main)

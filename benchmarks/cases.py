@@ -1,0 +1,146 @@
+"""Prompts in four templates, each with its full-prefill answer, which is kept between runs."""
+
+import json
+import random
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.data import Question, Split, read_questions
+from benchmarks.divergence import divergence
+from benchmarks.pipeline import TOP_K, WORK, open_chroma
+from prefetch_rag.chunk import Chunk, content_hash
+from prefetch_rag.config import Decoding, Settings
+from prefetch_rag.engine import Engine, Source
+from prefetch_rag.events import Steps
+from prefetch_rag.model.decoder import Decoder
+from prefetch_rag.model.prompt import Message
+from prefetch_rag.report import Report
+from prefetch_rag.reuse.retrieved import Retrieved
+from prefetch_rag.store.sealed import MissError, Sealed, read_sealed, write_sealed
+
+MAX_NEW_TOKENS = 64
+
+
+def _filled(template: str) -> Callable[[str, list[str]], list[Message]]:
+    return lambda question, texts: [
+        Message("user", template.format(question=question, context="\n\n".join(texts)))
+    ]
+
+
+def _llama_index_default(question: str, texts: list[str]) -> list[Message]:
+    from llama_index.core.prompts.chat_prompts import CHAT_TEXT_QA_PROMPT
+
+    chat = CHAT_TEXT_QA_PROMPT.format_messages(query_str=question, context_str="\n\n".join(texts))
+    return [Message(each.role.value, each.content or "") for each in chat]
+
+
+def _tagged(question: str, texts: list[str]) -> list[Message]:
+    tagged = [f'<doc id="{n}">\n{text}\n</doc>' for n, text in enumerate(texts, start=1)]
+    task = "\n".join(["<docs>", *tagged, "</docs>", f"<ask>{question}</ask>"])
+    return [
+        Message("system", "Reply to the ask in one sentence, from the docs."),
+        Message("user", task),
+    ]
+
+
+# Neither the calibration nor the choice of repairs was fitted on anything like "tagged".
+TEMPLATES = {
+    "context first": _filled(
+        "Answer the question based only on the following context:\n\n{context}\n\n"
+        "Question: {question}"
+    ),
+    "question first": _filled(
+        "You answer questions from retrieved context. If it does not hold the answer, say that "
+        "you do not know. Keep to three sentences at most.\nQuestion: {question}\n"
+        "Context: {context}\nAnswer:"
+    ),
+    "LlamaIndex default": _llama_index_default,
+    "tagged": _tagged,
+}
+
+
+@dataclass
+class Case:
+    data: str
+    template: str
+    question: Question
+    chunks: list[Chunk]
+    """Best first."""
+    is_shuffled: bool = False
+    messages: list[Message] = field(init=False)
+
+    def __post_init__(self) -> None:
+        texts = [chunk.text for chunk in self.chunks]
+        if self.is_shuffled:
+            random.Random(self.question.id).shuffle(texts)
+        self.messages = TEMPLATES[self.template](self.question.text, texts)
+
+
+def make_cases(data: Path, split: Split, count: int) -> list[Case]:
+    """The templates take turns, and the chunks are shuffled in half of each one's prompts."""
+    chroma, names, cases = open_chroma(data), list(TEMPLATES), []
+    for number, question in enumerate(read_questions(data, split)[:count]):
+        found = chroma.similarity_search(question.text, TOP_K)
+        chunks = [Chunk.of(each.page_content, each.id) for each in found]
+        turn, template = divmod(number, len(names))
+        cases.append(Case(data.name, names[template], question, chunks, bool(turn % 2)))
+    return cases
+
+
+def make_engine(model: str, cases: list[Case], store: str = "kv", **settings: Any) -> Engine:
+    """An engine that has stored every chunk of these cases."""
+    engine = Engine(Settings(model=model, store=WORK / store, build_misses=False, **settings))
+    chunks = list(dict.fromkeys(chunk for case in cases for chunk in case.chunks))
+    engine.prebuild(chunks, len(chunks))
+    return engine
+
+
+def answer(engine: Engine, case: Case, max_new_tokens: int = MAX_NEW_TOKENS) -> tuple[str, Report]:
+    retrieved = Retrieved()
+    retrieved.record(case.question.text, case.chunks)
+    engine.reader.shelf.hot.clear()
+    decoding = Decoding(max_new_tokens=max_new_tokens)
+    call = engine.answer(case.messages, decoding, Source(None, retrieved))
+    return "".join(call.stream()), call.report
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The greedy answer after a full prefill, and the scores of each of its tokens."""
+
+    text: str
+    logits: Tensor
+
+    def divergence_of(self, engine: Engine, case: Case) -> float:
+        return divergence(engine, case.messages, case.question.text, self.logits)
+
+
+def reference(engine: Engine, case: Case) -> Reference:
+    identity = [engine.runtime.fingerprint, str(engine.runtime.arithmetic), case.messages]
+    path = WORK / "references" / f"{content_hash(json.dumps(identity))}.safetensors"
+    with suppress(MissError):
+        saved = read_sealed(path)
+        return Reference(saved.facts["text"], saved.tensors["logits"])
+    logits = engine.runtime.worker.run(_full_prefill(engine, case))
+    text = engine.writer.backend.decode(logits.argmax(-1).tolist())
+    write_sealed(path, Sealed({"logits": logits}, {"text": text}))
+    return Reference(text, logits)
+
+
+def _full_prefill(engine: Engine, case: Case) -> Steps[Tensor]:
+    ids, rows = engine.writer.write(case.messages).ids, []
+    with engine.runtime.tuned_sequence() as sequence:
+        first = yield from sequence.compute(ids, range(len(ids)), keep=1)
+        decoder = Decoder(sequence, ids, first[0], drafts=True)
+        while True:
+            rows.append(decoder.logits.to("cpu", sequence.kv.dtype))
+            token = int(decoder.logits.argmax())
+            if token in engine.end_tokens or len(rows) == MAX_NEW_TOKENS:
+                return torch.stack(rows)
+            yield from decoder.advance(token, MAX_NEW_TOKENS - len(rows))

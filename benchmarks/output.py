@@ -1,0 +1,30 @@
+"""What every benchmark prints, and how it is started."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+import typer
+from transformers.utils import logging
+
+from prefetch_rag.engine import Engine
+from prefetch_rag.model.probe import cpu_name
+
+
+def run(main: Callable[..., None]) -> None:
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    typer.run(main)
+
+
+def print_setup(engine: Engine, stock_dtype: object = None) -> None:
+    runtime, threads = engine.runtime, torch.get_num_threads()
+    print(f"{engine.name} on {runtime.model.device}; {cpu_name()}", end=" ")
+    print(f"({torch.backends.cpu.get_cpu_capability()}), {threads} threads.")
+    print(f"Ours: {runtime.arithmetic}.", f"Stock: {stock_dtype}." if stock_dtype else "")
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """As Markdown."""
+    print()
+    for row in (headings, ["---"] * len(headings), *rows):
+        print("|", " | ".join(map(str, row)), "|", flush=True)
