@@ -179,3 +179,8 @@ def test_the_probe_skips_a_back_end_that_is_gone_and_is_remembered(make_llm, mon
     assert (first._engine.runtime.arithmetic.backend, len(tried)) == ("torch", 1)
     assert make_llm()._engine.runtime is not first._engine.runtime
     assert len(tried) == 1
+
+
+def test_one_disturbed_timing_does_not_decide_the_probe():
+    timings = {"fast": iter([1.4, 1.0, 1.0, 1.0]), "slow": iter([1.3] * 4), "hopeless": iter([9])}
+    assert probe._cheapest(list(timings), lambda name: next(timings[name])) == "fast"

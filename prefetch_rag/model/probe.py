@@ -7,7 +7,7 @@ import timeit
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from pydantic import BaseModel
@@ -19,11 +19,14 @@ from prefetch_rag.model.linears import BACKENDS, fits_half, packable
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 # More than a CPU cache holds, because a real step streams its weights from memory.
 SAMPLE_WEIGHTS = 48_000_000
 # A typical answer, as rows in a step -> steps: writing without and with drafts, and reading.
-WORKLOAD = {1: 8, 4: 12, 64: 3}
+WORKLOAD = {1: 4, 5: 12, 160: 1}
 REPEATS = 3
+CLOSE = 1.6
 
 
 class Arithmetic(BaseModel):
@@ -62,9 +65,19 @@ def choose_arithmetic(model: Any, device: torch.device, dtype: torch.dtype | Non
     candidates = [(each, backend) for each in dtypes for backend in ("torch", "onednn")]
     if torch.float32 in dtypes and all(fits_half(linear.weight) for linear in linears):
         candidates.append((torch.float32, "fbgemm-fp16"))
-    best_dtype, backend = min(candidates, key=lambda candidate: _cost(linears, *candidate))
-    attention = min(KERNELS, key=lambda kernel: _attention_cost(kernel, best_dtype))
+    best_dtype, backend = _cheapest(candidates, lambda candidate: _cost(linears, *candidate))
+    attention = _cheapest(list(KERNELS), lambda kernel: _attention_cost(kernel, best_dtype))
     return Arithmetic(dtype=_name(best_dtype), backend=backend, attention=attention)
+
+
+def _cheapest(candidates: list[T], cost: Callable[[T], float]) -> T:
+    """Close rivals are timed again, in turns: a busy moment must not decide for good."""
+    costs = {each: cost(each) for each in candidates}
+    for _ in range(REPEATS):
+        close = [each for each in costs if costs[each] < CLOSE * min(costs.values())]
+        for each in close if len(close) > 1 else []:
+            costs[each] = min(costs[each], cost(each))
+    return min(costs, key=costs.__getitem__)
 
 
 def _name(dtype: torch.dtype) -> str:
