@@ -76,16 +76,16 @@ class Engine:
         self._check_weights = loading.watch_weights([] if is_ours else model.parameters())
         self.reader = Reader(self.runtime, self.writer, self.store, settings)
         self.builder: BackgroundBuilder | None = None
-        if settings.build_misses and self.reader.library and not self.reader.why_no_chunks():
-            self.builder = BackgroundBuilder(self.reader.library)
+        if settings.build_misses and (library := self.reader.library_in_use()):
+            self.builder = BackgroundBuilder(library)
             weakref.finalize(self, self.builder.stop)
         self._generation = copy.deepcopy(model.generation_config)
         self.end_tokens = end_tokens(self._generation, tokenizer)
 
     def bind(self, source: Source | None) -> None:
         """Start loading the KV of whatever this source's retriever returns from now on."""
-        if source and source.retrieved and self.reader.library and not self.reader.why_no_chunks():
-            source.retrieved.subscribe(self.reader.library.start_preload)
+        if source and source.retrieved and (library := self.reader.library_in_use()):
+            source.retrieved.subscribe(library.start_preload)
 
     def without_reuse(self) -> Self:
         """A copy that computes every token."""
@@ -183,8 +183,8 @@ class Engine:
 
     def _search_and_load(self, search: Search, query: str) -> list[Chunk]:
         chunks = search(query)
-        if self.reader.library and not self.reader.why_no_chunks():
-            self.reader.library.preload([ChunkKey.of(chunk.text) for chunk in chunks])
+        if library := self.reader.library_in_use():
+            library.preload([ChunkKey.of(chunk.text) for chunk in chunks])
         return chunks
 
     def prebuild(self, chunks: Iterable[Chunk], total: int | None = None) -> BuildReport:

@@ -23,7 +23,7 @@ class Attempt:
 
 
 def _shown(passage: Passage) -> str:
-    return f"{passage.title}\n{passage.chunk.text}".strip()
+    return passage.titled_text.strip()
 
 
 def make_prompt(question: str, passages: list[Passage]) -> list[Message]:

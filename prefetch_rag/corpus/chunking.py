@@ -18,6 +18,10 @@ class Passage:
     title: str
     document_id: str
 
+    @property
+    def titled_text(self) -> str:
+        return f"{self.title}\n{self.chunk.text}"
+
 
 def split(document: Document) -> list[Passage]:
     text = document.text.strip()

@@ -81,7 +81,7 @@ class Index:
     def _texts(self) -> Iterator[tuple[str, str]]:
         for ids in _batches(self._collection.get(include=[])["ids"]):
             for passage in self._get(ids=list(ids)):
-                yield passage.chunk.id, f"{passage.title}\n{passage.chunk.text}"
+                yield passage.chunk.id, passage.titled_text
 
     def _get(self, **selection: Any) -> list[Passage]:
         found: Any = self._collection.get(**selection)
@@ -102,7 +102,7 @@ class Index:
                     ids=[each.chunk.id for each in batch],
                     documents=[each.chunk.text for each in batch],
                     metadatas=[{"title": p.title, "document_id": p.document_id} for p in batch],
-                    embeddings=self._embed([f"{p.title}\n{p.chunk.text}" for p in batch]),
+                    embeddings=self._embed([each.titled_text for each in batch]),
                 )
                 advance()
 

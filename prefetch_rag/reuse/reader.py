@@ -59,6 +59,9 @@ class Reader:
             return f'reuse="{self.reuse}" does not use stored chunks'
         return self._runtime.why_fixed()
 
+    def library_in_use(self) -> Library | None:
+        return None if self.why_no_chunks() else self.library
+
     def find(self, prompt: Prompt, retrieved: Retrieved | None, why_not: str | None) -> list[Found]:
         """The chunks in a prompt, in order, each with its entry or the reason that it has none."""
         named = retrieved.find(prompt.text) if retrieved else {}

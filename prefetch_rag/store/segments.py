@@ -63,13 +63,15 @@ class Segments:
 
 def forget_segments(shelf: Path, keys: Collection[ChunkKey]) -> int:
     """Delete the segments that hold any part of these chunks, or were computed behind one."""
+    if not keys:
+        return 0
     index, digests = KeyIndex(), {key.digest for key in keys}
     for key in keys:
         index.add(key)
     texts: dict[Path, str] = {}
-    doomed = set(shelf.glob(f"prefixes/*/{TEMPORARY_PREFIX}*")) if keys else set()
+    doomed = set(shelf.glob(f"prefixes/*/{TEMPORARY_PREFIX}*"))
     through_chunk: set[tuple[int, str]] = set()
-    for file in stored_files(shelf, "prefixes") if keys else []:
+    for file in stored_files(shelf, "prefixes"):
         try:
             facts = read_facts(file.path)
             texts[file.path] = text = facts["text"]
