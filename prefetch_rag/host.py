@@ -3,7 +3,7 @@
 import operator
 import uuid
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from pydantic import Field, PrivateAttr, ValidationError
@@ -62,9 +62,7 @@ class EngineHost(Settings):
         if isinstance(documents, str) or hasattr(documents, "metadata"):
             documents = [documents]
         chunks = (Chunk.of(it) if isinstance(it, str) else self._as_chunk(it) for it in documents)
-        return self._engine.prebuild(
-            chunks, len(documents) if isinstance(documents, Sized) else None
-        )
+        return self._engine.prebuild(chunks, operator.length_hint(documents) or None)
 
     def forget(self, ids: Iterable[str]) -> int:
         """Delete every version stored under these node ids. Returns how many files that was."""

@@ -8,13 +8,15 @@ import sys
 import threading
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchRagError, files
 from prefetch_rag.store.folder import Store
 from prefetch_rag.store.upkeep import verify
 from tests.helpers import PATIENCE_S, ask, documents, entries, hits, rag_prompt, retriever_of
-from tests.tiny import ROWS, A, B, C, Steps, stock_text, tiny_model, tiny_tokenizer
+from tests.tiny import ROWS, A, B, C, Steps, ids_of, stock_text, tiny_model, tiny_tokenizer
 
 
 @pytest.fixture
@@ -60,6 +62,27 @@ def test_the_memory_cap_holds_and_changes_no_answer(make_llm):
     assert [len(llm._engine.reader.shelf.hot.items()) for llm in (roomy, tight)] == [3, 2]
 
 
+@pytest.mark.parametrize("window", [None, 20])
+def test_chunks_that_share_a_step_get_the_kv_that_each_gets_alone(make_llm, tmp_path, window):
+    model = tiny_model("mistral", sliding_window=window)
+    steps, texts = Steps(model), [A, ROWS[0]["text"][:200], B, C]
+    alone, together = (make_llm(model, store=tmp_path / x, codec="lossless") for x in "ab")
+    for text in texts:
+        alone.prebuild([text])
+    steps.start()
+    report = together.prebuild(iter([*texts, A]))
+    assert (report.built, report.already_stored) == (4, 1)
+    assert steps.inputs[-1] == [id for text in texts for id in ids_of(text)]
+    for first, second in zip(entries(alone.store), entries(together.store), strict=True):
+        torch.testing.assert_close(load_file(first), load_file(second), atol=1e-4, rtol=1e-4)
+
+
+def test_a_bad_document_does_not_cost_those_before_it(make_llm, store):
+    with pytest.raises(PrefetchRagError):
+        make_llm().prebuild([A, B, 7])
+    assert len(entries(store)) == 2
+
+
 def test_use_alone_fills_the_store_and_mends_it(make_learner, store):
     llm = make_learner()
     for expected in ([False, False], [False, True]):
@@ -96,7 +119,8 @@ def test_a_build_gives_way_to_a_request_between_two_layers(make_llm):
     before = [entry.read_bytes()[-2000:] for entry in interrupted]
     for entry in interrupted:
         entry.unlink()
-    llm.prebuild([A, B])
+    for text in (A, B):
+        llm.prebuild([text])
     assert [entry.read_bytes()[-2000:] for entry in interrupted] == before
 
 
@@ -185,5 +209,5 @@ def test_processes_build_one_store_at_once_and_a_killed_build_resumes(make_llm, 
     assert [builder.returncode for builder in builders] == [-signal.SIGKILL] * 2
 
     report = llm.prebuild(row["text"] for row in ROWS)
-    assert (report.already_stored, report.built) == (30, len(ROWS) - 30)
+    assert 25 <= report.already_stored == len(ROWS) - report.built < 30  # but for the last batch
     assert [problem for shelf in Store(store).shelves() for problem in verify(shelf)] == []

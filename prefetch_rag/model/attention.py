@@ -3,7 +3,8 @@
 Query heads that share a KV head are stacked as extra rows, so no key or value is ever repeated.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -23,18 +24,24 @@ class GiveWay(Exception):
 
 
 class Step:
-    """One forward pass. It reaches `attend` through the model's keyword arguments."""
+    """One forward pass. It reaches `attend` through the model's keyword arguments.
+
+    Where the positions go back, another text begins, and overwrites the one before it in the
+    cache. `copies`, laid out as the cache but with a place for each row, keeps the KV of all.
+    """
 
     def __init__(
         self,
         layers: list[tuple[Tensor, Tensor]],
         positions: list[int],
         gives_way: Callable[[], bool] | None,
+        copies: Tensor | None = None,
     ) -> None:
         device = layers[0][0].device
         self.layers = layers
         self.positions = positions
         self.gives_way = gives_way
+        self.copies = copies
         self.index = torch.tensor(positions, device=device)
         self.windows: set[int | None] = set()
         self._block_rows = CPU_BLOCK_ROWS if device.type == "cpu" else len(positions)
@@ -44,12 +51,16 @@ class Step:
         """Runs of rows, the keys that they can see, and the mask between them."""
         if window not in self._blocks:
             self.windows.add(window)
-            starts = range(0, len(self.positions), self._block_rows)
-            self._blocks[window] = [
-                self._block(slice(start, start + self._block_rows), window, query)
-                for start in starts
-            ]
+            self._blocks[window] = [self._block(rows, window, query) for rows in self._runs()]
         return self._blocks[window]
+
+    def _runs(self) -> Iterator[slice]:
+        start = 0
+        for row, (before, at) in enumerate(pairwise(self.positions), start=1):
+            if at <= before or row - start == self._block_rows:
+                yield slice(start, row)
+                start = row
+        yield slice(start, None)
 
     def _block(
         self, rows: slice, window: int | None, query: Tensor
@@ -82,13 +93,15 @@ def attend(
     if step.gives_way and step.gives_way():
         raise GiveWay
     keys, values = step.layers[module.layer_idx]
-    keys.index_copy_(2, step.index, key)
-    values.index_copy_(2, step.index, value)
+    if step.copies is not None:
+        step.copies[module.layer_idx] = torch.cat([key, value])
     heads, width = query.shape[1], query.shape[3]
     scaling = width**-0.5 if scaling is None else scaling
 
     outputs = []
     for rows, seen, mask in step.blocks(sliding_window, query):
+        keys.index_copy_(2, step.index[rows], key[:, :, rows])
+        values.index_copy_(2, step.index[rows], value[:, :, rows])
         stacked = query[:, :, rows].reshape(1, keys.shape[1], -1, width)
         operands = (stacked, keys[:, :, seen], values[:, :, seen], mask, scaling)
         if softcap or s_aux is not None:

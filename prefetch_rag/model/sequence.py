@@ -50,13 +50,20 @@ class TunedSequence:
             self.kv = grown
             self._layers = [(keys[None], values[None]) for keys, values in grown]
 
-    def step(self, tokens: list[int], positions: list[int], keep: int, shift: int = 0) -> Tensor:
-        """Compute tokens at ascending positions. Returns the logits of the last `keep` rows.
+    def step(
+        self,
+        tokens: list[int],
+        positions: list[int],
+        keep: int,
+        copies: Tensor | None = None,
+        shift: int = 0,
+    ) -> Tensor:
+        """Compute tokens at these positions. Returns the logits of the last `keep` rows.
 
         The model is told that each position is `shift` further on.
         """
-        self.reserve(positions[-1] + 1)
-        step = Step(self._layers, positions, self._is_outranked)
+        self.reserve(max(positions) + 1)
+        step = Step(self._layers, positions, self._is_outranked, copies)
         inputs = {
             "input_ids": torch.tensor([tokens], device=self.kv.device),
             "position_ids": step.index[None] + shift,
@@ -84,6 +91,17 @@ class TunedSequence:
                 remaining = rest
             yield None
         return logits
+
+    def compute_each(self, texts: list[list[int]], start: int) -> Steps[list[Tensor]]:
+        """The KV of several texts, each as if it alone stood at `start`, from one step."""
+        tokens = [token for text in texts for token in text]
+        positions = [start + row for text in texts for row in range(len(text))]
+        copies = self.kv.new_empty(*self.kv.shape[:3], len(tokens), self.kv.shape[4])
+        while True:
+            with suppress(GiveWay):
+                self.step(tokens, positions, 0, copies)
+                return list(copies.split([len(text) for text in texts], dim=3))
+            yield None
 
 
 class PlainSequence:

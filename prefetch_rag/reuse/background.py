@@ -9,6 +9,7 @@ from prefetch_rag.errors import describe
 from prefetch_rag.files import require_room
 from prefetch_rag.lru import Lru
 from prefetch_rag.progress import SHOW_PROGRESS
+from prefetch_rag.reuse.drift import Drift
 from prefetch_rag.reuse.library import Library
 
 logger = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ class BackgroundBuilder:
         self.failure: str | None = None
         """Why the last builds were given up, if they were."""
         self._library = library
+        self._drift: Drift | None = None
         self._waiting: Lru[Chunk, None] = Lru(MAX_WAITING)
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
@@ -52,6 +54,7 @@ class BackgroundBuilder:
     def _run(self) -> None:
         SHOW_PROGRESS.set(False)
         self._stopped.wait(PAUSE_S)
+        self._drift = None  # its file may have been deleted since the last builds
         while chunk := self._next():
             try:
                 self._build(chunk)
@@ -76,6 +79,6 @@ class BackgroundBuilder:
         if library.why_unbuildable(chunk):
             return
         require_room(library.store.path)
-        drift = library.calibrated()
-        if not self._stopped.is_set():
-            library.build(chunk, drift)
+        self._drift = self._drift or library.calibrated()
+        if library.is_wanted(chunk) and not self._stopped.is_set():
+            library.build([chunk], self._drift)

@@ -113,7 +113,7 @@ def _observe(
         for order, passage in enumerate(passages):
             ids, ends = writer.encode_text(passage)
             if passage not in alone:
-                alone[passage] = yield from preamble.read_behind(ids)
+                (alone[passage],) = yield from preamble.read_behind([ids])
             for at, row, length in matching_runs(prompt, prompt.text.index(passage), ids, ends):
                 moments.add(
                     alone[passage][..., row : row + length, :],

@@ -24,7 +24,7 @@ from prefetch_rag.reuse.preamble import Preamble
 from prefetch_rag.store.codec import encode
 from prefetch_rag.store.folder import Store
 from prefetch_rag.store.keys import MIN_CHARACTERS, ChunkKey
-from prefetch_rag.store.sealed import MissError
+from prefetch_rag.store.sealed import AbsentError, MissError
 from prefetch_rag.store.shelf import DRIFT, Entry, Shelf, read_calibration, write_calibration
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class Library:
             chunk.entry = self._read(chunk.key)
         except MissError as miss:
             versions = self.store.aliases.keys_of(chunk.id)
-            is_edited = set(versions) - {chunk.key} and str(miss) == "not stored"
+            is_edited = set(versions) - {chunk.key} and isinstance(miss, AbsentError)
             chunk.reason = "its text has changed since it was stored" if is_edited else str(miss)
 
     def preload(self, keys: list[ChunkKey]) -> None:
@@ -73,38 +73,44 @@ class Library:
         if len(chunk.text) < MIN_CHARACTERS:
             return f"it is shorter than {MIN_CHARACTERS} characters"
         limit = self._preamble.max_chunk_tokens
-        if self._writer.is_hopeless(chunk.text) or len(self._ids(chunk)) > limit:
+        if self._writer.is_hopeless(chunk.text) or self.count_tokens(chunk) > limit:
             return f"it is longer than {limit} tokens"
         return None
 
-    def _ids(self, chunk: Chunk) -> list[int]:
-        return self._writer.encode_text(chunk.text)[0]
+    def count_tokens(self, chunk: Chunk) -> int:
+        return len(self._writer.encode_text(chunk.text)[0])
 
     def name(self, chunk: Chunk) -> None:
         """Record a chunk's id. That comes before its build, so `forget` reaches every entry."""
         self.store.aliases.add(chunk.id, ChunkKey.of(chunk.text))
 
-    def build(self, chunk: Chunk, drift: Drift) -> int:
-        """Store a named chunk, unless it is stored or forgotten. Returns the bytes written."""
+    def is_wanted(self, chunk: Chunk) -> bool:
+        """Whether a named chunk is neither stored nor forgotten."""
         key = ChunkKey.of(chunk.text)
         with suppress(MissError):
             if self._read(key).codec == self._codec:
-                return 0
-        if not self.store.aliases.has(chunk.id, key):
-            return 0
-        tensors = self._runtime.worker.run(self._compute(chunk.text, drift))
-        self.shelf.write(chunk.text, tensors, {"codec": self._codec, "calibration": drift.name})
-        if not self.store.aliases.has(chunk.id, key):
-            self.store.delete_chunks({key})
-        return sum(tensor.nbytes for tensor in tensors.values())
+                return False
+        return self.store.aliases.has(chunk.id, key)
 
-    def _compute(self, text: str, drift: Drift) -> Steps[dict[str, Tensor]]:
-        ids, ends = self._writer.encode_text(text)
-        kv = yield from self._preamble.read_behind(ids)
-        return encode(drift.fold(kv), self._codec) | {
-            "ids": torch.tensor(ids, dtype=torch.int32),
-            "ends": torch.tensor(ends, dtype=torch.int32),
-        }
+    def build(self, chunks: list[Chunk], drift: Drift) -> int:
+        """Store one named chunk, or several that fit one step. Returns the bytes written."""
+        entries = self._runtime.worker.run(self._compute(chunks, drift))
+        for chunk, tensors in zip(chunks, entries, strict=True):
+            self.shelf.write(chunk.text, tensors, {"codec": self._codec, "calibration": drift.name})
+            if not self.store.aliases.has(chunk.id, key := ChunkKey.of(chunk.text)):
+                self.store.delete_chunks({key})
+        return sum(tensor.nbytes for tensors in entries for tensor in tensors.values())
+
+    def _compute(self, chunks: list[Chunk], drift: Drift) -> Steps[list[dict[str, Tensor]]]:
+        texts = [self._writer.encode_text(chunk.text) for chunk in chunks]
+        read = yield from self._preamble.read_behind([ids for ids, _ in texts])
+        entries = []
+        for kv, (ids, ends) in zip(read, texts, strict=True):
+            yield None
+            entry = encode(drift.fold(kv), self._codec)
+            entry["ids"], entry["ends"] = (torch.tensor(x, dtype=torch.int32) for x in (ids, ends))
+            entries.append(entry)
+        return entries
 
     def calibrated(self) -> Drift:
         """The store's drift correction for this model, fitted now if no store has needed it."""

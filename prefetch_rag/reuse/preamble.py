@@ -49,15 +49,20 @@ class Preamble:
         self.ids = preamble_ids(runtime, writer)
         self.max_chunk_tokens = runtime.abilities.tuned_length - len(self.ids)
 
-    def read_behind(self, ids: list[int]) -> Steps[Tensor]:
-        """A chunk's KV in fp32, with its keys before rotation."""
+    def read_behind(self, chunks: list[list[int]]) -> Steps[list[Tensor]]:
+        """Each chunk's KV in fp32, with its keys before rotation. Several must fit one step."""
         assert self._runtime.rotation
-        start, text = len(self.ids), self.ids + ids
+        start = len(self.ids)
+        stop = start + max(map(len, chunks))
         with self._runtime.tuned_sequence() as sequence:
-            sequence.reserve(len(text))
+            sequence.reserve(stop)
             yield from self._fill(sequence)
-            yield from sequence.compute(text, range(start, len(text)))
-            return self._runtime.rotation.unturned(sequence.kv[..., start : len(text), :], start)
+            if len(chunks) > 1:
+                turned = yield from sequence.compute_each(chunks, start)
+            else:
+                yield from sequence.compute(self.ids + chunks[0], range(start, stop))
+                turned = [sequence.kv[..., start:stop, :]]
+            return [self._runtime.rotation.unturned(kv, start) for kv in turned]
 
     def _fill(self, sequence: TunedSequence) -> Steps[None]:
         own = sequence.kv[..., : len(self.ids), :]

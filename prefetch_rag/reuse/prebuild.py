@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterable
 
 from prefetch_rag.chunk import Chunk
+from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.model.sequence import MAX_STEP_ROWS
 from prefetch_rag.progress import progress
 from prefetch_rag.report import BuildReport
 from prefetch_rag.reuse.library import Library
@@ -12,23 +14,58 @@ logger = logging.getLogger(__name__)
 
 
 def prebuild(library: Library, chunks: Iterable[Chunk], total: int | None) -> BuildReport:
-    """Each entry is durable before the next begins, so a killed build resumes where it was."""
-    report, written, evicted = BuildReport(), 0, library.store.space.evicted
-    drift = library.calibrated()
+    """Each batch is durable before the next begins, so a killed build resumes where it was."""
+    build, evicted = _Build(library), library.store.space.evicted
     with progress("Storing KV", total) as advance:
-        for done, chunk in enumerate(chunks, start=1):
-            if refusal := library.why_unbuildable(chunk):
-                report.skipped[chunk.id] = refusal
-                logger.warning("chunk %r was not stored: %s", chunk.id, refusal)
-            else:
-                library.name(chunk)
-                size = library.build(chunk, drift)
-                report.built += bool(size)
-                report.already_stored += not size
-                written += size
-            needed = (total - done) * written / report.built if total and report.built else 0
-            advance(f"{needed / 2**20:,.0f} MB to go" if needed else f"{written / 2**20:,.0f} MB")
+        try:
+            for done, chunk in enumerate(chunks, start=1):
+                build.add(chunk)
+                advance(build.disk_remark(total - done if total else 0))
+        except PrefetchRagError:  # a bad document must not cost those before it
+            build.flush()
+            raise
+        build.flush()
+    report = build.report
     report.evicted = library.store.space.evicted - evicted
     if report.evicted:
         logger.warning("%d entries were evicted to stay under disk_cap_mb", report.evicted)
     return report
+
+
+class _Build:
+    """Gathers chunks until they fill a step of the model."""
+
+    def __init__(self, library: Library) -> None:
+        self.report = BuildReport()
+        self._library = library
+        self._drift = library.calibrated()
+        self._batch: dict[str, Chunk] = {}
+        self._batch_tokens = 0
+        self._written = 0
+
+    def add(self, chunk: Chunk) -> None:
+        if refusal := self._library.why_unbuildable(chunk):
+            self.report.skipped[chunk.id] = refusal
+            logger.warning("chunk %r was not stored: %s", chunk.id, refusal)
+            return
+        self._library.name(chunk)
+        if chunk.text in self._batch or not self._library.is_wanted(chunk):
+            self.report.already_stored += 1
+            return
+        tokens = self._library.count_tokens(chunk)
+        if self._batch_tokens + tokens > MAX_STEP_ROWS:
+            self.flush()
+        self._batch[chunk.text] = chunk
+        self._batch_tokens += tokens
+
+    def flush(self) -> None:
+        batch, self._batch, self._batch_tokens = list(self._batch.values()), {}, 0
+        if batch:
+            self._written += self._library.build(batch, self._drift)
+            self.report.built += len(batch)
+
+    def disk_remark(self, to_come: int) -> str:
+        if not (to_come and self.report.built):
+            return f"{self._written / 2**20:,.0f} MB"
+        needed = (to_come + len(self._batch)) * self._written / self.report.built
+        return f"{needed / 2**20:,.0f} MB to go"

@@ -22,6 +22,10 @@ class MissError(PrefetchRagError):
     """A stored file cannot be used. The message is the reason that goes into the report."""
 
 
+class AbsentError(MissError):
+    """There is no such file."""
+
+
 class LaterFormatError(MissError):
     """The file may be sound, but only another version of this package can tell."""
 
@@ -55,7 +59,7 @@ def read_sealed(path: Path) -> Sealed:
         data = path.read_bytes()
         tensors = safetensors.torch.load(data)
     except FileNotFoundError:
-        raise MissError("not stored") from None
+        raise AbsentError("not stored") from None
     except OSError as error:
         raise MissError(f"its file cannot be read ({describe(error)})") from error
     except (SafetensorError, KeyError, RuntimeError) as error:
