@@ -15,7 +15,12 @@ from benchmarks.cases import TEMPLATES, Case, Reference, answer, make_cases, mak
 from benchmarks.data import Split
 from benchmarks.divergence import timed_divergence
 from benchmarks.output import print_setup, print_table, run
-from benchmarks.rivals import deviation_repair, first_tokens_repair, uncorrected_engine
+from benchmarks.rivals import (
+    deviation_repair,
+    early_repair,
+    first_tokens_repair,
+    uncorrected_engine,
+)
 from benchmarks.scoring import contains_gold
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.config import Settings
@@ -46,7 +51,8 @@ def main(
     points = []
     for method, engine, choosing, shares in (
         ("Ours", corrected, nullcontext, SHARES),
-        ("Ours without drift correction", plain, nullcontext, SHARES),
+        ("Ours without repair on doubt", corrected, early_repair, SHARES[1:]),
+        ("Ours without that or drift correction", plain, early_repair, SHARES),
         ("First tokens", plain, first_tokens_repair, SHARES[2:]),
         ("Deviation", plain, deviation_repair, SHARES[2:]),
     ):

@@ -7,8 +7,12 @@ from torch import Tensor
 
 from prefetch_rag.engine import Engine
 from prefetch_rag.events import Steps
+from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.model.prompt import Message
 from prefetch_rag.reuse.find import find_question
+from prefetch_rag.reuse.late_repair import LateRepair
+
+DRAFT_TOKENS = 15
 
 
 def divergence(engine: Engine, messages: list[Message], question: str, reference: Tensor) -> float:
@@ -34,9 +38,24 @@ def _score(
     chunks = reader.find(prompt, None, None)
     with engine.runtime.tuned_sequence() as sequence:
         asked = find_question(prompt, chunks, [question])
-        logits = [(yield from reader.read(sequence, prompt, chunks, asked, [], 0)).logits[None]]
-        seconds = time.perf_counter() - began
-        if fed := answer[:-1]:
-            start = len(prompt.ids)
-            logits.append(sequence.step(fed, list(range(start, start + len(fed))), len(fed)))
-    return torch.cat(logits), seconds
+        reading = yield from reader.read(sequence, prompt, chunks, asked, [], 0)
+        late = LateRepair(engine.writer, reader.repair_share)
+        late.add(reading.stale, reading.look_alike)
+        decoder = _Foreseeing(sequence, prompt.ids, reading.logits, drafts=False)
+        decoder.whole = prompt.ids + answer
+        yield from late.before_token(decoder, len(answer), is_first=True)
+        rows, seconds = [decoder.logits], time.perf_counter() - began
+        for token in answer[:-1]:
+            yield from decoder.advance(token, len(answer) - len(rows))
+            yield from late.before_token(decoder, len(answer) - len(rows), is_first=False)
+            rows.append(decoder.logits)
+    return torch.stack(rows), seconds
+
+
+class _Foreseeing(Decoder):
+    """Drafts from the answer that it will be fed, which saves steps and changes no score."""
+
+    whole: list[int]
+
+    def draft(self, limit: int) -> list[int]:
+        return self.whole[len(self.ids) :][: min(limit, DRAFT_TOKENS)]

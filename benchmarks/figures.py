@@ -4,14 +4,17 @@ python -m benchmarks.figures
 """
 
 import random
+from collections.abc import Sequence
+from statistics import mean
 
-from benchmarks.cases import TEMPLATES, Case, answer, make_engine, reference
+from benchmarks.cases import TEMPLATES, Case, answer, make_engine
 from benchmarks.data import Question
 from benchmarks.output import print_setup, print_table, run
 from benchmarks.pipeline import TOP_K
 from benchmarks.scoring import contains_gold
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.cli import DEFAULT_MODEL
+from prefetch_rag.report import Report
 
 PLACES = ["Norvale", "Eastmere", "Calder", "Brightwater", "Halden", "Orrin", "Tesmond", "Varley"]
 TRADES = ["Systems", "Foods", "Logistics", "Metals", "Energy"]
@@ -56,14 +59,25 @@ def main(model: str = DEFAULT_MODEL, questions: int = 48, seed: int = 1) -> None
     cases, rows = make_cases(questions, seed), []
     for codec in ("lossless", "int8", "compact"):
         engine = make_engine(model, cases, store=f"kv-figures-{codec}", codec=codec)
-        texts = [answer(engine, case)[0] for case in cases]
-        rows.append([codec, _right(texts, cases)])
-    rows.append(["full prefill", _right([reference(engine, case).text for case in cases], cases)])
+        texts, reports = zip(*(answer(engine, case) for case in cases), strict=True)
+        rows.append([codec, _right(texts, cases), *_costs(reports)])
+    full = engine.without_reuse()
+    texts, reports = zip(*(answer(full, case) for case in cases), strict=True)
+    rows.append(["full prefill", _right(texts, cases), *_costs(reports)])
     print_setup(engine)
-    print_table(["KV", f"Right, of {len(cases)}"], rows)
+    headings = ["KV", f"Right, of {len(cases)}", "Reused", "First token, ms", "Whole answer, ms"]
+    print_table(headings, rows)
 
 
-def _right(texts: list[str], cases: list[Case]) -> int:
+def _costs(reports: Sequence[Report]) -> list[str]:
+    return [
+        f"{mean(each.reused_tokens / each.prompt_tokens for each in reports):.0%}",
+        f"{1000 * mean(each.ttft_s or 0 for each in reports):.0f}",
+        f"{1000 * mean(each.total_s for each in reports):.0f}",
+    ]
+
+
+def _right(texts: Sequence[str], cases: list[Case]) -> int:
     return sum(contains_gold(t, c.question.answers) for t, c in zip(texts, cases, strict=True))
 
 

@@ -12,7 +12,7 @@ from benchmarks.cases import Case, make_engine
 from prefetch_rag.engine import Engine
 from prefetch_rag.model.attention import GiveWay
 from prefetch_rag.model.sequence import TunedSequence
-from prefetch_rag.reuse import reader
+from prefetch_rag.reuse import late_repair, reader
 from prefetch_rag.reuse.assemble import assemble
 from prefetch_rag.reuse.drift import Drift
 from prefetch_rag.reuse.library import Library
@@ -32,13 +32,20 @@ def _best(scores: dict[int, float], share: float) -> list[int]:
 
 
 @contextmanager
-def first_tokens_repair(_: Engine) -> Iterator[None]:
+def early_repair(_: Engine) -> Iterator[None]:
+    """Ours, without the repair on doubt."""
+    with patch.object(late_repair, "BUDGET", 0):
+        yield
+
+
+@contextmanager
+def first_tokens_repair(engine: Engine) -> Iterator[None]:
     """As in EPIC: the first tokens of each chunk."""
 
     def choose(_w: object, _i: object, runs: Sequence[range], _q: str, share: float) -> list[int]:
         return _best({at: run.start - at for run in runs for at in run}, share)
 
-    with patch.object(reader, "choose_repairs", choose):
+    with early_repair(engine), patch.object(reader, "choose_repairs", choose):
         yield
 
 
@@ -64,5 +71,5 @@ def deviation_repair(engine: Engine) -> Iterator[None]:
         assembled.append(sequence)
         assemble(sequence, *arguments)
 
-    with patch.multiple(reader, choose_repairs=choose, assemble=noting):
+    with early_repair(engine), patch.multiple(reader, choose_repairs=choose, assemble=noting):
         yield

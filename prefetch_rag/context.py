@@ -8,6 +8,7 @@ from prefetch_rag.model.prompt import Prompt, PromptWriter
 from prefetch_rag.model.sequence import PlainSequence, TunedSequence
 from prefetch_rag.report import ChunkReport, Report
 from prefetch_rag.reuse.find import Found, find_question, sources_of, tokens_of
+from prefetch_rag.reuse.late_repair import LateRepair
 from prefetch_rag.reuse.prefixes import shared_length
 from prefetch_rag.reuse.reader import Reader, Reading
 from prefetch_rag.reuse.retrieved import Retrieved
@@ -37,6 +38,8 @@ class Context:
         self._report = report
         self._why_plain = sequence.reason if isinstance(sequence, PlainSequence) else None
         self._drafts = drafts and not self._why_plain
+        self._late = LateRepair(writer, reader.repair_share)
+        self._counted = len(prompt.ids)
         self.has_forgotten = reader.store.watch_forgetting()
         self.chunks = reader.find(prompt, retrieved, self._why_plain)
         queries = retrieved.queries() if retrieved else []
@@ -60,6 +63,18 @@ class Context:
             self._record(chunk.id, chunk.reason)
         return Decoder(self._sequence, self._prompt.ids, reading.logits, self._drafts)
 
+    def reconsider(self, decoder: Decoder, remaining: int, is_first: bool) -> Steps[None]:
+        """Repair what the next token hangs on, if the model is unsure of it."""
+        repairs = yield from self._late.before_token(decoder, remaining, is_first)
+        counted = sum(at < self._counted for at in repairs)
+        self._report.reused_tokens -= counted
+        self._report.repaired_tokens += counted
+        if self._late.redid_look_alikes:
+            self._report.note(
+                "chunks that repeat the wording before them were computed again in full, because "
+                "stored KV confuses look-alikes"
+            )
+
     def join(self, fetched: list[Chunk], decoder: Decoder) -> Steps[Decoder]:
         """Put new chunks behind the prompt's last one, and replay what stood after it."""
         before = self._prompt
@@ -70,6 +85,7 @@ class Context:
             return decoder
         answer = decoder.ids[len(before.ids) :]
         kept = min(shared_length(before.ids, self._prompt.ids), len(self._prompt.ids) - 1)
+        self._counted = min(self._counted, kept)  # the report counts the caller's prompt
         reading = yield from self._read(answer, kept)
         return Decoder(self._sequence, self._prompt.ids + answer, reading.logits, self._drafts)
 
@@ -119,6 +135,7 @@ class Context:
         reading = yield from self._reader.read(
             self._sequence, self._prompt, self.chunks, self.question, answer, kept
         )
-        self._report.exact &= reading.exact
+        self._late.add(reading.stale, reading.look_alike, kept)
+        self._report.exact &= not reading.stale
         self._report.note(reading.note)
         return reading

@@ -25,6 +25,7 @@ class Loop:
         report, stream = self.report, self.stream
         decoder = yield from self.context.read()
         for index in range(max_new_tokens):
+            yield from self.context.reconsider(decoder, max_new_tokens - index, index == 0)
             if self.prefetcher:
                 needed = yield from self.prefetcher.before_token(index, decoder.logits, stream.text)
                 decoder = yield from self.context.join(needed, decoder)

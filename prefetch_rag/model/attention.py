@@ -28,6 +28,7 @@ class Step:
 
     Where the positions go back, another text begins, and overwrites the one before it in the
     cache. `copies`, laid out as the cache but with a place for each row, keeps the KV of all.
+    The queries of the last `watched` rows are kept too.
     """
 
     def __init__(
@@ -36,14 +37,17 @@ class Step:
         positions: list[int],
         gives_way: Callable[[], bool] | None,
         copies: Tensor | None = None,
+        watched: int = 0,
     ) -> None:
         device = layers[0][0].device
         self.layers = layers
         self.positions = positions
         self.gives_way = gives_way
         self.copies = copies
+        self.watched = watched
         self.index = torch.tensor(positions, device=device)
         self.windows: set[int | None] = set()
+        self.queries: dict[int, tuple[Tensor, float, int | None]] = {}
         self._block_rows = CPU_BLOCK_ROWS if device.type == "cpu" else len(positions)
         self._blocks: dict[int | None, list[tuple[slice, slice, Tensor | None]]] = {}
 
@@ -97,6 +101,9 @@ def attend(
         step.copies[module.layer_idx] = torch.cat([key, value])
     heads, width = query.shape[1], query.shape[3]
     scaling = width**-0.5 if scaling is None else scaling
+    if step.watched:
+        watched = query[0, :, -step.watched :].clone()
+        step.queries[module.layer_idx] = (watched, scaling, sliding_window)
 
     outputs = []
     for rows, seen, mask in step.blocks(sliding_window, query):

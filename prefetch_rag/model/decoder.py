@@ -6,7 +6,7 @@ from torch import Tensor
 
 from prefetch_rag.events import Steps
 from prefetch_rag.model.drafts import Drafter
-from prefetch_rag.model.sequence import PlainSequence, TunedSequence
+from prefetch_rag.model.sequence import MAX_STEP_ROWS, PlainSequence, TunedSequence
 
 
 class Decoder:
@@ -30,11 +30,28 @@ class Decoder:
         if self._checked and self._checked[0][0] == token:
             self.logits = self._checked.popleft()[1]
             return True
-        yield None
-        draft = self._drafter.draft(remaining - 1) if self._drafter else []
-        # A wrong draft's KV needs no undoing: the next step overwrites those positions.
-        start = len(self.ids) - 1
-        positions = list(range(start, start + 1 + len(draft)))
-        self.logits, *later = self._sequence.step([token, *draft], positions, len(positions))
-        self._checked = deque(zip(draft, later, strict=True))
+        yield from self.redo([], remaining)
         return False
+
+    def redo(self, earlier: list[int], remaining: int) -> Steps[None]:
+        """Score the next token, in a step that first computes these earlier positions again."""
+        yield None
+        if len(earlier) > MAX_STEP_ROWS:
+            assert isinstance(self._sequence, TunedSequence)
+            yield from self._sequence.compute(self.ids, earlier)
+            earlier = []
+        draft = self.draft(remaining - 1)
+        # A wrong draft's KV needs no undoing: the next step overwrites those positions.
+        known = [*earlier, len(self.ids) - 1]
+        tokens = [*(self.ids[at] for at in known), *draft]
+        positions = [*known, *range(len(self.ids), len(self.ids) + len(draft))]
+        self.logits, *later = self._sequence.step(tokens, positions, 1 + len(draft))
+        self._checked = deque(zip(draft, later, strict=True))
+
+    def draft(self, limit: int) -> list[int]:
+        return self._drafter.draft(limit) if self._drafter else []
+
+    def gaze(self) -> Tensor:
+        """How much the row that gave `logits` attends to each token of `ids`."""
+        assert isinstance(self._sequence, TunedSequence)
+        return self._sequence.gaze(len(self.ids) - 1)

@@ -56,3 +56,8 @@ class Sampler:
 def end_tokens(defaults: Any, tokenizer: Any) -> frozenset[int]:
     ends = tokenizer.eos_token_id if defaults.eos_token_id is None else defaults.eos_token_id
     return frozenset([ends] if isinstance(ends, int) else ends or [])
+
+
+def entropy(logits: Tensor) -> float:
+    """Of one row of scores, in nats."""
+    return float(torch.special.entr(logits.softmax(-1)).sum())

@@ -12,6 +12,7 @@ from transformers import AttentionInterface
 
 from prefetch_rag.events import Steps
 from prefetch_rag.model.attention import KERNELS, GiveWay, Step, attend
+from prefetch_rag.model.gaze import gaze
 from prefetch_rag.model.positions import longrope_switch, reset_dynamic_rope
 
 # A long read is cut into steps of this many rows, so that it can be cancelled in between.
@@ -36,6 +37,7 @@ class TunedSequence:
         self._model = model
         self._is_outranked = is_outranked
         self._layers: list[tuple[Tensor, Tensor]] = []
+        self._last: Step | None = None
         self.windows: set[int | None] = set()
         self.kv = torch.empty(
             config.num_hidden_layers, 2, heads, 0, width, dtype=model.dtype, device=model.device
@@ -63,7 +65,7 @@ class TunedSequence:
         The model is told that each position is `shift` further on.
         """
         self.reserve(max(positions) + 1)
-        step = Step(self._layers, positions, self._is_outranked, copies)
+        step = Step(self._layers, positions, self._is_outranked, copies, watched=keep)
         inputs = {
             "input_ids": torch.tensor([tokens], device=self.kv.device),
             "position_ids": step.index[None] + shift,
@@ -76,7 +78,13 @@ class TunedSequence:
             self._model.base_model(**inputs)
             logits = torch.empty(0)
         self.windows = step.windows
+        self._last = step if keep else None
         return logits
+
+    def gaze(self, position: int) -> Tensor:
+        """How much a row that the last step scored attends to each position up to its own."""
+        assert self._last
+        return gaze(self._last, position)
 
     def compute(self, ids: list[int], positions: Iterable[int], keep: int = 0) -> Steps[Tensor]:
         """`step` over any number of the positions of `ids`."""

@@ -1,7 +1,7 @@
 """Getting a prompt into a sequence with as little computing as the settings allow."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.reuse.assemble import assemble, plan
 from prefetch_rag.reuse.find import Found, Question, is_coincidence
 from prefetch_rag.reuse.library import Library
+from prefetch_rag.reuse.look_alikes import look_alike_positions
 from prefetch_rag.reuse.preamble import preamble_ids
 from prefetch_rag.reuse.prefixes import Prefixes
 from prefetch_rag.reuse.repair import choose_repairs
@@ -29,7 +30,9 @@ class Reading:
     logits: Tensor
     reused: int = 0
     repaired: int = 0
-    exact: bool = True
+    stale: set[int] = field(default_factory=set)
+    """Positions that hold stored KV as it was loaded."""
+    look_alike: set[int] = field(default_factory=set)
     note: str | None = None
 
 
@@ -112,7 +115,8 @@ class Reader:
 
         reading.repaired = len(repairs)
         reading.reused += len(untouched)
-        reading.exact = not untouched
+        reading.stale = untouched
+        reading.look_alike = look_alike_positions(ids, runs)
         if drift.absent_reason:
             reading.note = f"stored KV was used without drift correction: {drift.absent_reason}"
         return reading

@@ -1,0 +1,26 @@
+"""Where a row looked: its attention over the cache, worked out after its step and on demand."""
+
+import torch
+from torch import Tensor
+
+from prefetch_rag.model.attention import Step
+
+
+def gaze(step: Step, position: int) -> Tensor:
+    """The root mean square, over heads and the later half of the layers, of each key's weight.
+
+    A few sharp heads do the copying, and a plain mean would drown them.
+    """
+    row = step.positions[-step.watched :].index(position)
+    layers = sorted(step.queries)[len(step.queries) // 2 :]
+    squares = torch.zeros(position + 1, device=step.index.device)
+    heads = 0
+    for layer in layers:
+        query, scaling, window = step.queries[layer]
+        start = max(0, position + 1 - window) if window else 0
+        keys = step.layers[layer][0][0, :, start : position + 1]
+        stacked = query[:, row].reshape(len(keys), -1, keys.shape[-1])
+        weights = ((stacked @ keys.mT).float() * scaling).softmax(-1)
+        squares[start:] += weights.square().sum((0, 1))
+        heads += len(query)
+    return (squares / heads).sqrt()

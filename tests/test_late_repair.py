@@ -1,0 +1,139 @@
+"""Repair on doubt, on tiny models, whose random weights are always in doubt."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.divergence import divergence
+from prefetch_rag.model import decoder
+from prefetch_rag.model.prompt import Message
+from prefetch_rag.model.sequence import TunedSequence
+from prefetch_rag.reuse import late_repair
+from prefetch_rag.reuse.look_alikes import look_alike_positions
+from tests.helpers import ask, documents, rag_prompt, retriever_of
+from tests.test_families import reference
+from tests.tiny import (
+    A,
+    B,
+    C,
+    chat_ids,
+    ids_of,
+    scripted_model,
+    stock_ids,
+    tiny_model,
+    tiny_tokenizer,
+)
+
+LIKE_A = A.replace("847", "312").replace("Verrin", "Halden")
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The positions of every step."""
+    positions_by_step, step = [], TunedSequence.step
+
+    def noting(self, tokens, positions, *args, **options):
+        positions_by_step.append(positions)
+        return step(self, tokens, positions, *args, **options)
+
+    monkeypatch.setattr(TunedSequence, "step", noting)
+    return positions_by_step
+
+
+def divergence_from_stock(llm, model, prompt):
+    ids = chat_ids(tiny_tokenizer(), prompt)
+    answer = stock_ids(model, ids, 12)
+    with torch.no_grad():
+        scores = model(torch.tensor([ids + answer])).logits[0, len(ids) - 1 :]
+    return divergence(llm._engine, [Message("user", prompt)], "", scores)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3", "gemma3", "phi3 with longrope"])
+def test_a_rows_gaze_is_stocks_attention(make_llm, name):
+    model, ids = reference(name), ids_of(A)
+    runtime = make_llm(model)._engine.runtime
+    with torch.no_grad(), runtime.tuned_sequence() as sequence:
+        expected = model(torch.tensor([ids]), output_attentions=True).attentions[1][0, :, -3]
+        runtime.worker.run(sequence.compute(ids, range(len(ids)), keep=4))
+        actual = sequence.gaze(len(ids) - 3)
+    torch.testing.assert_close(actual, expected.square().mean(0).sqrt()[:-2], atol=1e-5, rtol=1e-3)
+
+
+def test_it_comes_closer_to_the_full_prefill(make_llm, monkeypatch):
+    model = tiny_model()
+    llm = make_llm(model, repair_share=0.3)
+    llm.prebuild([A, B, C])
+    late = divergence_from_stock(llm, model, rag_prompt(A, B, C))
+    monkeypatch.setattr(late_repair, "BUDGET", 0)
+    assert late < 0.7 * divergence_from_stock(llm, model, rag_prompt(A, B, C))
+
+
+def test_the_report_counts_it_and_it_keeps_to_its_budget(make_llm, computed):
+    llm = make_llm(repair_share=0.2)
+    llm.prebuild([A, B])
+    computed.clear()
+    _, report = ask(llm, rag_prompt(A, B))
+    assert report.reused_tokens == len(set(range(report.prompt_tokens)).difference(*computed))
+    early = ask(llm, rag_prompt(A, B), max_new_tokens=1)[1].repaired_tokens
+    assert early < report.repaired_tokens <= 3 * early
+    assert (report.exact, report.notes) == (False, [])
+
+
+@pytest.mark.parametrize("chunks", [(A, B, C), (A, B, LIKE_A)], ids=["unlike", "alike"])
+def test_drafts_change_no_token_of_it(make_llm, chunks):
+    llm = make_llm(repair_share=0.3, max_new_tokens=60)
+    llm.prebuild(chunks)
+    (text, report), (plain, undrafted) = (
+        ask(llm, rag_prompt(*chunks), drafts=drafts) for drafts in (True, False)
+    )
+    assert (text, report.repaired_tokens) == (plain, undrafted.repaired_tokens)
+
+
+@pytest.mark.parametrize("step_rows", [512, 16], ids=["one step", "several"])
+def test_a_look_alike_is_computed_in_full_and_the_report_says_so(
+    make_llm, computed, monkeypatch, step_rows
+):
+    monkeypatch.setattr(decoder, "MAX_STEP_ROWS", step_rows)
+    llm = make_llm()
+    llm.prebuild([A, LIKE_A])
+    computed.clear()
+    _, report = ask(llm, rag_prompt(A, LIKE_A))
+    second_half = set(range(report.prompt_tokens - len(ids_of(LIKE_A)), report.prompt_tokens))
+    assert not second_half.difference(*computed)
+    assert report.reused_tokens > 0
+    assert "look-alikes" in report.notes[0]
+
+
+def test_a_share_of_zero_repairs_nothing(make_llm):
+    llm = make_llm(repair_share=0)
+    llm.prebuild([A, LIKE_A])
+    assert ask(llm, rag_prompt(A, LIKE_A))[1].repaired_tokens == 0
+
+
+@pytest.mark.parametrize(("first", "waits"), [("7", True), ("x", False)])
+def test_only_a_figure_keeps_the_first_token_waiting(make_llm, monkeypatch, first, waits):
+    llm = make_llm(scripted_model(ids_of(first)), repair_share=0.3, max_new_tokens=1)
+    llm.prebuild([A, B])
+    sure = ask(llm, rag_prompt(A, B))[1].repaired_tokens
+    monkeypatch.setattr(late_repair, "entropy", lambda _: 2.0)
+    assert (ask(llm, rag_prompt(A, B))[1].repaired_tokens > sure) == waits
+
+
+def test_after_a_join_the_counts_stay_within_the_callers_prompt(make_llm):
+    retriever = retriever_of(lambda _: documents(a=A, like=LIKE_A))
+    config = {"entropy_threshold": 0, "max_retrievals": 1}
+    llm = make_llm(retriever=retriever, prefetch=config, repair_share=0.3)
+    llm.prebuild([A, B, LIKE_A])
+    _, report = ask(llm, rag_prompt(B))
+    assert "look-alikes" in report.notes[0]
+    assert 0 < report.reused_tokens < report.reused_tokens + report.repaired_tokens
+    assert report.reused_tokens + report.repaired_tokens <= len(ids_of(B))
+
+
+@given(st.lists(st.integers(0, 50), min_size=4, max_size=60))
+def test_a_copy_is_a_look_alike_and_text_of_other_tokens_is_not(text):
+    size = len(text)
+    runs = [range(start, start + size) for start in (0, size, 2 * size)]
+    ids = [*text, *(token + 100 for token in text), *text]
+    assert look_alike_positions(ids, runs) == set(runs[2])
