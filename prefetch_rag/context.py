@@ -75,14 +75,14 @@ class Context:
                 "stored KV confuses look-alikes"
             )
 
-    def join(self, fetched: list[Chunk], decoder: Decoder) -> Steps[Decoder]:
+    def join(self, fetched: list[Chunk], decoder: Decoder) -> Steps[Decoder | None]:
         """Put new chunks behind the prompt's last one, and replay what stood after it."""
         before = self._prompt
         for chunk in fetched:
             if chunk.text not in self._prompt.text:
                 self._insert(chunk)
         if self._prompt is before:
-            return decoder
+            return None
         answer = decoder.ids[len(before.ids) :]
         kept = min(shared_length(before.ids, self._prompt.ids), len(self._prompt.ids) - 1)
         self._counted = min(self._counted, kept)  # the report counts the caller's prompt

@@ -28,7 +28,9 @@ class Loop:
             yield from self.context.reconsider(decoder, max_new_tokens - index, index == 0)
             if self.prefetcher:
                 needed = yield from self.prefetcher.before_token(index, decoder.logits, stream.text)
-                decoder = yield from self.context.join(needed, decoder)
+                if joined := (yield from self.context.join(needed, decoder)):
+                    decoder = joined
+                    yield from self.context.reconsider(decoder, max_new_tokens - index, index == 0)
 
             token = self.sampler.pick(decoder.logits, decoder.ids)
             if index == 0:

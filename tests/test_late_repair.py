@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 from benchmarks.divergence import divergence
 from prefetch_rag.model import decoder
 from prefetch_rag.model.prompt import Message
+from prefetch_rag.model.sampling import Sampler
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.reuse import late_repair
 from prefetch_rag.reuse.look_alikes import look_alike_positions
 from tests.helpers import ask, documents, rag_prompt, retriever_of
-from tests.test_families import reference
+from tests.test_families import MOVABLE, reference
 from tests.tiny import (
     A,
     B,
@@ -49,7 +50,7 @@ def divergence_from_stock(llm, model, prompt):
     return divergence(llm._engine, [Message("user", prompt)], "", scores)
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3", "gemma3", "phi3 with longrope"])
+@pytest.mark.parametrize("name", MOVABLE)
 def test_a_rows_gaze_is_stocks_attention(make_llm, name):
     model, ids = reference(name), ids_of(A)
     runtime = make_llm(model)._engine.runtime
@@ -81,12 +82,16 @@ def test_the_report_counts_it_and_it_keeps_to_its_budget(make_llm, computed):
 
 
 @pytest.mark.parametrize("chunks", [(A, B, C), (A, B, LIKE_A)], ids=["unlike", "alike"])
-def test_drafts_change_no_token_of_it(make_llm, chunks):
+def test_drafts_change_no_token_of_it(make_llm, chunks, monkeypatch):
     llm = make_llm(repair_share=0.3, max_new_tokens=60)
     llm.prebuild(chunks)
-    (text, report), (plain, undrafted) = (
-        ask(llm, rag_prompt(*chunks), drafts=drafts) for drafts in (True, False)
-    )
+    picked, pick = [], Sampler.pick
+    monkeypatch.setattr(Sampler, "pick", lambda *args: picked.append(pick(*args)) or picked[-1])
+    plain, undrafted = ask(llm, rag_prompt(*chunks), drafts=False)
+    whole = chat_ids(tiny_tokenizer(), rag_prompt(*chunks)) + picked
+    monkeypatch.setattr(decoder.Decoder, "draft", lambda it, limit: whole[len(it.ids) :][:limit])
+    text, report = ask(llm, rag_prompt(*chunks))
+    assert report.drafted_tokens > 0
     assert (text, report.repaired_tokens) == (plain, undrafted.repaired_tokens)
 
 
@@ -100,7 +105,7 @@ def test_a_look_alike_is_computed_in_full_and_the_report_says_so(
     computed.clear()
     _, report = ask(llm, rag_prompt(A, LIKE_A))
     second_half = set(range(report.prompt_tokens - len(ids_of(LIKE_A)), report.prompt_tokens))
-    assert not second_half.difference(*computed)
+    assert not second_half.difference(*computed[2:])  # the first two steps read the prompt
     assert report.reused_tokens > 0
     assert "look-alikes" in report.notes[0]
 
@@ -111,19 +116,19 @@ def test_a_share_of_zero_repairs_nothing(make_llm):
     assert ask(llm, rag_prompt(A, LIKE_A))[1].repaired_tokens == 0
 
 
-@pytest.mark.parametrize(("first", "waits"), [("7", True), ("x", False)])
+@pytest.mark.parametrize(("first", "waits"), [("7", True), ("x", False), ("\u6f6e", False)])
 def test_only_a_figure_keeps_the_first_token_waiting(make_llm, monkeypatch, first, waits):
-    llm = make_llm(scripted_model(ids_of(first)), repair_share=0.3, max_new_tokens=1)
+    llm = make_llm(scripted_model(ids_of(first)[:1]), repair_share=0.3, max_new_tokens=1)
     llm.prebuild([A, B])
     sure = ask(llm, rag_prompt(A, B))[1].repaired_tokens
     monkeypatch.setattr(late_repair, "entropy", lambda _: 2.0)
     assert (ask(llm, rag_prompt(A, B))[1].repaired_tokens > sure) == waits
 
 
-def test_after_a_join_the_counts_stay_within_the_callers_prompt(make_llm):
+def test_it_follows_a_join_at_once_and_counts_only_the_callers_prompt(make_llm):
     retriever = retriever_of(lambda _: documents(a=A, like=LIKE_A))
     config = {"entropy_threshold": 0, "max_retrievals": 1}
-    llm = make_llm(retriever=retriever, prefetch=config, repair_share=0.3)
+    llm = make_llm(retriever=retriever, prefetch=config, repair_share=0.3, max_new_tokens=2)
     llm.prebuild([A, B, LIKE_A])
     _, report = ask(llm, rag_prompt(B))
     assert "look-alikes" in report.notes[0]
@@ -131,7 +136,7 @@ def test_after_a_join_the_counts_stay_within_the_callers_prompt(make_llm):
     assert report.reused_tokens + report.repaired_tokens <= len(ids_of(B))
 
 
-@given(st.lists(st.integers(0, 50), min_size=4, max_size=60))
+@given(st.lists(st.integers(0, 50), min_size=10, max_size=60))
 def test_a_copy_is_a_look_alike_and_text_of_other_tokens_is_not(text):
     size = len(text)
     runs = [range(start, start + size) for start in (0, size, 2 * size)]

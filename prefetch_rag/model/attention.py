@@ -5,7 +5,7 @@ Query heads that share a KV head are stacked as extra rows, so no key or value i
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,16 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float], Tensor]
 
 class GiveWay(Exception):
     """Ends a step between two layers. A step can always be run again from its start."""
+
+
+class Queries(NamedTuple):
+    """One layer's last rows, `[heads, rows, width]`, and how it weighs keys for them."""
+
+    rows: Tensor
+    window: int | None
+    scaling: float
+    softcap: float | None
+    sinks: Tensor | None
 
 
 class Step:
@@ -47,7 +57,7 @@ class Step:
         self.watched = watched
         self.index = torch.tensor(positions, device=device)
         self.windows: set[int | None] = set()
-        self.queries: dict[int, tuple[Tensor, float, int | None]] = {}
+        self.queries: dict[int, Queries] = {}
         self._block_rows = CPU_BLOCK_ROWS if device.type == "cpu" else len(positions)
         self._blocks: dict[int | None, list[tuple[slice, slice, Tensor | None]]] = {}
 
@@ -103,7 +113,7 @@ def attend(
     scaling = width**-0.5 if scaling is None else scaling
     if step.watched:
         watched = query[0, :, -step.watched :].clone()
-        step.queries[module.layer_idx] = (watched, scaling, sliding_window)
+        step.queries[module.layer_idx] = Queries(watched, sliding_window, scaling, softcap, s_aux)
 
     outputs = []
     for rows, seen, mask in step.blocks(sliding_window, query):
@@ -134,6 +144,17 @@ def _by_matmul(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
+    return key_weights(stacked, keys, mask, scaling, softcap, sinks) @ values
+
+
+def key_weights(
+    stacked: Tensor,
+    keys: Tensor,
+    mask: Tensor | None,
+    scaling: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
     """The arithmetic of transformers' eager attention."""
     scores = (stacked * scaling) @ keys.mT
     if softcap:
@@ -141,10 +162,10 @@ def _by_matmul(
     if mask is not None:
         scores += mask
     if sinks is None:
-        return scores.softmax(-1) @ values
+        return scores.softmax(-1)
     by_row = sinks.repeat_interleave(scores[..., 0].numel() // len(sinks)).to(scores.dtype)
     with_sinks = torch.cat([scores, by_row.view(*scores.shape[:-1], 1)], dim=-1)
-    return with_sinks.softmax(-1)[..., :-1] @ values
+    return with_sinks.softmax(-1)[..., :-1]
 
 
 # On some CPUs torch's fused kernel does not use the bf16 instructions, and its matmul does.

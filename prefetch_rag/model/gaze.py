@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from prefetch_rag.model.attention import Step
+from prefetch_rag.model.attention import Step, key_weights
 
 
 def gaze(step: Step, position: int) -> Tensor:
@@ -16,11 +16,11 @@ def gaze(step: Step, position: int) -> Tensor:
     squares = torch.zeros(position + 1, device=step.index.device)
     heads = 0
     for layer in layers:
-        query, scaling, window = step.queries[layer]
+        query, window, scaling, softcap, sinks = step.queries[layer]
         start = max(0, position + 1 - window) if window else 0
         keys = step.layers[layer][0][0, :, start : position + 1]
         stacked = query[:, row].reshape(len(keys), -1, keys.shape[-1])
-        weights = ((stacked @ keys.mT).float() * scaling).softmax(-1)
+        weights = key_weights(stacked, keys, None, scaling, softcap, sinks).float()
         squares[start:] += weights.square().sum((0, 1))
         heads += len(query)
     return (squares / heads).sqrt()

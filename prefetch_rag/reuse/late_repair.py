@@ -49,20 +49,22 @@ class LateRepair:
             return set()
         repairs = self._choose(decoder)
         self._budget -= len(repairs)
-        replay = range(0)
+        again = set(repairs)
         if repairs & self._look_alike:
-            # They compete for the same attention, so repairing some would favour those.
+            # They compete for the same attention, so repairing some would favour those. What was
+            # computed behind them has seen their stale KV.
             repairs |= self._look_alike & self.stale
-            replay = range(max(self.stale) + 1, len(decoder.ids) - 1)
-            self.redid_look_alikes = True
-        if repairs:
-            yield from decoder.redo([*sorted(repairs), *replay], remaining)
+            behind = range(min(self._look_alike), len(decoder.ids) - 1)
+            again = repairs.union(at for at in behind if at not in self.stale)
+            self._look_alike, self.redid_look_alikes = set(), True
+        if again:
+            yield from decoder.redo(sorted(again), remaining)
             self.stale -= repairs
         return repairs
 
     def _is_figure(self, decoder: Decoder) -> bool:
         """Any other first token is not kept waiting: its doubt is mostly how to open a sentence."""
-        return any(map(str.isdigit, self._writer.word(int(decoder.logits.argmax()))))
+        return any(map(str.isdigit, self._writer.backend.decode([int(decoder.logits.argmax())])))
 
     def _choose(self, decoder: Decoder) -> set[int]:
         if (doubt := entropy(decoder.logits)) < MIN_DOUBT:

@@ -95,10 +95,13 @@ class Library:
     def build(self, chunks: list[Chunk], drift: Drift) -> int:
         """Store one named chunk, or several that fit one step. Returns the bytes written."""
         entries = self._runtime.worker.run(self._compute(chunks, drift))
+        label = {"codec": self._codec, "calibration": drift.name}
         for chunk, tensors in zip(chunks, entries, strict=True):
-            self.shelf.write(chunk.text, tensors, {"codec": self._codec, "calibration": drift.name})
-            if not self.store.aliases.has(chunk.id, key := ChunkKey.of(chunk.text)):
-                self.store.delete_chunks({key})
+            # `forget` may have run while the chunk waited, or may run during the write.
+            if self.store.aliases.has(chunk.id, key := ChunkKey.of(chunk.text)):
+                self.shelf.write(chunk.text, tensors, label)
+                if not self.store.aliases.has(chunk.id, key):
+                    self.store.delete_chunks({key})
         return sum(tensor.nbytes for tensors in entries for tensor in tensors.values())
 
     def _compute(self, chunks: list[Chunk], drift: Drift) -> Steps[list[dict[str, Tensor]]]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 PHRASE_TOKENS = 3
 # Passages on one subject seldom repeat more than a tenth; reports from one form repeat half.
 MIN_REPEATED = 0.25
+MIN_REPEATED_TOKENS = 8
 
 
 def look_alike_positions(ids: list[int], stored: Sequence[range]) -> set[int]:
@@ -17,6 +18,7 @@ def look_alike_positions(ids: list[int], stored: Sequence[range]) -> set[int]:
     first_seen = {phrase: at for at, phrase in reversed(list(enumerate(phrases)))}
     positions: set[int] = set()
     for run in stored:
-        if sum(first_seen[phrases[at]] < run.start for at in run) >= MIN_REPEATED * len(run):
+        repeated = sum(first_seen[phrases[at]] < run.start for at in run)
+        if repeated >= max(MIN_REPEATED * len(run), MIN_REPEATED_TOKENS):
             positions.update(run)
     return positions

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterable
 
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.model.sequence import MAX_STEP_ROWS
 from prefetch_rag.progress import progress
 from prefetch_rag.report import BuildReport
@@ -21,7 +20,7 @@ def prebuild(library: Library, chunks: Iterable[Chunk], total: int | None) -> Bu
             for done, chunk in enumerate(chunks, start=1):
                 build.add(chunk)
                 advance(build.disk_remark(total - done if total else 0))
-        except PrefetchRagError:  # a bad document must not cost those before it
+        except Exception:  # a bad document must not cost those before it
             build.flush()
             raise
         build.flush()
