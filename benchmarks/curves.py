@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.cases import TEMPLATES, Case, Reference, answer, make_cases, make_engine, reference
 from benchmarks.data import Split
-from benchmarks.divergence import timed_divergence
+from benchmarks.divergence import measure
 from benchmarks.output import print_setup, print_table, run
 from benchmarks.rivals import (
     deviation_repair,
@@ -34,6 +34,7 @@ class Point(NamedTuple):
     share: float | None
     kl: float
     first_token_ms: float
+    repaired: float
 
 
 def main(
@@ -51,8 +52,8 @@ def main(
     points = []
     for method, engine, choosing, shares in (
         ("Ours", corrected, nullcontext, SHARES),
-        ("Ours without repair on doubt", corrected, early_repair, SHARES[1:]),
-        ("Ours without that or drift correction", plain, early_repair, SHARES),
+        ("No repair on doubt", corrected, early_repair, SHARES[1:]),
+        ("Nor drift correction", plain, early_repair, SHARES),
         ("First tokens", plain, first_tokens_repair, SHARES[2:]),
         ("Deviation", plain, deviation_repair, SHARES[2:]),
     ):
@@ -66,8 +67,11 @@ def main(
     points.append(Point("Top chunk alone, full prefill", None, *alone))
 
     print_setup(corrected)
-    rows = ([p.method, p.share, f"{p.kl:.3f}", round(p.first_token_ms)] for p in points)
-    print_table(["Method", "Share", "KL", "First token, ms"], rows)
+    rows = (
+        [p.method, p.share, f"{p.kl:.3f}", round(p.first_token_ms), f"{p.repaired:.0%}"]
+        for p in points
+    )
+    print_table(["Method", "Share", "KL", "First token, ms", "Repaired in all"], rows)
     corrected.reader.repair_share = Settings(model=None).repair_share
     print(f"\nOf {len(cases)} answers, {_right(corrected, cases)} of ours hold the gold,", end=" ")
     print(f"and {_right(empty, top_only)} from the top chunk alone.")
@@ -76,7 +80,7 @@ def main(
 
 def _measure(
     engine: Engine, warm_up: list[Case], cases: list[Case], full: list[Reference]
-) -> tuple[float, float]:
+) -> tuple[float, float, float]:
     """Every point starts alike: the templates' openings are in memory, and no chunk is."""
     engine.reader.drop_memory()
     for case in warm_up:
@@ -84,8 +88,9 @@ def _measure(
     results = []
     for case, each in zip(cases, full, strict=True):
         engine.reader.shelf.hot.clear()
-        results.append(timed_divergence(engine, case.messages, case.question.text, each.logits))
-    return mean(kl for kl, _ in results), 1000 * mean(seconds for _, seconds in results)
+        results.append(measure(engine, case.messages, case.question.text, each.logits))
+    kl, seconds, repaired = map(mean, zip(*results, strict=True))
+    return kl, 1000 * seconds, repaired
 
 
 def _right(engine: Engine, cases: list[Case]) -> int:
@@ -93,20 +98,24 @@ def _right(engine: Engine, cases: list[Case]) -> int:
 
 
 def _draw(points: list[Point], title: str) -> Figure:
-    figure = Figure(figsize=(8, 5), dpi=100, layout="constrained")
-    axes = figure.subplots()
+    figure = Figure(figsize=(11, 5), dpi=100, layout="constrained")
+    by_time, by_work = figure.subplots(1, 2, sharey=True)
     for method in dict.fromkeys(point.method for point in points):
         line = [point for point in points if point.method == method]
-        axes.plot([p.first_token_ms for p in line], [p.kl for p in line], "o-", label=method)
-        for point in line:
-            label = "" if point.share is None else f"{point.share:.0%}"
-            where = (point.first_token_ms, point.kl)
-            axes.annotate(label, where, (5, 4), textcoords="offset points", fontsize=8)
-    axes.set(title=f"Repair share: {title}", xlabel="Time to first token, ms", xlim=(0, None))
-    axes.set(ylabel="KL from the full prefill, nats a token", yscale="log")
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.grid(alpha=0.3, which="both")
-    axes.legend()
+        by_time.plot([p.first_token_ms for p in line], [p.kl for p in line], "o-", label=method)
+        repairing = [point for point in line if point.share is not None]
+        by_work.plot([100 * p.repaired for p in repairing], [p.kl for p in repairing], "o-")
+        for point in repairing:
+            where, label = (point.first_token_ms, point.kl), f"{point.share:.0%}"
+            by_time.annotate(label, where, (5, 4), textcoords="offset points", fontsize=8)
+    figure.suptitle(f"Repair share: {title}")
+    by_time.set(xlabel="Time to first token, ms", xlim=(0, None))
+    by_time.set(ylabel="KL from the full prefill, nats a token", yscale="log")
+    by_time.yaxis.set_major_formatter("{x:g}")
+    by_work.set(xlabel="Stored tokens repaired by the end of the answer, %")
+    for axes in (by_time, by_work):
+        axes.grid(alpha=0.3, which="both")
+    by_work.legend(*by_time.get_legend_handles_labels())
     return figure
 
 

@@ -1,6 +1,7 @@
 """How far reused KV moves the model's scores from a full prefill's."""
 
 import time
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,24 +16,28 @@ from prefetch_rag.reuse.late_repair import LateRepair
 DRAFT_TOKENS = 15
 
 
+class Measured(NamedTuple):
+    kl: float
+    first_token_s: float
+    repaired: float
+    """The share of the stored tokens, by the end of the answer."""
+
+
 def divergence(engine: Engine, messages: list[Message], question: str, reference: Tensor) -> float:
     """Mean KL in nats a token, along the greedy answer whose logits are `reference`."""
-    return timed_divergence(engine, messages, question, reference)[0]
+    return measure(engine, messages, question, reference).kl
 
 
-def timed_divergence(
-    engine: Engine, messages: list[Message], question: str, reference: Tensor
-) -> tuple[float, float]:
-    """The same, and the seconds until the first token's scores."""
+def measure(engine: Engine, messages: list[Message], question: str, reference: Tensor) -> Measured:
     answer = reference.argmax(-1).tolist()
-    ours, seconds = engine.runtime.worker.run(_score(engine, messages, question, answer))
+    ours, *costs = engine.runtime.worker.run(_score(engine, messages, question, answer))
     expected, actual = reference.float().log_softmax(-1), ours.cpu().log_softmax(-1)
-    return float((expected.exp() * (expected - actual)).sum(-1).mean()), seconds
+    return Measured(float((expected.exp() * (expected - actual)).sum(-1).mean()), *costs)
 
 
 def _score(
     engine: Engine, messages: list[Message], question: str, answer: list[int]
-) -> Steps[tuple[Tensor, float]]:
+) -> Steps[tuple[Tensor, float, float]]:
     began = time.perf_counter()
     prompt, reader = engine.writer.write(messages), engine.reader
     chunks = reader.find(prompt, None, None)
@@ -49,7 +54,8 @@ def _score(
             yield from decoder.advance(token, len(answer) - len(rows))
             yield from late.before_token(decoder, len(answer) - len(rows), is_first=False)
             rows.append(decoder.logits)
-    return torch.stack(rows), seconds
+    stored = reading.repaired + len(reading.stale)
+    return torch.stack(rows), seconds, 1 - len(late.stale) / stored if stored else 1
 
 
 class _Foreseeing(Decoder):
