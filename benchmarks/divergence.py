@@ -63,5 +63,5 @@ class _Foreseeing(Decoder):
 
     whole: list[int]
 
-    def draft(self, limit: int) -> list[int]:
+    def draft(self, limit: int, likely: list[int]) -> list[int]:
         return self.whole[len(self.ids) :][: min(limit, DRAFT_TOKENS)]

@@ -39,7 +39,7 @@ class Report(BaseModel):
     """Prompt tokens that were loaded, then computed again."""
     output_tokens: int = 0
     drafted_tokens: int = 0
-    """Output tokens that were guessed from the prompt, confirmed, and so cost no step."""
+    """Output tokens that were guessed ahead, confirmed, and so cost no step."""
     exact: bool = True
     """No approximate KV was used."""
     ttft_s: float | None = None

@@ -19,6 +19,12 @@ def rag_prompt(*chunks, question="What was the total?"):
     return "Use this context.\n\n" + "\n\n".join(chunks) + f"\n\nQuestion: {question}"
 
 
+def is_mostly_reused(report):
+    """Nearly all of the prompt was loaded, and the repairs' budget leaves over half of it."""
+    loaded = report.reused_tokens + report.repaired_tokens
+    return loaded > 0.8 * report.prompt_tokens and report.reused_tokens > 0.55 * loaded
+
+
 def hits(report):
     return [(chunk.id, chunk.hit) for chunk in report.chunks]
 

@@ -8,6 +8,7 @@ from langchain_core.runnables import RunnablePassthrough
 from benchmarks.pipeline import CONTEXT_FIRST, join
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchRagError, collect_reports
+from tests.helpers import is_mostly_reused
 
 QUESTION = "What was Verrin Tidal Power's total revenue in 2024?"
 QUESTION_FIRST = ChatPromptTemplate.from_template(
@@ -54,7 +55,7 @@ def test_one_build_serves_any_prompt(retriever, real_llm, prompt):
     (report,) = reports
     ids = [document.id for document in retriever.invoke(QUESTION)]
     assert [(chunk.id, chunk.hit) for chunk in report.chunks[:3]] == [(id, True) for id in ids]
-    assert report.reused_tokens > 0.75 * report.prompt_tokens
+    assert is_mostly_reused(report)
     assert 0 < report.ttft_s < report.total_s
     assert message.response_metadata["prefetch_rag"] == report.model_dump()
     assert message.usage_metadata["input_token_details"]["cache_read"] == report.reused_tokens

@@ -89,7 +89,7 @@ def test_drafts_change_no_token_of_it(make_llm, chunks, monkeypatch):
     monkeypatch.setattr(Sampler, "pick", lambda *args: picked.append(pick(*args)) or picked[-1])
     plain, undrafted = ask(llm, rag_prompt(*chunks), drafts=False)
     whole = chat_ids(tiny_tokenizer(), rag_prompt(*chunks)) + picked
-    monkeypatch.setattr(decoder.Decoder, "draft", lambda it, limit: whole[len(it.ids) :][:limit])
+    monkeypatch.setattr(decoder.Decoder, "draft", lambda it, limit, _: whole[len(it.ids) :][:limit])
     text, report = ask(llm, rag_prompt(*chunks))
     assert report.drafted_tokens > 0
     assert (text, report.repaired_tokens) == (plain, undrafted.repaired_tokens)
@@ -142,3 +142,15 @@ def test_a_copy_is_a_look_alike_and_text_of_other_tokens_is_not(text):
     runs = [range(start, start + size) for start in (0, size, 2 * size)]
     ids = [*text, *(token + 100 for token in text), *text]
     assert look_alike_positions(ids, runs) == set(runs[2])
+
+
+def test_a_repair_that_leaves_the_best_token_also_scores_the_one_after(make_llm, monkeypatch):
+    answer = ids_of("zq|~^`")
+    llm = make_llm(scripted_model(answer), repair_share=0.4, max_new_tokens=len(answer))
+    llm.prebuild([A, B, C])
+    monkeypatch.setattr(late_repair, "entropy", lambda _: 2.0)
+    monkeypatch.setattr(late_repair, "STEP_ROWS", 0.1)
+    monkeypatch.setattr(late_repair, "MAX_ROUND_TOKENS", 2)
+    text, report = ask(llm, rag_prompt(A, B, C))
+    # Nothing of this answer is in the prompt, and a repair comes before each token but the first.
+    assert (text, report.drafted_tokens) == ("zq|~^`", len(answer) - 2)

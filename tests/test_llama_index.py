@@ -12,7 +12,7 @@ from llama_index.vector_stores.chroma import ChromaVectorStore
 
 from llama_index_prefetch_rag import AsyncPrefetchRetriever, PredictivePrefetchLLM
 from prefetch_rag import PrefetchConfig, PrefetchRagError, collect_reports
-from tests.helpers import SMALL_MODEL
+from tests.helpers import SMALL_MODEL, is_mostly_reused
 from tests.tiny import A, Steps, stock_text, tiny_model, tiny_tokenizer
 
 QUESTION = "What was Verrin Tidal Power's total revenue in 2024?"
@@ -62,7 +62,7 @@ async def test_whole_streamed_and_async_answers_agree_and_reuse_the_nodes(inner,
     for report in reports:
         hit = [chunk.id for chunk in report.chunks if chunk.hit]
         assert hit[:3] == [node.node_id for node in response.source_nodes]
-    assert reports[-1].reused_tokens > 0.7 * reports[-1].prompt_tokens
+    assert is_mostly_reused(reports[-1])
 
 
 async def test_every_kind_of_call_gives_the_stock_answer_and_a_report(make_llm):

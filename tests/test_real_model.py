@@ -15,7 +15,7 @@ from prefetch_rag.model.sampling import Sampler
 from prefetch_rag.reuse.drift import Drift
 from prefetch_rag.store.sealed import Sealed
 from prefetch_rag.worker import Worker
-from tests.helpers import PATIENCE_S, SMALL_MODEL, ask, rag_prompt
+from tests.helpers import PATIENCE_S, SMALL_MODEL, ask, is_mostly_reused, rag_prompt
 from tests.tiny import chat_ids, stock_ids
 
 QUESTIONS = [
@@ -68,7 +68,7 @@ def test_greedy_fp32_equals_generate_token_for_token(stock_answers, store, monke
 def test_figures_are_read_right_from_stored_kv(real_llm, chroma, question, figure):
     text, report = ask(real_llm, prompt_for(chroma, question, k=3))
     assert figure in text
-    assert report.reused_tokens > 0.7 * report.prompt_tokens
+    assert is_mostly_reused(report)
 
 
 def test_drift_correction_and_repair_each_come_closer_to_the_full_prefill(

@@ -30,7 +30,8 @@ class Decoder:
         if self._checked and self._checked[0][0] == token:
             self.logits = self._checked.popleft()[1]
             return True
-        yield from self.redo([], remaining)
+        yield None
+        self._step([], self.draft(remaining - 1, []))
         return False
 
     def redo(self, earlier: list[int], remaining: int) -> Steps[None]:
@@ -40,7 +41,10 @@ class Decoder:
             assert isinstance(self._sequence, TunedSequence)
             yield from self._sequence.compute(self.ids, earlier)
             earlier = []
-        draft = self.draft(remaining - 1)
+        # The best token seldom changes, so this step usually does the next one's work too.
+        self._step(earlier, self.draft(remaining - 1, [int(self.logits.argmax())]))
+
+    def _step(self, earlier: list[int], draft: list[int]) -> None:
         # A wrong draft's KV needs no undoing: the next step overwrites those positions.
         known = [*earlier, len(self.ids) - 1]
         tokens = [*(self.ids[at] for at in known), *draft]
@@ -48,8 +52,8 @@ class Decoder:
         self.logits, *later = self._sequence.step(tokens, positions, 1 + len(draft))
         self._checked = deque(zip(draft, later, strict=True))
 
-    def draft(self, limit: int) -> list[int]:
-        return self._drafter.draft(limit) if self._drafter else []
+    def draft(self, limit: int, likely: list[int]) -> list[int]:
+        return self._drafter.draft(limit, likely) if self._drafter else []
 
     def gaze(self) -> Tensor:
         """How much the row that gave `logits` attends to each token of `ids`."""

@@ -1,5 +1,7 @@
 """Guessing the next tokens by looking the last few up: RAG answers copy from their context."""
 
+from collections.abc import Sequence
+
 # Length of the match -> length of the draft. A longer match is likelier to go on.
 DRAFT_LENGTHS = {4: 7, 3: 7, 2: 5, 1: 3}
 
@@ -12,14 +14,16 @@ class Drafter:
         self._follows: dict[tuple[int, ...], int] = {}
         self._indexed = 0
 
-    def draft(self, limit: int) -> list[int]:
+    def draft(self, limit: int, likely: Sequence[int] = ()) -> list[int]:
+        """The tokens that are known to be `likely` next, and a guess at what follows them."""
         ids = self._ids
         for end in range(self._indexed, len(ids)):
             for size in DRAFT_LENGTHS:
                 if size <= end:
                     self._follows[tuple(ids[end - size : end])] = end
         self._indexed = len(ids)
+        recent = (*ids[-max(DRAFT_LENGTHS) :], *likely)
         for size, length in DRAFT_LENGTHS.items():
-            if (start := self._follows.get(tuple(ids[-size:]))) is not None:
-                return ids[start : start + min(length, limit)]
-        return []
+            if (start := self._follows.get(recent[-size:])) is not None:
+                return [*likely, *ids[start : start + length]][:limit]
+        return [*likely][:limit]
