@@ -6,6 +6,8 @@ from langchain_huggingface import HuggingFaceEmbeddings
 
 from langchain_prefetch_rag import PredictivePrefetchLLM
 from prefetch_rag.corpus.manifest import EMBEDDER
+from prefetch_rag.model.sampling import Sampler
+from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.reuse import calibrate
 from tests.helpers import SMALL_MODEL
 from tests.tiny import ROWS, tiny_model, tiny_tokenizer
@@ -38,6 +40,27 @@ def make_llm(store):
         return kind(model=model, tokenizer=tokenizer, **defaults | options)
 
     return make
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The positions of every step."""
+    positions_by_step, step = [], TunedSequence.step
+
+    def noting(self, tokens, positions, *args, **options):
+        positions_by_step.append(positions)
+        return step(self, tokens, positions, *args, **options)
+
+    monkeypatch.setattr(TunedSequence, "step", noting)
+    return positions_by_step
+
+
+@pytest.fixture
+def picked(monkeypatch):
+    """Every token that a sampler has picked."""
+    tokens, pick = [], Sampler.pick
+    monkeypatch.setattr(Sampler, "pick", lambda *args: tokens.append(pick(*args)) or tokens[-1])
+    return tokens
 
 
 @pytest.fixture(scope="session")

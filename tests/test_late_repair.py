@@ -8,8 +8,6 @@ from hypothesis import strategies as st
 from benchmarks.divergence import divergence
 from prefetch_rag.model import decoder
 from prefetch_rag.model.prompt import Message
-from prefetch_rag.model.sampling import Sampler
-from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.reuse import late_repair
 from prefetch_rag.reuse.look_alikes import look_alike_positions
 from tests.helpers import ask, documents, rag_prompt, retriever_of
@@ -27,19 +25,6 @@ from tests.tiny import (
 )
 
 LIKE_A = A.replace("847", "312").replace("Verrin", "Halden")
-
-
-@pytest.fixture
-def computed(monkeypatch):
-    """The positions of every step."""
-    positions_by_step, step = [], TunedSequence.step
-
-    def noting(self, tokens, positions, *args, **options):
-        positions_by_step.append(positions)
-        return step(self, tokens, positions, *args, **options)
-
-    monkeypatch.setattr(TunedSequence, "step", noting)
-    return positions_by_step
 
 
 def divergence_from_stock(llm, model, prompt):
@@ -82,11 +67,9 @@ def test_the_report_counts_it_and_it_keeps_to_its_budget(make_llm, computed):
 
 
 @pytest.mark.parametrize("chunks", [(A, B, C), (A, B, LIKE_A)], ids=["unlike", "alike"])
-def test_drafts_change_no_token_of_it(make_llm, chunks, monkeypatch):
+def test_drafts_change_no_token_of_it(make_llm, chunks, monkeypatch, picked):
     llm = make_llm(repair_share=0.3, max_new_tokens=60)
     llm.prebuild(chunks)
-    picked, pick = [], Sampler.pick
-    monkeypatch.setattr(Sampler, "pick", lambda *args: picked.append(pick(*args)) or picked[-1])
     plain, undrafted = ask(llm, rag_prompt(*chunks), drafts=False)
     whole = chat_ids(tiny_tokenizer(), rag_prompt(*chunks)) + picked
     monkeypatch.setattr(decoder.Decoder, "draft", lambda it, limit, _: whole[len(it.ids) :][:limit])
@@ -121,7 +104,7 @@ def test_only_a_figure_keeps_the_first_token_waiting(make_llm, monkeypatch, firs
     llm = make_llm(scripted_model(ids_of(first)[:1]), repair_share=0.3, max_new_tokens=1)
     llm.prebuild([A, B])
     sure = ask(llm, rag_prompt(A, B))[1].repaired_tokens
-    monkeypatch.setattr(late_repair, "entropy", lambda _: 2.0)
+    monkeypatch.setattr(decoder, "entropy", lambda _: 2.0)
     assert (ask(llm, rag_prompt(A, B))[1].repaired_tokens > sure) == waits
 
 
@@ -148,7 +131,7 @@ def test_a_repair_that_leaves_the_best_token_also_scores_the_one_after(make_llm,
     answer = ids_of("zq|~^`")
     llm = make_llm(scripted_model(answer), repair_share=0.4, max_new_tokens=len(answer))
     llm.prebuild([A, B, C])
-    monkeypatch.setattr(late_repair, "entropy", lambda _: 2.0)
+    monkeypatch.setattr(decoder, "entropy", lambda _: 2.0)
     monkeypatch.setattr(late_repair, "STEP_ROWS", 0.1)
     monkeypatch.setattr(late_repair, "MAX_ROUND_TOKENS", 2)
     text, report = ask(llm, rag_prompt(A, B, C))

@@ -11,7 +11,6 @@ from benchmarks.divergence import divergence
 from langchain_prefetch_rag import PredictivePrefetchLLM
 from prefetch_rag import PrefetchConfig
 from prefetch_rag.model.prompt import Message
-from prefetch_rag.model.sampling import Sampler
 from prefetch_rag.reuse.drift import Drift
 from prefetch_rag.store.sealed import Sealed
 from prefetch_rag.worker import Worker
@@ -43,9 +42,7 @@ def stock_answers(stock, chroma):
 
 
 @pytest.mark.parametrize("reuse", ["off", "exact"])
-def test_greedy_fp32_equals_generate_token_for_token(stock_answers, store, monkeypatch, reuse):
-    picked, pick = [], Sampler.pick
-    monkeypatch.setattr(Sampler, "pick", lambda *args: picked.append(pick(*args)) or picked[-1])
+def test_greedy_fp32_equals_generate_token_for_token(stock_answers, store, picked, reuse):
     llm = PredictivePrefetchLLM(
         model=SMALL_MODEL, store=store, reuse=reuse, dtype="float32", max_new_tokens=32
     )
@@ -113,10 +110,10 @@ def test_a_fetched_chunk_changes_the_answer(real_llm, chroma, corpus):
     assert ("tidal-annual-results", True) in [(chunk.id, chunk.hit) for chunk in report.chunks]
 
 
-def tokens_written_during_the_first_fetch(mode, store, chroma, prompt):
+def tokens_written_during_the_first_fetch(mode, store, chroma, prompt, picked):
     """Holds that fetch open until the loop stands still for it."""
-    release, picked, during = threading.Event(), [], []
-    pick, advance = Sampler.pick, Worker._advance
+    release, during, advance = threading.Event(), [], Worker._advance
+    picked.clear()
 
     def slow_search(query):
         release.wait(PATIENCE_S)
@@ -138,14 +135,13 @@ def tokens_written_during_the_first_fetch(mode, store, chroma, prompt):
         prefetch=PrefetchConfig(mode=mode, max_retrievals=1, timeout_s=PATIENCE_S),
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Sampler, "pick", lambda *args: picked.append(pick(*args)) or picked[-1])
         patch.setattr(Worker, "_advance", release_when_needed)
         (retrieval,) = ask(llm, prompt)[1].retrievals
     assert (during, retrieval.error) == ([retrieval.needed_at], None)
     return during[0] - retrieval.fired_at
 
 
-def test_predictive_mode_writes_while_a_slow_retriever_works(chroma, corpus, store):
+def test_predictive_mode_writes_while_a_slow_retriever_works(chroma, corpus, store, picked):
     questions = [
         "Who founded the company, and why?",
         "What will happen next year?",
@@ -153,7 +149,10 @@ def test_predictive_mode_writes_while_a_slow_retriever_works(chroma, corpus, sto
     ]
     prompts = [rag_prompt(corpus[0].page_content, question=each) for each in questions]
     sync, predictive = (
-        [tokens_written_during_the_first_fetch(mode, store, chroma, each) for each in prompts]
+        [
+            tokens_written_during_the_first_fetch(mode, store, chroma, each, picked)
+            for each in prompts
+        ]
         for mode in ("sync", "predictive")
     )
     assert sum(sync) == 0 < sum(predictive)

@@ -7,7 +7,6 @@ from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.chunk import content_hash
 from prefetch_rag.model.prompt import PromptWriter
-from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.reuse.repair import choose_repairs
 from tests.helpers import ask, documents, hits, rag_prompt, retriever_of, snapshot
 from tests.tiny import (
@@ -112,18 +111,12 @@ def test_repairing_everything_is_a_full_prefill(make_llm):
     assert (report.exact, report.reused_tokens) == (True, 0)
 
 
-def test_the_report_counts_what_was_really_computed(make_llm, monkeypatch):
+def test_the_report_counts_what_was_really_computed(make_llm, computed):
     llm = make_llm(repair_share=0.2, max_new_tokens=1)
     llm.prebuild([A, B])
-    computed, step = set(), TunedSequence.step
-
-    def noting(self, tokens, positions, *args):
-        computed.update(positions)
-        return step(self, tokens, positions, *args)
-
-    monkeypatch.setattr(TunedSequence, "step", noting)
+    computed.clear()
     _, report = ask(llm, rag_prompt(A, C, B))
-    assert report.reused_tokens == len(set(range(report.prompt_tokens)) - computed)
+    assert report.reused_tokens == len(set(range(report.prompt_tokens)).difference(*computed))
     assert 0 < report.repaired_tokens <= 0.25 * len(ids_of(A + B))
 
 

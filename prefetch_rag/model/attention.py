@@ -61,6 +61,10 @@ class Step:
         self._block_rows = CPU_BLOCK_ROWS if device.type == "cpu" else len(positions)
         self._blocks: dict[int | None, list[tuple[slice, slice, Tensor | None]]] = {}
 
+    def watched_rows(self, rows: Tensor) -> Tensor:
+        """A copy where there are more, so that a long step's tensors are not kept alive."""
+        return rows if rows.shape[-2] == self.watched else rows[..., -self.watched :, :].clone()
+
     def blocks(self, window: int | None, query: Tensor) -> list[tuple[slice, slice, Tensor | None]]:
         """Runs of rows, the keys that they can see, and the mask between them."""
         if window not in self._blocks:
@@ -107,18 +111,22 @@ def attend(
     if step.gives_way and step.gives_way():
         raise GiveWay
     keys, values = step.layers[module.layer_idx]
-    if step.copies is not None:
+    if step.copies is None:
+        keys.index_copy_(2, step.index, key)
+        values.index_copy_(2, step.index, value)
+    else:
         step.copies[module.layer_idx] = torch.cat([key, value])
     heads, width = query.shape[1], query.shape[3]
     scaling = width**-0.5 if scaling is None else scaling
     if step.watched:
-        watched = query[0, :, -step.watched :].clone()
+        watched = step.watched_rows(query[0])
         step.queries[module.layer_idx] = Queries(watched, sliding_window, scaling, softcap, s_aux)
 
     outputs = []
     for rows, seen, mask in step.blocks(sliding_window, query):
-        keys.index_copy_(2, step.index[rows], key[:, :, rows])
-        values.index_copy_(2, step.index[rows], value[:, :, rows])
+        if step.copies is not None:
+            keys.index_copy_(2, step.index[rows], key[:, :, rows])
+            values.index_copy_(2, step.index[rows], value[:, :, rows])
         stacked = query[:, :, rows].reshape(1, keys.shape[1], -1, width)
         operands = (stacked, keys[:, :, seen], values[:, :, seen], mask, scaling)
         if softcap or s_aux is not None:

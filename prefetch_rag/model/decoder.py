@@ -6,6 +6,7 @@ from torch import Tensor
 
 from prefetch_rag.events import Steps
 from prefetch_rag.model.drafts import Drafter
+from prefetch_rag.model.sampling import entropy
 from prefetch_rag.model.sequence import MAX_STEP_ROWS, PlainSequence, TunedSequence
 
 
@@ -23,6 +24,14 @@ class Decoder:
         self._sequence = sequence
         self._drafter = Drafter(self.ids) if drafts else None
         self._checked: deque[tuple[int, Tensor]] = deque()
+        self._entropy: tuple[Tensor, float] | None = None
+
+    @property
+    def entropy(self) -> float:
+        """Of `logits`, in nats."""
+        if not self._entropy or self._entropy[0] is not self.logits:
+            self._entropy = self.logits, entropy(self.logits)
+        return self._entropy[1]
 
     def advance(self, token: int, remaining: int) -> Steps[bool]:
         """Append a token, with `remaining` more to come at most. Says whether it was drafted."""

@@ -76,9 +76,9 @@ class BackgroundBuilder:
 
     def _build(self, chunk: Chunk) -> None:
         library = self._library
-        if library.why_unbuildable(chunk):
+        if isinstance(tokenised := library.tokenise(chunk), str):
             return
         require_room(library.store.path)
         self._drift = self._drift or library.calibrated()
         if library.is_wanted(chunk) and not self._stopped.is_set():
-            library.build([chunk], self._drift)
+            library.build([tokenised], self._drift)

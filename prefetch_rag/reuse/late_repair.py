@@ -11,7 +11,6 @@ import torch
 from prefetch_rag.events import Steps
 from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.model.prompt import PromptWriter
-from prefetch_rag.model.sampling import entropy
 
 # Entropy in nats. Rows that are surer than the first carry next to none of the divergence.
 MIN_DOUBT, FULL_DOUBT = 0.2, 1.5
@@ -67,7 +66,7 @@ class LateRepair:
         return any(map(str.isdigit, self._writer.backend.decode([int(decoder.logits.argmax())])))
 
     def _choose(self, decoder: Decoder) -> set[int]:
-        if (doubt := entropy(decoder.logits)) < MIN_DOUBT:
+        if (doubt := decoder.entropy) < MIN_DOUBT:
             return set()
         gaze, stale = decoder.gaze().cpu(), torch.tensor(sorted(self.stale))
         gaze[list(self._look_alike)] *= LOOK_ALIKE_ERROR

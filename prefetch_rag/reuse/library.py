@@ -4,6 +4,7 @@ import logging
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from filelock import FileLock
@@ -28,6 +29,12 @@ from prefetch_rag.store.sealed import AbsentError, MissError
 from prefetch_rag.store.shelf import DRIFT, Entry, Shelf, read_calibration, write_calibration
 
 logger = logging.getLogger(__name__)
+
+
+class Tokenised(NamedTuple):
+    chunk: Chunk
+    ids: list[int]
+    ends: list[int]
 
 
 class Library:
@@ -69,16 +76,16 @@ class Library:
             raise MissError("the calibration that it was built with is missing or damaged")
         return entry
 
-    def why_unbuildable(self, chunk: Chunk) -> str | None:
+    def tokenise(self, chunk: Chunk) -> Tokenised | str:
+        """A chunk that is ready to build, or the reason that it cannot be."""
         if len(chunk.text) < MIN_CHARACTERS:
             return f"it is shorter than {MIN_CHARACTERS} characters"
         limit = self._preamble.max_chunk_tokens
-        if self._writer.is_hopeless(chunk.text) or self.count_tokens(chunk) > limit:
-            return f"it is longer than {limit} tokens"
-        return None
-
-    def count_tokens(self, chunk: Chunk) -> int:
-        return len(self._writer.encode_text(chunk.text)[0])
+        if not self._writer.is_hopeless(chunk.text):
+            ids, ends = self._writer.encode_text(chunk.text)
+            if len(ids) <= limit:
+                return Tokenised(chunk, ids, ends)
+        return f"it is longer than {limit} tokens"
 
     def name(self, chunk: Chunk) -> None:
         """Record a chunk's id. That comes before its build, so `forget` reaches every entry."""
@@ -92,23 +99,24 @@ class Library:
                 return False
         return self.store.aliases.has(chunk.id, key)
 
-    def build(self, chunks: list[Chunk], drift: Drift) -> int:
-        """Store one named chunk, or several that fit one step. Returns the bytes written."""
-        entries = self._runtime.worker.run(self._compute(chunks, drift))
-        label = {"codec": self._codec, "calibration": drift.name}
-        for chunk, tensors in zip(chunks, entries, strict=True):
+    def build(self, batch: list[Tokenised], drift: Drift) -> list[int]:
+        """Store one named chunk, or several that fit one step. Returns the size of each entry."""
+        entries = self._runtime.worker.run(self._compute(batch, drift))
+        label, sizes = {"codec": self._codec, "calibration": drift.name}, []
+        for (chunk, _, _), tensors in zip(batch, entries, strict=True):
             # `forget` may have run while the chunk waited, or may run during the write.
             if self.store.aliases.has(chunk.id, key := ChunkKey.of(chunk.text)):
                 self.shelf.write(chunk.text, tensors, label)
-                if not self.store.aliases.has(chunk.id, key):
+                if self.store.aliases.has(chunk.id, key):
+                    sizes.append(sum(tensor.nbytes for tensor in tensors.values()))
+                else:
                     self.store.delete_chunks({key})
-        return sum(tensor.nbytes for tensors in entries for tensor in tensors.values())
+        return sizes
 
-    def _compute(self, chunks: list[Chunk], drift: Drift) -> Steps[list[dict[str, Tensor]]]:
-        texts = [self._writer.encode_text(chunk.text) for chunk in chunks]
-        read = yield from self._preamble.read_behind([ids for ids, _ in texts])
+    def _compute(self, batch: list[Tokenised], drift: Drift) -> Steps[list[dict[str, Tensor]]]:
+        read = yield from self._preamble.read_behind([each.ids for each in batch])
         entries = []
-        for kv, (ids, ends) in zip(read, texts, strict=True):
+        for kv, (_, ids, ends) in zip(read, batch, strict=True):
             yield None
             entry = encode(drift.fold(kv), self._codec)
             entry["ids"], entry["ends"] = (torch.tensor(x, dtype=torch.int32) for x in (ids, ends))

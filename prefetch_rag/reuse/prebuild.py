@@ -7,7 +7,7 @@ from prefetch_rag.chunk import Chunk
 from prefetch_rag.model.sequence import MAX_STEP_ROWS
 from prefetch_rag.progress import progress
 from prefetch_rag.report import BuildReport
-from prefetch_rag.reuse.library import Library
+from prefetch_rag.reuse.library import Library, Tokenised
 
 logger = logging.getLogger(__name__)
 
@@ -38,30 +38,31 @@ class _Build:
         self.report = BuildReport()
         self._library = library
         self._drift = library.calibrated()
-        self._batch: dict[str, Chunk] = {}
+        self._batch: dict[str, Tokenised] = {}
         self._batch_tokens = 0
         self._written = 0
 
     def add(self, chunk: Chunk) -> None:
-        if refusal := self._library.why_unbuildable(chunk):
-            self.report.skipped[chunk.id] = refusal
-            logger.warning("chunk %r was not stored: %s", chunk.id, refusal)
+        if isinstance(tokenised := self._library.tokenise(chunk), str):
+            self.report.skipped[chunk.id] = tokenised
+            logger.warning("chunk %r was not stored: %s", chunk.id, tokenised)
             return
         self._library.name(chunk)
         if chunk.text in self._batch or not self._library.is_wanted(chunk):
             self.report.already_stored += 1
             return
-        tokens = self._library.count_tokens(chunk)
+        tokens = len(tokenised.ids)
         if self._batch_tokens + tokens > MAX_STEP_ROWS:
             self.flush()
-        self._batch[chunk.text] = chunk
+        self._batch[chunk.text] = tokenised
         self._batch_tokens += tokens
 
     def flush(self) -> None:
         batch, self._batch, self._batch_tokens = list(self._batch.values()), {}, 0
         if batch:
-            self._written += self._library.build(batch, self._drift)
-            self.report.built += len(batch)
+            sizes = self._library.build(batch, self._drift)
+            self._written += sum(sizes)
+            self.report.built += len(sizes)
 
     def disk_remark(self, to_come: int) -> str:
         if not (to_come and self.report.built):
