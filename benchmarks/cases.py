@@ -18,7 +18,7 @@ from prefetch_rag.chunk import Chunk, content_hash
 from prefetch_rag.config import Decoding, Settings
 from prefetch_rag.engine import Engine, Source
 from prefetch_rag.events import Steps
-from prefetch_rag.model.decoder import Decoder
+from prefetch_rag.model.decoder import write_greedily
 from prefetch_rag.model.prompt import Message
 from prefetch_rag.report import Report
 from prefetch_rag.reuse.retrieved import Retrieved
@@ -136,11 +136,7 @@ def reference(engine: Engine, case: Case) -> Reference:
 def _full_prefill(engine: Engine, case: Case) -> Steps[Tensor]:
     ids, rows = engine.writer.write(case.messages).ids, []
     with engine.runtime.tuned_sequence() as sequence:
-        first = yield from sequence.compute(ids, range(len(ids)), keep=1)
-        decoder = Decoder(sequence, ids, first[0], drafts=True)
-        while True:
-            rows.append(decoder.logits.to("cpu", sequence.kv.dtype))
-            token = int(decoder.logits.argmax())
-            if token in engine.end_tokens or len(rows) == MAX_NEW_TOKENS:
-                return torch.stack(rows)
-            yield from decoder.advance(token, MAX_NEW_TOKENS - len(rows))
+        yield from write_greedily(
+            sequence, ids, engine.end_tokens, MAX_NEW_TOKENS, lambda it: rows.append(it.logits)
+        )
+        return torch.stack(rows).to("cpu", sequence.kv.dtype)

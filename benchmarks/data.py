@@ -10,7 +10,8 @@ from langchain_core.documents import Document
 
 from prefetch_rag.chunk import content_hash
 
-Split = Literal["tune", "test"]
+Split = Literal["tune", "test", "train"]
+TEST_QUESTIONS = 150
 SAMPLE = Path(__file__).parents[1] / "prefetch_rag" / "cli" / "sample"
 
 
@@ -28,10 +29,12 @@ def read_corpus(folder: Path) -> list[Document]:
 
 
 def read_questions(folder: Path, split: Split) -> list[Question]:
-    """A quarter of the questions are for tuning. The order is a fixed shuffle."""
+    """In a fixed shuffle: a quarter are for tuning, and the rest begin with those for testing."""
     rows = _rows(folder / "questions.jsonl")
     hashed = sorted((int(content_hash(row["question"]), 16), at) for at, row in enumerate(rows))
     chosen = [rows[at] for number, at in hashed if (number % 4 == 0) == (split == "tune")]
+    if split != "tune":
+        chosen = chosen[:TEST_QUESTIONS] if split == "test" else chosen[TEST_QUESTIONS:]
     return [
         Question(str(row["id"]), row["question"], row["answers"], row.get("gold_ids", ()))
         for row in chosen

@@ -15,12 +15,26 @@ class PrefetchConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     mode: Literal["predictive", "sync", "off"] = "predictive"
+    need_rate: float = Field(default=10, gt=0, le=1000)
+    """θ is calibrated so that this many tokens in 1,000 are needs."""
     entropy_threshold: float | None = Field(default=None, ge=0)
-    """Next-token entropy, in nats, above which the model needs more. `None` is the default θ."""
+    """Overrides θ: the next-token entropy, in nats, above which the model needs more."""
     max_retrievals: int = Field(default=4, ge=0)
     """The budget of one answer, unused prefetches included."""
     timeout_s: float = Field(default=5.0, gt=0, allow_inf_nan=False)
     """The longest that the loop stands still for one retrieval."""
+    predictor: Literal["auto", "rule"] | Path = Field(default="auto", union_mode="left_to_right")
+    """A folder of trained parts; the shipped ones where they fit; or the untrained rule."""
+    # For each of these four, `None` is what training found best.
+    fire_threshold: float | None = Field(default=None, ge=0, le=1)
+    reuse_threshold: float | None = Field(default=None, ge=0, le=1)
+    wait_for_context: bool | None = None
+    generate_queries: bool | None = None
+    eager_start: bool = False
+    """For a prompt without chunks: retrieve, start writing, and join at token `eager_tokens`."""
+    eager_tokens: int = Field(default=8, ge=0)
+    adaptation: Path | None = None
+    """The file that online adaptation learns into. `None` turns it off."""
 
 
 class Decoding(BaseModel):

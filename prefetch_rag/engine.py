@@ -17,14 +17,16 @@ from prefetch_rag.errors import ContextWindowError, PrefetchRagError, describe
 from prefetch_rag.events import Steps
 from prefetch_rag.loop import Loop
 from prefetch_rag.model import loading
+from prefetch_rag.model.fingerprint import signature
 from prefetch_rag.model.positions import context_window
 from prefetch_rag.model.prompt import Message, Prompt, PromptWriter
 from prefetch_rag.model.runtime import shared_runtime
 from prefetch_rag.model.sampling import Sampler, end_tokens
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.model.text import TextStream
-from prefetch_rag.prefetch.policy import make_policy
-from prefetch_rag.prefetch.prefetcher import IS_FETCHING, Prefetcher, Search
+from prefetch_rag.prefetch.fetch import IS_FETCHING, Search, Searcher
+from prefetch_rag.prefetch.outfit import Outfit
+from prefetch_rag.prefetch.prefetcher import Prefetcher
 from prefetch_rag.report import BuildReport, FinishReason, Report
 from prefetch_rag.reuse.background import BackgroundBuilder
 from prefetch_rag.reuse.prebuild import prebuild
@@ -61,7 +63,6 @@ class _Call:
 
 class Engine:
     def __init__(self, settings: Settings) -> None:
-        self._prefetch = settings.prefetch
         self.store = Store(settings.store, settings.disk_cap_mb)
         dtype = loading.parse_dtype(settings.dtype)
         device = loading.parse_device(settings.device, settings.model)
@@ -81,9 +82,15 @@ class Engine:
             weakref.finalize(self, self.builder.stop)
         self._generation = copy.deepcopy(model.generation_config)
         self.end_tokens = end_tokens(self._generation, tokenizer)
+        self.signature = signature(model)
+        self.outfit = Outfit(
+            settings.prefetch, self.runtime, self.writer, self.signature, self.end_tokens
+        )
 
     def bind(self, source: Source | None) -> None:
-        """Start loading the KV of whatever this source's retriever returns from now on."""
+        """Get ready to fetch from a source, and to load the KV of whatever it returns."""
+        if source and source.search:
+            self.outfit.prepare()
         if source and source.retrieved and (library := self.reader.library_in_use()):
             source.retrieved.subscribe(library.start_preload)
 
@@ -125,13 +132,11 @@ class Engine:
                 call.decoding.drafts,
                 report,
             )
-            prefetcher = self._prefetcher(call, context, report)
+            prefetcher = self._prefetcher(call, context, is_tuned, report)
             sampler = Sampler(call.decoding, self._generation)
             stream = TextStream(self.writer.backend, call.stop)
             loop = Loop(context, prefetcher, sampler, stream, self.end_tokens, report, started)
             reason = yield from loop.write(budget)
-        if prefetcher:
-            prefetcher.finish()
         if is_tuned:
             self._build_later(context, report)
         return reason
@@ -166,19 +171,18 @@ class Engine:
             )
         return prompt
 
-    def _prefetcher(self, call: _Call, context: Context, report: Report) -> Prefetcher | None:
-        if not (call.source and call.source.search) or self._prefetch.mode == "off":
+    def _prefetcher(
+        self, call: _Call, context: Context, is_tuned: bool, report: Report
+    ) -> Prefetcher | None:
+        if not (call.source and call.source.search) or self.outfit.config.mode == "off":
             return None
         if call.caller.get(IS_FETCHING):
             report.note("nothing was fetched, because this call was made by a fetch")
             return None
-        return Prefetcher(
-            make_policy(self._prefetch, is_grounded=bool(context.chunks)),
-            partial(self._search_and_load, call.source.search),
-            call.caller,
-            context.question.text,
-            self._prefetch.timeout_s,
-            report,
+        searcher = Searcher(partial(self._search_and_load, call.source.search), call.caller)
+        question, budget = context.question.text, call.decoding.max_new_tokens
+        return self.outfit.prefetcher(
+            searcher, question, bool(context.chunks), is_tuned, budget, report
         )
 
     def _search_and_load(self, search: Search, query: str) -> list[Chunk]:

@@ -68,6 +68,11 @@ class EngineHost(Settings):
         """Delete every version stored under these node ids. Returns how many files that was."""
         return self._engine.forget([ids] if isinstance(ids, str) else ids, self._source())
 
+    def reset_adaptation(self) -> None:
+        """Forget what online adaptation has learnt, by deleting its file."""
+        if adaptation := self._engine.outfit.adaptation:
+            adaptation.reset()
+
     def with_retriever(self, retriever: Any) -> Self:
         """A copy that shares the model and the store, and looks things up in `retriever`."""
         copy = self.model_copy(update={"retriever": retriever})

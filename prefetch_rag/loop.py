@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from prefetch_rag.context import Context
 from prefetch_rag.events import Steps, Text
+from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.model.sampling import Sampler
 from prefetch_rag.model.text import TextStream
 from prefetch_rag.prefetch.prefetcher import Prefetcher
@@ -23,18 +24,14 @@ class Loop:
 
     def write(self, max_new_tokens: int) -> Steps[FinishReason]:
         report, stream = self.report, self.stream
+        if self.prefetcher:
+            self.prefetcher.start()
         decoder = yield from self.context.read()
         for index in range(max_new_tokens):
             yield from self.context.reconsider(decoder, max_new_tokens - index, index == 0)
-            if self.prefetcher:
-                needed = yield from self.prefetcher.before_token(index, decoder.logits, stream.text)
-                if joined := (yield from self.context.join(needed, decoder)):
-                    decoder = joined
-                    yield from self.context.reconsider(decoder, max_new_tokens - index, index == 0)
-
+            decoder = yield from self._look_up(decoder, index, max_new_tokens - index)
             token = self.sampler.pick(decoder.logits, decoder.ids)
-            if index == 0:
-                report.ttft_s = time.perf_counter() - self.started
+            self._note_time()
             if token in self.end_tokens:
                 break
             report.output_tokens += 1
@@ -48,4 +45,24 @@ class Loop:
         if piece := stream.finish():
             yield Text(piece)
         self.context.finish(decoder)
+        if self.prefetcher:
+            self.prefetcher.finish()
         return "stop" if stream.stopped or report.output_tokens < max_new_tokens else "length"
+
+    def _look_up(self, decoder: Decoder, index: int, remaining: int) -> Steps[Decoder]:
+        """Let the policy act. Returns the decoder to go on with, a new one if chunks joined."""
+        if not self.prefetcher:
+            return decoder
+        fetch = yield from self.prefetcher.before_token(index, decoder, self.stream.text)
+        began = time.perf_counter()
+        if not (fetch and (joined := (yield from self.context.join(fetch.chunks, decoder)))):
+            return decoder
+        yield from self.context.reconsider(joined, remaining, index == 0)
+        fetch.record.join_s = time.perf_counter() - began
+        return joined
+
+    def _note_time(self) -> None:
+        report, now = self.report, time.perf_counter() - self.started
+        report.ttft_s = report.ttft_s or now
+        if self.context.chunks:
+            report.first_grounded_s = report.first_grounded_s or now

@@ -25,6 +25,10 @@ class RetrievalReport(BaseModel):
     fired_at: int
     needed_at: int | None = None
     wait_s: float = 0.0
+    join_s: float = 0.0
+    """How long the answer paused to read the new chunks."""
+    cached: bool = False
+    """This answer had asked the same before, so the retriever was not called."""
     chunk_ids: list[str] = []
     error: str | None = None
 
@@ -44,10 +48,18 @@ class Report(BaseModel):
     """No approximate KV was used."""
     ttft_s: float | None = None
     """`None` if the call was cancelled before its first token."""
+    first_grounded_s: float | None = None
+    """When the first token was picked with a known chunk in the prompt."""
     total_s: float = 0.0
     retrieval_wait_s: float = 0.0
     chunks: list[ChunkReport] = []
     retrievals: list[RetrievalReport] = []
+    predictor: Literal["trained", "rule"] | None = None
+    entropy_threshold: float | None = None
+    needs: list[int] = []
+    """The answer's tokens at which entropy passed that threshold."""
+    reward: float | None = None
+    """With online adaptation, the mean over this answer's decisions."""
     finish_reason: FinishReason = "cancelled"
     notes: list[str] = []
     """Each fallback that the call took, and why."""

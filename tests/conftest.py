@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from hypothesis import settings
 from langchain_chroma import Chroma
@@ -5,9 +7,11 @@ from langchain_core.documents import Document
 from langchain_huggingface import HuggingFaceEmbeddings
 
 from langchain_prefetch_rag import PredictivePrefetchLLM
+from prefetch_rag.cli.main import run
 from prefetch_rag.corpus.manifest import EMBEDDER
 from prefetch_rag.model.sampling import Sampler
 from prefetch_rag.model.sequence import TunedSequence
+from prefetch_rag.prefetch import threshold
 from prefetch_rag.reuse import calibrate
 from tests.helpers import SMALL_MODEL
 from tests.tiny import ROWS, tiny_model, tiny_tokenizer
@@ -22,6 +26,7 @@ def private_cache(tmp_path_factory):
         patch.setenv("PREFETCH_RAG_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("ANONYMIZED_TELEMETRY", "False")
         patch.setattr(calibrate, "TOPICS", 5)
+        patch.setattr(threshold, "QUESTIONS", 3)
         yield
 
 
@@ -61,6 +66,26 @@ def picked(monkeypatch):
     tokens, pick = [], Sampler.pick
     monkeypatch.setattr(Sampler, "pick", lambda *args: tokens.append(pick(*args)) or tokens[-1])
     return tokens
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["prefetch-rag", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            run()
+        return exit.value.code or 0, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny_model().save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -10,31 +10,10 @@ import pytest
 
 from prefetch_rag import Report
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.cli.main import run
 from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
 from tests.helpers import SMALL_MODEL, entries, snapshot
-from tests.tiny import ROWS, A, B, tiny_model, tiny_tokenizer
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["prefetch-rag", *map(str, arguments)])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as exit:
-            run()
-        return exit.value.code or 0, *capsys.readouterr()
-
-    return call
-
-
-@pytest.fixture(scope="module")
-def tiny_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    tiny_model().save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    return folder
+from tests.tiny import ROWS, A, B
 
 
 def test_a_new_process_answers_from_the_index_and_rewrites_nothing(cli, tmp_path):

@@ -14,6 +14,7 @@ from tests.tiny import (
     B,
     C,
     chat_ids,
+    ids_of,
     stock_ids,
     stock_text,
     tiny_model,
@@ -108,6 +109,28 @@ def test_a_familys_keys_move_to_new_positions(make_llm, name):
     actual, report = first_layer_after(PROMPT)
     assert not report.exact
     torch.testing.assert_close(actual, expected, rtol=0, atol=float(expected.abs().max()) / 100)
+
+
+@pytest.mark.parametrize("name", MOVABLE | FIXED)
+def test_a_familys_inner_signals_are_stocks(make_llm, name):
+    model, ids = reference(name), ids_of(A)
+    runtime, at = make_llm(model)._engine.runtime, len(ids) - 3
+    with torch.no_grad(), runtime.tuned_sequence() as sequence:
+        runtime.worker.run(sequence.compute(ids, range(len(ids)), keep=4))
+        actual = sequence.inner_state(at)
+        options = {"output_attentions": True, "output_hidden_states": True, "use_cache": True}
+        stock = model(torch.tensor([ids[: at + 1]]), **options)
+    # Of two layers, the band is the first.
+    weights, values = stock.attentions[0][0, :, -1], stock.cache.layers[0].values[0, :, -1]
+    first_seen = int((weights[0] > 0).nonzero()[0])
+    attention = [
+        torch.special.entr(weights).sum(-1),
+        weights.amax(-1),
+        weights[:, first_seen],
+        weights[:, -16:].sum(-1),
+    ]
+    expected = [stock.hidden_states[1][0, -1], *2 * [values.flatten()], *2 * attention]
+    torch.testing.assert_close(actual, torch.cat(expected), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", FIXED)

@@ -2,41 +2,32 @@
 
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from langchain_core.caches import InMemoryCache
 
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchConfig, collect_reports
-from prefetch_rag.prefetch.policy import Action, Signals, make_policy
 from tests.helpers import PATIENCE_S, ask, documents, hits, rag_prompt, retriever_of
-from tests.tiny import A, B, C, chat_ids, stock_ids, stock_text, tiny_model, tiny_tokenizer
+from tests.tiny import (
+    EOS,
+    A,
+    B,
+    C,
+    Steps,
+    chat_ids,
+    ids_of,
+    scripted_model,
+    stock_ids,
+    stock_text,
+    tiny_model,
+    tiny_tokenizer,
+)
 
 ONCE = PrefetchConfig(entropy_threshold=0, max_retrievals=1)
-RISING = [0.1, 0.1, 0.9, 1.8, 2.4, 3.5, 3.6, 0.2]
-
-
-def decisions(entropies, **config):
-    policy = make_policy(PrefetchConfig(entropy_threshold=3, **config), is_grounded=True)
-    actions = [policy.decide(Signals(index, entropy)) for index, entropy in enumerate(entropies)]
-    return {index: action for index, action in enumerate(actions) if action != Action.GO_ON}
-
-
-def test_rising_doubt_is_fetched_for_before_the_need():
-    assert decisions(RISING) == {3: Action.PREFETCH, 5: Action.USE_PREFETCHED, 6: Action.PREFETCH}
-
-
-def test_sync_fetches_at_the_need_and_once_for_a_burst():
-    assert decisions(RISING, mode="sync") == {5: Action.FETCH_NOW}
-
-
-def test_a_need_that_nothing_foretold_is_fetched_there_and_then():
-    assert decisions([0.1, 0.1, 5.0]) == {2: Action.FETCH_NOW}
-
-
-def test_the_budget_holds():
-    assert len(decisions([5.0] * 200, mode="sync", max_retrievals=3)) == 3
 
 
 def test_a_fetched_chunk_joins_behind_the_last_and_the_answer_is_replayed(make_llm):
@@ -168,3 +159,76 @@ def test_an_answer_cache_keeps_tenants_apart(make_llm):
     with collect_reports() as reports:
         ids = [ask(each, "Why?")[1].chunks[0].id for each in (first, second, first)]
     assert (ids, len(reports)) == (["a", "b", "a"], 2)
+
+
+EAGER = PrefetchConfig(eager_start=True, eager_tokens=4, max_retrievals=0, entropy_threshold=99)
+
+
+def test_an_eager_start_writes_while_it_retrieves_and_joins_at_its_index(make_llm, picked):
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+
+    def once_four_are_written(query):
+        deadline = time.monotonic() + PATIENCE_S
+        while len(picked) < 4 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return documents(a=A) if query == "Why?" and len(picked) == 4 else []
+
+    llm = make_llm(model, retriever=retriever_of(once_four_are_written), prefetch=EAGER)
+    _, report = ask(llm, "Why?")
+    first = stock_ids(model, chat_ids(tokenizer, "Why?"), 4)
+    assert picked == first + stock_ids(model, chat_ids(tokenizer, f"{A}\n\nWhy?") + first, 8)
+    assert [(each.fired_at, each.needed_at) for each in report.retrievals] == [(0, 4)]
+    assert report.ttft_s < report.first_grounded_s and report.retrievals[0].join_s > 0
+
+
+@pytest.mark.parametrize(("script", "budget"), [([*ids_of("zq"), EOS], 12), (ids_of("zq|~"), 3)])
+def test_an_eager_answer_gets_its_chunks_before_it_ends(make_llm, script, budget):
+    retriever = retriever_of(lambda _: documents(a=A))
+    llm = make_llm(scripted_model(script), retriever=retriever, prefetch=EAGER)
+    assert ask(llm, "Why?", max_new_tokens=budget)[1].retrievals[0].needed_at == 2
+
+
+def test_an_eager_answer_that_is_stopped_ungrounded_says_so(make_llm):
+    retriever = retriever_of(lambda _: documents(a=A))
+    llm = make_llm(scripted_model(ids_of("zq|~^`")), retriever=retriever, prefetch=EAGER)
+    report = ask(llm, "Why?", stop=["q"])[1]
+    assert report.first_grounded_s is None and "eager start" in report.notes[0]
+
+
+def test_a_prompt_with_chunks_is_not_started_eagerly(make_llm):
+    llm = make_llm(retriever=retriever_of(broken), prefetch=EAGER)
+    llm.prebuild([A])
+    report = ask(llm, rag_prompt(A))[1]
+    assert (report.retrievals, report.first_grounded_s) == ([], report.ttft_s)
+
+
+def test_a_query_is_sent_once_in_an_answer_and_a_chunk_joins_once(make_llm):
+    asked = []
+    retriever = retriever_of(lambda query: asked.append(query) or documents(a=A))
+    config = PrefetchConfig(mode="sync", entropy_threshold=0)
+    blank = ids_of(" ")
+    model = scripted_model([*blank, *blank])
+    with torch.no_grad():
+        model.lm_head.weight /= 5  # sure enough to keep to its script, but never quite
+    llm = make_llm(model, retriever=retriever, prefetch=config)
+    for _ in range(2):
+        report = ask(llm, "Why?")[1]
+        assert [each.cached for each in report.retrievals] == [False, True]
+        assert (report.needs, hits(report)) == ([0, 8], [("a", False)])
+    assert asked == ["Why?", "Why?"]
+
+
+def test_theta_is_calibrated_for_the_model_once_and_follows_the_rate(make_llm):
+    def theta(model, **config):
+        llm = make_llm(model, retriever=retriever_of(lambda _: []), prefetch=config)
+        report = ask(llm, "Why?")[1]
+        assert report.predictor == "rule"
+        return report.entropy_threshold
+
+    vague, sharp = tiny_model(seed=7), tiny_model(seed=7, initializer_range=0.6)
+    steps = Steps(vague)
+    assert theta(sharp) < theta(vague) - 1
+    steps.start()
+    assert theta(vague, need_rate=80) < theta(vague, need_rate=10)
+    assert max(map(len, steps.inputs)) < 50, "no sample passage was read again"
+    assert theta(vague, entropy_threshold=0.25) == 0.25

@@ -132,7 +132,9 @@ def tokens_written_during_the_first_fetch(mode, store, chroma, prompt, picked):
         dtype="float32",
         max_new_tokens=32,
         retriever=RunnableLambda(slow_search),
-        prefetch=PrefetchConfig(mode=mode, max_retrievals=1, timeout_s=PATIENCE_S),
+        prefetch=PrefetchConfig(
+            mode=mode, entropy_threshold=3, max_retrievals=1, timeout_s=PATIENCE_S
+        ),
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Worker, "_advance", release_when_needed)

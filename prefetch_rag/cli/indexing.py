@@ -19,7 +19,19 @@ from prefetch_rag.store.keys import ChunkKey
 
 def index_files(paths: list[Path], folder: Path, model: str | None) -> bool:
     """Index what can be read, and name what cannot. Says whether everything could."""
-    files = list_files(paths, leave_out=[folder.resolve() / part for part in PARTS])
+    documents, is_whole = read_documents(paths, [folder / part for part in PARTS])
+    manifest = read_manifest(folder)
+    model = model or (manifest.model if manifest else DEFAULT_MODEL)
+    if Path(model).is_dir():
+        model = str(Path(model).resolve())  # `ask` may run from elsewhere
+    engine = Engine(Settings(model=model, store=folder / STORE))
+    print(printable(add_documents(documents, folder, engine)))
+    return is_whole
+
+
+def read_documents(paths: list[Path], leave_out: list[Path]) -> tuple[list[Document], bool]:
+    """Names each file that cannot be read, and says whether there was none."""
+    files = list_files(paths, [path.resolve() for path in leave_out])
     others = {file for file in files if file not in paths and not is_readable_kind(file)}
     documents, problems = _read([file for file in files if file not in others])
     if not any(document.text.strip() for document in documents):
@@ -28,14 +40,7 @@ def index_files(paths: list[Path], folder: Path, model: str | None) -> bool:
         warn(f"error: {problem}")
     for file in sorted(others):
         warn(f"skipped {file}: only text, Markdown and JSONL are read")
-
-    manifest = read_manifest(folder)
-    model = model or (manifest.model if manifest else DEFAULT_MODEL)
-    if Path(model).is_dir():
-        model = str(Path(model).resolve())  # `ask` may run from elsewhere
-    engine = Engine(Settings(model=model, store=folder / STORE))
-    print(printable(add_documents(documents, folder, engine)))
-    return not problems
+    return documents, not problems
 
 
 def _read(files: list[Path]) -> tuple[list[Document], list[str]]:

@@ -82,6 +82,25 @@ def store(
         raise typer.Exit(1)
 
 
+@app.command()
+def train(
+    corpus: Annotated[
+        list[Path], typer.Option(help="A file or folder, as for `index`. May be repeated.")
+    ],
+    questions: Annotated[
+        list[Path], typer.Option(help="JSONL of {question, gold_ids}. May be repeated.")
+    ],
+    out: Annotated[Path, typer.Option(help="The folder for the trained parts.")],
+    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = DEFAULT_MODEL,
+    limit: Annotated[int | None, typer.Option(min=1, help="Use this many questions.")] = None,
+) -> None:
+    """Train a model's predictor, monitor and query generator. Run it again to resume."""
+    from prefetch_rag.cli.training import train_parts
+
+    if not train_parts(model, corpus, questions, out, limit):
+        raise typer.Exit(1)
+
+
 def run() -> NoReturn:
     quiet_libraries()
     escape_what_the_locale_lacks()

@@ -107,16 +107,29 @@ class Index:
                 advance()
 
     def search(self, query: str, count: int) -> list[Passage]:
-        """The best passages by meaning and by words, fused by reciprocal rank."""
-        if not (depth := min(max(count, FUSION_DEPTH), self._collection.count())):
-            return []
-        by_meaning = self._collection.query(self._embed([query]), n_results=depth, include=[])
-        scores: defaultdict[str, float] = defaultdict(float)
-        for ranking in (by_meaning["ids"][0], self._keywords.search(query, depth)):
-            for rank, id in enumerate(ranking):
-                scores[id] += 1 / (FUSION_OFFSET + rank)
-        best = sorted(scores, key=lambda id: -scores[id])[:count]
-        return sorted(self._get(ids=best), key=lambda passage: best.index(passage.chunk.id))
+        return self.passages(self.rank([query], count)[0])
+
+    def passages(self, ids: list[str]) -> list[Passage]:
+        found = self._get(ids=ids) if ids else []
+        return sorted(found, key=lambda passage: ids.index(passage.chunk.id))
+
+    def rank(self, queries: list[str], count: int) -> list[list[str]]:
+        """For each query, the best ids by meaning and by words, fused by reciprocal rank."""
+        if not (queries and (depth := min(max(count, FUSION_DEPTH), self._collection.count()))):
+            return [[] for _ in queries]
+        by_meaning = self._collection.query(self._embed(queries), n_results=depth, include=[])
+        return [
+            _fuse(ids, self._keywords.search(query, depth))[:count]
+            for query, ids in zip(queries, by_meaning["ids"], strict=True)
+        ]
+
+
+def _fuse(*rankings: list[str]) -> list[str]:
+    scores: defaultdict[str, float] = defaultdict(float)
+    for ranking in rankings:
+        for rank, id in enumerate(ranking):
+            scores[id] += 1 / (FUSION_OFFSET + rank)
+    return sorted(scores, key=lambda id: -scores[id])
 
 
 def _batches(items: Sequence[T]) -> Iterator[Sequence[T]]:

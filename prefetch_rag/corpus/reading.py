@@ -2,15 +2,17 @@
 
 import codecs
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from charset_normalizer import from_bytes
 
 from prefetch_rag.chunk import content_hash, well_formed
 from prefetch_rag.errors import PrefetchRagError
+
+T = TypeVar("T")
 
 TEXT_SUFFIXES = {".txt", ".text", ".md", ".markdown", ".rst"}
 RECORD_SUFFIXES = {".jsonl", ".ndjson"}
@@ -61,6 +63,12 @@ def read_file(path: Path) -> list[Document]:
     suffix = path.suffix.lower()
     if not is_readable_kind(path):
         raise PrefetchRagError(f"{path}: only text, Markdown and JSONL are read, not {suffix}")
+    if suffix in RECORD_SUFFIXES:
+        return read_records(path, _record)
+    return [Document(well_formed(path.resolve().as_posix()), "", _read_text(path))]
+
+
+def _read_text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise PrefetchRagError(f"{path}: larger than {MAX_FILE_BYTES >> 20} MB; split it")
@@ -69,10 +77,7 @@ def read_file(path: Path) -> list[Document]:
         raise PrefetchRagError(f"{path}: {error.strerror}") from error
     if text is None or "\0" in text:
         raise PrefetchRagError(f"{path}: not a text file")
-    text = _unix_lines(text)
-    if suffix in RECORD_SUFFIXES:
-        return list(_records(path, text))
-    return [Document(well_formed(path.resolve().as_posix()), "", text)]
+    return _unix_lines(text)
 
 
 def _decode(data: bytes) -> str | None:
@@ -95,17 +100,20 @@ def _unix_lines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _records(path: Path, text: str) -> Iterator[Document]:
+def read_records(path: Path, parse: Callable[[Any], T]) -> list[T]:
+    """A JSONL file. `parse` gets each line's value, and raises `ValueError` for a bad one."""
+    records = []
     # Not splitlines(): JSON strings may hold U+2028 and other separators raw.
-    for number, line in enumerate(text.split("\n"), start=1):
+    for number, line in enumerate(_read_text(path).split("\n"), start=1):
         if line := line.strip().removeprefix("\ufeff"):
             try:
-                yield _record(json.loads(line))
+                records.append(parse(json.loads(line)))
             except json.JSONDecodeError as error:
                 cause = f"not JSON ({error.msg}); each line must be one whole object"
                 raise PrefetchRagError(f"{path}, line {number}: {cause}") from error
             except (ValueError, RecursionError) as error:
                 raise PrefetchRagError(f"{path}, line {number}: {error}") from error
+    return records
 
 
 def _record(fields: Any) -> Document:

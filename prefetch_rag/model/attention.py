@@ -38,7 +38,7 @@ class Step:
 
     Where the positions go back, another text begins, and overwrites the one before it in the
     cache. `copies`, laid out as the cache but with a place for each row, keeps the KV of all.
-    The queries of the last `watched` rows are kept too.
+    The queries and some hidden states of the last `watched` rows are kept too.
     """
 
     def __init__(
@@ -58,8 +58,13 @@ class Step:
         self.index = torch.tensor(positions, device=device)
         self.windows: set[int | None] = set()
         self.queries: dict[int, Queries] = {}
+        self.hidden: dict[int, Tensor] = {}
         self._block_rows = CPU_BLOCK_ROWS if device.type == "cpu" else len(positions)
         self._blocks: dict[int | None, list[tuple[slice, slice, Tensor | None]]] = {}
+
+    def row_of(self, position: int) -> int:
+        """Among the watched rows."""
+        return self.positions[-self.watched :].index(position)
 
     def watched_rows(self, rows: Tensor) -> Tensor:
         """A copy where there are more, so that a long step's tensors are not kept alive."""

@@ -1,6 +1,7 @@
 """Next-token scores, one token at a time, from steps that check several at once."""
 
 from collections import deque
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -21,8 +22,9 @@ class Decoder:
     ) -> None:
         self.ids = list(ids)
         self.logits = logits
+        self.drafter = Drafter(self.ids)
         self._sequence = sequence
-        self._drafter = Drafter(self.ids) if drafts else None
+        self._drafts = drafts
         self._checked: deque[tuple[int, Tensor]] = deque()
         self._entropy: tuple[Tensor, float] | None = None
 
@@ -62,9 +64,35 @@ class Decoder:
         self._checked = deque(zip(draft, later, strict=True))
 
     def draft(self, limit: int, likely: list[int]) -> list[int]:
-        return self._drafter.draft(limit, likely) if self._drafter else []
+        return self.drafter.draft(limit, likely) if self._drafts else []
 
     def gaze(self) -> Tensor:
         """How much the row that gave `logits` attends to each token of `ids`."""
         assert isinstance(self._sequence, TunedSequence)
         return self._sequence.gaze(len(self.ids) - 1)
+
+    def inner_state(self) -> Tensor:
+        """Of the row that gave `logits`."""
+        assert isinstance(self._sequence, TunedSequence)
+        return self._sequence.inner_state(len(self.ids) - 1)
+
+
+def write_greedily(
+    sequence: TunedSequence | PlainSequence,
+    prompt: list[int],
+    end_tokens: frozenset[int],
+    limit: int,
+    watch: Callable[[Decoder], None],
+) -> Steps[list[int]]:
+    """An answer after a full prefill, with the token that ends it. `watch` sees each choice."""
+    if is_tuned := isinstance(sequence, TunedSequence):
+        logits = yield from sequence.compute(prompt, range(len(prompt)), keep=1)
+    else:
+        logits = sequence.step(prompt, list(range(len(prompt))), keep=1)
+    decoder, answer = Decoder(sequence, prompt, logits[0], drafts=is_tuned), []
+    while True:
+        watch(decoder)
+        answer.append(int(decoder.logits.argmax()))
+        if answer[-1] in end_tokens or len(answer) == limit:
+            return answer
+        yield from decoder.advance(answer[-1], limit - len(answer))

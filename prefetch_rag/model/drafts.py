@@ -16,6 +16,11 @@ class Drafter:
 
     def draft(self, limit: int, likely: Sequence[int] = ()) -> list[int]:
         """The tokens that are known to be `likely` next, and a guess at what follows them."""
+        size, start = self.match(likely)
+        return [*likely, *self._ids[start : start + DRAFT_LENGTHS.get(size, 0)]][:limit]
+
+    def match(self, likely: Sequence[int]) -> tuple[int, int]:
+        """How many of the last tokens stand earlier too, and where what followed them begins."""
         ids = self._ids
         for end in range(self._indexed, len(ids)):
             for size in DRAFT_LENGTHS:
@@ -23,7 +28,7 @@ class Drafter:
                     self._follows[tuple(ids[end - size : end])] = end
         self._indexed = len(ids)
         recent = (*ids[-max(DRAFT_LENGTHS) :], *likely)
-        for size, length in DRAFT_LENGTHS.items():
+        for size in DRAFT_LENGTHS:
             if (start := self._follows.get(recent[-size:])) is not None:
-                return [*likely, *ids[start : start + length]][:limit]
-        return [*likely][:limit]
+                return size, start
+        return 0, len(ids)

@@ -8,6 +8,7 @@ import xxhash
 
 # These say where a model came from or how it is run, not what it computes.
 _INCIDENTAL = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"}
+_SAMPLE = 1021
 
 
 def fingerprint(model: Any) -> str:
@@ -24,6 +25,17 @@ def fingerprint(model: Any) -> str:
             # Rounded, because the last bit of a power differs between CPUs.
             digest.update(" ".join(f"{value:.3e}" for value in frequencies.tolist()).encode())
     return digest.hexdigest()
+
+
+def signature(model: Any) -> str:
+    """Names a model by a sample of each weight alone, so that it outlives library versions."""
+    samples = (
+        _canonical(weight.flatten()[:: max(1, weight.numel() // _SAMPLE)])
+        for weight in model.parameters()
+        if not weight.is_meta
+    )
+    digests = (xxhash.xxh3_128_digest(each.view(torch.uint8).numpy().data) for each in samples)
+    return xxhash.xxh3_128_hexdigest(b"".join(sorted(digests)))
 
 
 def _canonical(tensor: torch.Tensor) -> torch.Tensor:

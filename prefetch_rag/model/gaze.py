@@ -6,21 +6,24 @@ from torch import Tensor
 from prefetch_rag.model.attention import Step, key_weights
 
 
+def attention_of(step: Step, layer: int, position: int) -> Tensor:
+    """`[heads, keys]`, for the keys that the row can see. The last is its own."""
+    query, window, scaling, softcap, sinks = step.queries[layer]
+    start = max(0, position + 1 - window) if window else 0
+    keys = step.layers[layer][0][0, :, start : position + 1]
+    stacked = query[:, step.row_of(position)].reshape(len(keys), -1, keys.shape[-1])
+    return key_weights(stacked, keys, None, scaling, softcap, sinks).float().flatten(0, 1)
+
+
 def gaze(step: Step, position: int) -> Tensor:
     """The root mean square, over heads and the later half of the layers, of each key's weight.
 
     A few sharp heads do the copying, and a plain mean would drown them.
     """
-    row = step.positions[-step.watched :].index(position)
-    layers = sorted(step.queries)[len(step.queries) // 2 :]
     squares = torch.zeros(position + 1, device=step.index.device)
     heads = 0
-    for layer in layers:
-        query, window, scaling, softcap, sinks = step.queries[layer]
-        start = max(0, position + 1 - window) if window else 0
-        keys = step.layers[layer][0][0, :, start : position + 1]
-        stacked = query[:, row].reshape(len(keys), -1, keys.shape[-1])
-        weights = key_weights(stacked, keys, None, scaling, softcap, sinks).float()
-        squares[start:] += weights.square().sum((0, 1))
-        heads += len(query)
+    for layer in sorted(step.queries)[len(step.queries) // 2 :]:
+        weights = attention_of(step, layer, position)
+        squares[-weights.shape[1] :] += weights.square().sum(0)
+        heads += len(weights)
     return (squares / heads).sqrt()

@@ -39,7 +39,7 @@ def parse_device(device: Any, model: Any) -> torch.device:
 def load_model(source: Any, dtype: torch.dtype | None) -> Any:
     if is_name(source):
         # Never narrower than the checkpoint here: the fingerprint must see its true weights.
-        return _load(
+        return load_pretrained(
             AutoModelForCausalLM, source, dtype=dtype if dtype == torch.float32 else "auto"
         )
     if not (isinstance(source, torch.nn.Module) and hasattr(source, "generate")):
@@ -57,7 +57,7 @@ def load_tokenizer(source: Any, model: Any) -> Any:
         source = model if is_name(model) else model.name_or_path
     if is_name(source) and not os.fspath(source):
         raise PrefetchRagError("this model was not loaded from a name: pass its tokenizer= too")
-    tokenizer = _load(AutoTokenizer, source) if is_name(source) else source
+    tokenizer = load_pretrained(AutoTokenizer, source) if is_name(source) else source
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise PrefetchRagError(
             f"{type(tokenizer).__name__} gives no character offsets: pass a tokenizer that is "
@@ -66,7 +66,7 @@ def load_tokenizer(source: Any, model: Any) -> Any:
     return tokenizer
 
 
-def _load(auto_class: Any, name: Any, **options: Any) -> Any:
+def load_pretrained(auto_class: Any, name: Any, **options: Any) -> Any:
     try:
         return auto_class.from_pretrained(os.fspath(name), **options)
     except (OSError, ValueError) as error:

@@ -12,6 +12,7 @@ import torch
 from prefetch_rag.errors import describe
 from prefetch_rag.events import Steps
 from prefetch_rag.model.fingerprint import fingerprint
+from prefetch_rag.model.inner import watch_hidden_states
 from prefetch_rag.model.linears import pack_linears
 from prefetch_rag.model.loading import DTYPES, make_twin
 from prefetch_rag.model.positions import Rotation, context_window
@@ -62,6 +63,7 @@ class Runtime:
         try:
             use_tuned_attention(tuned, self.arithmetic.attention)
             pack_linears(tuned, self.arithmetic.backend)
+            watch_hidden_states(tuned)
             self.abilities = remembered(
                 Abilities,
                 f"{self.fingerprint} {self.arithmetic} {device.type}",

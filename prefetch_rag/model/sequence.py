@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.events import Steps
 from prefetch_rag.model.attention import KERNELS, GiveWay, Step, attend
 from prefetch_rag.model.gaze import gaze
+from prefetch_rag.model.inner import inner_state
 from prefetch_rag.model.positions import longrope_switch, reset_dynamic_rope
 
 # A long read is cut into steps of this many rows, so that it can be cancelled in between.
@@ -85,6 +87,13 @@ class TunedSequence:
         """How much a row that the last step scored attends to each position up to its own."""
         assert self._last
         return gaze(self._last, position)
+
+    def inner_state(self, position: int) -> Tensor:
+        """Of a row that the last step scored."""
+        assert self._last
+        if not self._last.hidden:
+            raise PrefetchRagError("this model's layers do not show their hidden states")
+        return inner_state(self._last, position)
 
     def compute(self, ids: list[int], positions: Iterable[int], keep: int = 0) -> Steps[Tensor]:
         """`step` over any number of the positions of `ids`."""

@@ -1,92 +1,113 @@
 """When to fetch and when to join. Decisions hang on token indices, never on the clock."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum, auto
-from typing import Protocol
+from enum import Enum, StrEnum, auto
 
-from prefetch_rag.config import PrefetchConfig
+from prefetch_rag.prefetch.forecast import MAX_WAIT_TOKENS, Forecast
+from prefetch_rag.prefetch.needs import NEED_GAP_TOKENS
 
-DEFAULT_ENTROPY_THRESHOLD = 3.0
-# Doubt comes in bursts. One burst is one need.
-NEED_GAP_TOKENS = 8
 # After this many tokens the answer has moved on from a prefetch's query.
 STALE_TOKENS = 24
+CLEAR = 0.7
+UNCLEAR_WAIT_TOKENS = 2
+
+
+class Action(Enum):
+    GENERATE = auto()
+    ACCUMULATE = auto()
+    """A need is expected, and a few more tokens will make a better query."""
+    PREFETCH = auto()
+    """Start a fetch in the background, in place of any earlier one."""
+    USE_PREFETCHED = auto()
+    REUSE = auto()
+    """Meet a need with what has been fetched already."""
+    FETCH_NOW = auto()
+
+
+class Choice(StrEnum):
+    FIRE = auto()
+    REUSE = auto()
+    WAIT = auto()
 
 
 @dataclass(frozen=True)
-class Signals:
+class Moment:
     """The model's state just before it picks the answer's token number `index`."""
 
     index: int
     entropy: float
+    forecast: Forecast | None = None
+    """`None` makes the policy synchronous."""
 
 
-class Action(Enum):
-    GO_ON = auto()
-    PREFETCH = auto()
-    """Start a fetch in the background, in place of any earlier one."""
-    USE_PREFETCHED = auto()
-    FETCH_NOW = auto()
+Judge = Callable[[Choice, float, float, Moment], bool]
 
 
-class Predictor(Protocol):
-    def expects_need(self, signals: Signals) -> bool:
-        """Called for every token, in order."""
-        ...
+def by_threshold(_choice: Choice, chance: float, threshold: float, _moment: Moment) -> bool:
+    return chance > threshold
 
 
-class EntropyTrend:
-    """Expects a need when smoothed entropy, carried on along its slope, comes near θ."""
-
-    SMOOTHING = 0.4
-    LOOK_AHEAD_TOKENS = 2
-    NEAR = 0.5
-
-    def __init__(self, threshold: float) -> None:
-        self._threshold = threshold
-        self._level = 0.0
-
-    def expects_need(self, signals: Signals) -> bool:
-        slope = self.SMOOTHING * (signals.entropy - self._level)
-        self._level += slope
-        projected = self._level + self.LOOK_AHEAD_TOKENS * max(slope, 0)
-        return projected >= self.NEAR * self._threshold
+@dataclass(frozen=True)
+class Rules:
+    entropy_threshold: float
+    budget: int
+    fire_threshold: float = 0.5
+    reuse_threshold: float = 1.0
+    waits: bool = False
 
 
 class Policy:
-    """The decisions of one answer. Without a predictor, it is the synchronous baseline."""
+    """The decisions of one answer."""
 
-    def __init__(
-        self, threshold: float, budget: int, predictor: Predictor | None, first_index: int = 0
-    ) -> None:
-        self._threshold = threshold
-        self._budget = budget
-        self._predictor = predictor
+    def __init__(self, rules: Rules, first_index: int = 1, judge: Judge = by_threshold) -> None:
+        self.needs: list[int] = []
+        self.budget = rules.budget
+        self._rules = rules
+        self._judge = judge
         self._first_index = self._next_need = first_index
         self._fired_at: int | None = None
+        self._expected: tuple[int, int] | None = None  # since when, and the wait asked for then
 
-    def decide(self, signals: Signals) -> Action:
-        if signals.index < self._first_index:
-            return Action.GO_ON
-        is_expected = self._predictor is not None and self._predictor.expects_need(signals)
-        is_needed = signals.entropy > self._threshold and signals.index >= self._next_need
-        is_fresh = self._fired_at is not None and signals.index - self._fired_at <= STALE_TOKENS
-        can_fetch = self._budget > 0 and not is_fresh
+    def decide(self, moment: Moment) -> Action:
+        if moment.entropy > self._rules.entropy_threshold and moment.index >= self._next_need:
+            return self._meet_need(moment)
+        if moment.forecast and moment.index >= self._first_index and self._may_fetch(moment):
+            return self._look_ahead(moment, moment.forecast)
+        return Action.GENERATE
 
-        if is_needed and (can_fetch or self._fired_at is not None):
-            self._next_need, self._fired_at = signals.index + NEED_GAP_TOKENS, None
-            self._budget -= can_fetch
-            return Action.FETCH_NOW if can_fetch else Action.USE_PREFETCHED
-        if is_expected and can_fetch:
-            self._budget -= 1
-            self._fired_at = signals.index
-            return Action.PREFETCH
-        return Action.GO_ON
+    def _may_fetch(self, moment: Moment) -> bool:
+        is_fresh = self._fired_at is not None and moment.index - self._fired_at <= STALE_TOKENS
+        return self.budget > 0 and not is_fresh
 
+    def _meet_need(self, moment: Moment) -> Action:
+        may_fetch, has_prefetch = self._may_fetch(moment), self._fired_at is not None
+        self.needs.append(moment.index)
+        self._next_need, self._fired_at, self._expected = moment.index + NEED_GAP_TOKENS, None, None
+        if may_fetch and not self._is_sufficient(moment):
+            self.budget -= 1
+            return Action.FETCH_NOW
+        if has_prefetch:
+            return Action.USE_PREFETCHED
+        return Action.REUSE if may_fetch else Action.GENERATE
 
-def make_policy(config: PrefetchConfig, is_grounded: bool) -> Policy:
-    theta = config.entropy_threshold
-    theta = DEFAULT_ENTROPY_THRESHOLD if theta is None else theta
-    predictor = EntropyTrend(theta) if config.mode == "predictive" else None
-    # Before the first token the query is the question, which has just been retrieved for.
-    return Policy(theta, config.max_retrievals, predictor, first_index=int(is_grounded))
+    def _look_ahead(self, moment: Moment, forecast: Forecast) -> Action:
+        if not self._expected:
+            fires = self._judge(Choice.FIRE, forecast.need, self._rules.fire_threshold, moment)
+            if not fires or self._is_sufficient(moment):
+                return Action.GENERATE
+            self._expected = moment.index, forecast.wait
+        waited, wait = moment.index - self._expected[0], self._expected[1]
+        if self._rules.waits and waited < MAX_WAIT_TOKENS + UNCLEAR_WAIT_TOKENS:
+            wait += UNCLEAR_WAIT_TOKENS * (forecast.clarity < CLEAR)
+            if self._judge(Choice.WAIT, 0.75 if waited < wait else 0.25, 0.5, moment):
+                return Action.ACCUMULATE
+        self.budget -= 1
+        self._fired_at, self._expected = moment.index, None
+        return Action.PREFETCH
+
+    def _is_sufficient(self, moment: Moment) -> bool:
+        if not (moment.forecast and moment.forecast.sufficiency):
+            return False
+        threshold = self._rules.reuse_threshold
+        return self._judge(Choice.REUSE, moment.forecast.sufficiency, threshold, moment)

@@ -1,102 +1,105 @@
 """Carrying out a policy's decisions: background fetches, and the wait when one is needed."""
 
-import contextvars
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
 
-from torch import Tensor
-
-from prefetch_rag.chunk import Chunk
-from prefetch_rag.errors import describe
 from prefetch_rag.events import Steps, Wait
-from prefetch_rag.prefetch.policy import Action, Policy
-from prefetch_rag.prefetch.query import make_query
-from prefetch_rag.prefetch.signals import read_signals
+from prefetch_rag.model.decoder import Decoder
+from prefetch_rag.prefetch.bandit import Episode
+from prefetch_rag.prefetch.fetch import Fetch, Searcher
+from prefetch_rag.prefetch.forecast import Forecast
+from prefetch_rag.prefetch.policy import Action, Moment, Policy
+from prefetch_rag.prefetch.query import make_query, plain_queries
 from prefetch_rag.report import Report, RetrievalReport
 
-Search = Callable[[str], list[Chunk]]
-# A retriever may call the LLM that it is bound to. Such a call must not fetch in its turn.
-IS_FETCHING = contextvars.ContextVar("is_fetching", default=False)
+Forecaster = Callable[[Decoder, int], Forecast | None]
+QueryWriter = Callable[[str, str], list[str]]
 
 
-class _Fetch:
-    def __init__(
-        self, search: Search, record: RetrievalReport, caller: contextvars.Context
-    ) -> None:
-        self.record = record
-        self.result: Future[list[Chunk]] = Future()
-        # A daemon of its own: a retriever that never returns must not hold up others, or exit.
-        threading.Thread(
-            target=caller.copy().run,
-            args=(self._run, search),
-            name="prefetch-rag fetch",
-            daemon=True,
-        ).start()
+@dataclass(frozen=True)
+class EagerStart:
+    join_at: int
+    end_tokens: frozenset[int]
 
-    def _run(self, search: Search) -> None:
-        IS_FETCHING.set(True)
-        try:
-            self.result.set_result(search(self.record.query))
-        except BaseException as error:
-            self.result.set_exception(error)
-
-    def collect(self) -> list[Chunk]:
-        """What has arrived by now, noted in the report."""
-        if not self.result.done():
-            return []
-        if error := self.result.exception():
-            self.record.error = describe(error)
-            return []
-        self.record.chunk_ids = [chunk.id for chunk in self.result.result()]
-        return self.result.result()
+    def is_due(self, index: int, decoder: Decoder) -> bool:
+        """An answer that is about to end gets its chunks first."""
+        return index >= self.join_at or int(decoder.logits.argmax()) in self.end_tokens
 
 
+@dataclass
 class Prefetcher:
-    """The retrievals of one answer. `search` runs in the caller's context, on another thread."""
+    """The retrievals of one answer."""
 
-    def __init__(
-        self,
-        policy: Policy,
-        search: Search,
-        caller: contextvars.Context,
-        question: str,
-        timeout_s: float,
-        report: Report,
-    ) -> None:
-        self._policy = policy
-        self._search = search
-        self._caller = caller
-        self._question = question
-        self._timeout_s = timeout_s
-        self._report = report
-        self._unused: list[_Fetch] = []
+    policy: Policy
+    forecaster: Forecaster | None
+    write_queries: QueryWriter
+    searcher: Searcher
+    question: str
+    timeout_s: float
+    report: Report
+    eager: EagerStart | None = None
+    episode: Episode | None = None
+    _unused: list[Fetch] = field(default_factory=list)
 
-    def before_token(self, index: int, logits: Tensor, answer: str) -> Steps[list[Chunk]]:
-        """Returns the chunks to join before this token is picked."""
-        action = self._policy.decide(read_signals(index, logits))
+    def start(self) -> None:
+        """Called before the prompt is read."""
+        if self.eager:
+            self._fire(0, plain_queries, "")
+
+    def before_token(self, index: int, decoder: Decoder, answer: str) -> Steps[Fetch | None]:
+        """Returns the fetch whose chunks are to join before this token is picked."""
+        action = self._decide(index, decoder)
         if action in (Action.PREFETCH, Action.FETCH_NOW):
-            record = RetrievalReport(query=make_query(self._question, answer), fired_at=index)
-            self._report.retrievals.append(record)
-            self._unused.append(_Fetch(self._search, record, self._caller))
+            self._fire(index, self.write_queries, answer)
         if action in (Action.USE_PREFETCHED, Action.FETCH_NOW):
             return (yield from self._wait_for(self._unused.pop(), index))
-        return []
+        return None
 
-    def _wait_for(self, fetch: _Fetch, index: int) -> Steps[list[Chunk]]:
+    def _decide(self, index: int, decoder: Decoder) -> Action:
+        if self.eager:
+            if not self.eager.is_due(index, decoder):
+                return Action.GENERATE
+            self.eager = None
+            return Action.USE_PREFETCHED
+        forecast = (
+            self.forecaster(decoder, index) if self.forecaster and self.policy.budget else None
+        )
+        action = self.policy.decide(Moment(index, decoder.entropy, forecast))
+        self.report.needs = self.policy.needs
+        if self.episode:
+            self.episode.actions[index] = action
+        return action
+
+    def _fire(self, index: int, write: QueryWriter, answer: str) -> None:
+        record = RetrievalReport(query=make_query(self.question, answer), fired_at=index)
+        self.report.retrievals.append(record)
+        self._unused.append(Fetch(self.searcher, partial(write, self.question, answer), record))
+
+    def _wait_for(self, fetch: Fetch, index: int) -> Steps[Fetch]:
         fetch.record.needed_at = index
         if not fetch.result.done():
             start = time.monotonic()
-            yield Wait(fetch.result, start + self._timeout_s)
+            yield Wait(fetch.result, start + self.timeout_s)
             fetch.record.wait_s = time.monotonic() - start
-            self._report.retrieval_wait_s += fetch.record.wait_s
-        if not fetch.result.done():
-            fetch.record.error = f"timed out after {self._timeout_s:g} s"
-            return []
-        return fetch.collect()
+            self.report.retrieval_wait_s += fetch.record.wait_s
+        if fetch.result.done():
+            self._collect(fetch)
+        else:
+            fetch.record.error = f"timed out after {self.timeout_s:g} s"
+        return fetch
+
+    def _collect(self, fetch: Fetch) -> None:
+        fetch.collect()
+        self.report.retrievals += fetch.variants
 
     def finish(self) -> None:
         """Note what became of the fetches that were never needed. Late ones are dropped."""
         for fetch in self._unused:
-            fetch.collect()
+            self._collect(fetch)
+        self.report.retrievals.sort(key=lambda record: record.fired_at)
+        if self.eager:
+            self.report.note("the answer ended before the chunks of its eager start had joined")
+        if self.episode:
+            self.episode.finish(self.report)

@@ -1,10 +1,18 @@
-"""What the model's scores say about its doubt."""
+"""Everything that the trained parts see of a token, as one vector."""
 
+import torch
 from torch import Tensor
 
-from prefetch_rag.model.sampling import entropy
-from prefetch_rag.prefetch.policy import Signals
+from prefetch_rag.model.decoder import Decoder
+from prefetch_rag.prefetch.cues import Cues
+
+# Entropy, the top-two margin, and the cues. The model's inner state follows them.
+OUTER_WIDTH = 19
 
 
-def read_signals(index: int, logits: Tensor) -> Signals:
-    return Signals(index, entropy(logits))
+def read_signals(decoder: Decoder, index: int, cues: Cues) -> Tensor:
+    """From token 1 on: the first token's scores may come from a cache, with no step behind them."""
+    best, tokens = decoder.logits.topk(2)
+    margin = float(best[0] - best[1])
+    outer = [decoder.entropy, margin, *cues.read(decoder, index, int(tokens[0]))]
+    return torch.cat([torch.tensor(outer, dtype=torch.float32), decoder.inner_state()])

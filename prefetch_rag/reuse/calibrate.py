@@ -1,9 +1,7 @@
 """Fitting the drift correction, once per model, on the package's own text."""
 
-import json
 import random
 from collections.abc import Callable
-from importlib.resources import files
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from prefetch_rag.model.runtime import Runtime
 from prefetch_rag.reuse.drift import Drift, as_kv, as_rows, place_features
 from prefetch_rag.reuse.find import matching_runs
 from prefetch_rag.reuse.preamble import FIXED_DAY, Preamble
+from prefetch_rag.samples import sample_topics
 from prefetch_rag.store.sealed import Sealed
 
 VERSION = 1
@@ -59,8 +58,7 @@ class _Moments:
 def calibrate(
     runtime: Runtime, writer: PromptWriter, preamble: Preamble, advance: Callable[[], None]
 ) -> Steps[Drift]:
-    sample = json.loads((files(__package__) / "calibration.json").read_text(encoding="utf-8"))
-    topics = sample["topics"][-TOPICS:]
+    topics = sample_topics()[-TOPICS:]
     fitted, held_out = _Moments(), _Moments()
     for number, topic in enumerate(topics):
         moments = fitted if number < len(topics) - HELD_OUT_TOPICS else held_out

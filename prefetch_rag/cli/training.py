@@ -1,0 +1,66 @@
+"""`prefetch-rag train`."""
+
+import os
+from pathlib import Path
+
+from prefetch_rag.cli.indexing import read_documents
+from prefetch_rag.cli.terminal import printable, warn
+from prefetch_rag.config import PrefetchConfig, Settings
+from prefetch_rag.corpus.chunking import split
+from prefetch_rag.engine import Engine
+from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.files import make_private_dir, write_atomically
+from prefetch_rag.training.questions import read_questions
+from prefetch_rag.training.run import MIN_QUESTIONS, Outcome, train
+
+FIGURES = "figures.md"
+
+
+def train_parts(
+    model: str, corpus: list[Path], question_files: list[Path], out: Path, limit: int | None
+) -> bool:
+    """Says whether the whole corpus could be read."""
+    questions = read_questions(question_files)[:limit]
+    if len(questions) < MIN_QUESTIONS:
+        raise PrefetchRagError(
+            f"training needs at least {MIN_QUESTIONS} questions, and hundreds to be of use; "
+            f"got {len(questions)}"
+        )
+    documents, is_whole = read_documents(corpus, [*question_files, out])
+    known = {document.id for document in documents}
+    if unknown := sorted({id for each in questions for id in each.gold_ids} - known):
+        warn(f"warning: {len(unknown)} gold_ids are not in the corpus, such as {unknown[0]!r}")
+    make_private_dir(out)
+    if not os.access(out, os.W_OK):  # now, and not after an hour
+        raise PrefetchRagError(f"cannot write to {out}")
+
+    engine = Engine(Settings(model=model, reuse="off"))
+    passages = [passage for document in documents for passage in split(document)]
+    summary = _summary(train(engine, passages, questions, out))
+    write_atomically(out / FIGURES, summary.encode())
+    print(printable(f"{summary}\nUse them with PrefetchConfig(predictor={str(out)!r})."))
+    return is_whole
+
+
+def _summary(outcome: Outcome) -> str:
+    label, rate = outcome.label, PrefetchConfig().need_rate
+    lines = [
+        f"Trained for {label.model} on {outcome.trained_on} model-labelled answers. These figures "
+        f"are from {outcome.held_out} others.",
+        "",
+        "| Figure | Cases | Trained | Stand-in | Which is |",
+        "| --- | ---: | ---: | ---: | --- |",
+    ]
+    for each in outcome.contests:
+        scores = ("-" if it is None else f"{it:.3f}" for it in (each.trained, each.stand_in))
+        lines.append(
+            f"| {' | '.join([each.figure, str(each.cases), *scores, each.stand_in_name])} |"
+        )
+    lines += [
+        "",
+        f"Defaults: entropy_threshold={label.curve.threshold(rate):.2f} ({rate:g} needs in 1,000 "
+        f"tokens), fire_threshold={label.fire_threshold:.2f}, "
+        f"reuse_threshold={label.reuse_threshold:.2f}, wait_for_context={label.waits}, "
+        f"generate_queries={label.generates_queries}.\n",
+    ]
+    return "\n".join(lines)

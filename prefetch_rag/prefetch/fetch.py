@@ -1,0 +1,90 @@
+"""One fetch: writing its queries and retrieving for them, off the model's thread."""
+
+import contextvars
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from itertools import zip_longest
+from typing import TypeVar
+
+from prefetch_rag.chunk import Chunk
+from prefetch_rag.errors import describe
+from prefetch_rag.report import RetrievalReport
+
+T = TypeVar("T")
+Search = Callable[[str], list[Chunk]]
+# A retriever may call the LLM that it is bound to. Such a call must not fetch in its turn.
+IS_FETCHING = contextvars.ContextVar("is_fetching", default=False)
+
+
+class Searcher:
+    """The retriever of one answer, and what it has returned. It runs in the caller's context."""
+
+    def __init__(self, search: Search, caller: contextvars.Context) -> None:
+        self._search = search
+        self._caller = caller
+        self._found: dict[str, list[Chunk]] = {}
+
+    def in_background(self, work: Callable[[], T]) -> Future[T]:
+        result: Future[T] = Future()
+
+        def run() -> None:
+            IS_FETCHING.set(True)
+            try:
+                result.set_result(work())
+            except BaseException as error:
+                result.set_exception(error)
+
+        # A daemon of its own: a retriever that never returns must not hold up others, or exit.
+        threading.Thread(
+            target=self._caller.copy().run, args=(run,), name="prefetch-rag fetch", daemon=True
+        ).start()
+        return result
+
+    def search(self, query: str, fired_at: int) -> tuple[RetrievalReport, list[Chunk]]:
+        record = RetrievalReport(query=query, fired_at=fired_at, cached=query in self._found)
+        try:
+            chunks = self._found[query] if record.cached else self._search(query)
+        except Exception as error:
+            record.error = describe(error)
+            return record, []
+        self._found[query], record.chunk_ids = chunks, [chunk.id for chunk in chunks]
+        return record, chunks
+
+
+class Fetch:
+    def __init__(
+        self, searcher: Searcher, write: Callable[[], list[str]], record: RetrievalReport
+    ) -> None:
+        self.record = record
+        self.variants: list[RetrievalReport] = []
+        self.chunks: list[Chunk] = []
+        self.result = searcher.in_background(partial(self._run, searcher, write))
+
+    def _run(
+        self, searcher: Searcher, write: Callable[[], list[str]]
+    ) -> list[tuple[RetrievalReport, list[Chunk]]]:
+        first, *others = (partial(searcher.search, each, self.record.fired_at) for each in write())
+        pending = list(map(searcher.in_background, others))
+        return [first(), *(each.result() for each in pending)]
+
+    def collect(self) -> None:
+        """Take in what has arrived by now. Only the model's thread writes to the report."""
+        if not self.result.done():
+            return
+        if error := self.result.exception():
+            self.record.error = describe(error)
+            return
+        (first, *self.variants), rankings = zip(*self.result.result(), strict=True)
+        for field in ("query", "cached", "chunk_ids", "error"):
+            setattr(self.record, field, getattr(first, field))
+        for variant in self.variants:
+            variant.needed_at = self.record.needed_at
+        self.chunks = interleave(list(rankings))
+
+
+def interleave(rankings: list[list[T]]) -> list[T]:
+    """The best of several rankings, each once, and no more than the longest holds."""
+    merged = dict.fromkeys(each for rank in zip_longest(*rankings) for each in rank)
+    return [each for each in merged if each is not None][: max(map(len, rankings))]

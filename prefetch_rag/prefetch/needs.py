@@ -1,0 +1,48 @@
+"""What counts as a need, and the θ at which a model has them at a given rate."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Self
+
+import numpy as np
+from pydantic import BaseModel
+
+# Doubt comes in bursts. One burst is one need.
+NEED_GAP_TOKENS = 8
+# How far ahead a need is predicted.
+HORIZON_TOKENS = 10
+_CURVE_POINTS = 64
+
+
+def needs_in(entropies: Iterable[float], threshold: float) -> list[int]:
+    """The needs of an answer to a prompt with chunks, whose first token is never one."""
+    needs, earliest = [], 1
+    for index, entropy in enumerate(entropies):
+        if index >= earliest and entropy > threshold:
+            needs.append(index)
+            earliest = index + NEED_GAP_TOKENS
+    return needs
+
+
+def is_near(needs: Iterable[int], index: int) -> bool:
+    return any(index < need <= index + HORIZON_TOKENS for need in needs)
+
+
+class NeedCurve(BaseModel):
+    """Falling thresholds, and the needs in 1,000 tokens that each gave."""
+
+    thresholds: list[float]
+    rates: list[float]
+
+    @classmethod
+    def of(cls, answers: Sequence[Sequence[float]]) -> Self:
+        """From the entropy of each token of some answers."""
+        entropies = [entropy for answer in answers for entropy in answer]
+        # Closer together at the top, where the usual rates are.
+        thresholds = np.quantile(entropies, 1 - np.linspace(0, 1, _CURVE_POINTS) ** 2).tolist()
+        counts = (sum(len(needs_in(answer, each)) for answer in answers) for each in thresholds)
+        rates = [1000 * count / len(entropies) for count in accumulate(counts, max)]
+        return cls(thresholds=thresholds, rates=rates)
+
+    def threshold(self, rate: float) -> float:
+        return float(np.interp(rate, self.rates, self.thresholds))

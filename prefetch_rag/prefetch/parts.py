@@ -1,0 +1,99 @@
+"""A folder of trained parts: reading it, writing it, and forecasting with it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ValidationError
+from torch import Tensor
+
+from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.prefetch.forecast import Forecast
+from prefetch_rag.prefetch.needs import NeedCurve
+from prefetch_rag.prefetch.network import WIDTH, WINDOW_TOKENS, Network, Scores
+from prefetch_rag.store.sealed import AbsentError, MissError, Sealed, read_sealed, write_sealed
+
+FORMAT = 1
+SHIPPED = Path(__file__).parent / "weights"
+PREDICTOR, GENERATOR = "predictor.safetensors", "generator.safetensors"
+
+
+class Label(BaseModel):
+    """Whom the parts are for, and the defaults that training chose."""
+
+    model: str
+    signature: str
+    curve: NeedCurve
+    levels: list[float]
+    """The θ of each output of the predictor, rising."""
+    fire_threshold: float
+    reuse_threshold: float
+    waits: bool = False
+    generates_queries: bool = False
+
+
+@dataclass(frozen=True)
+class Parts:
+    folder: Path
+    label: Label
+    network: Network
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        tensors, facts = read_part(folder / PREDICTOR)
+        try:
+            label = Label.model_validate_json(facts["label"])
+            with torch.device("meta"):
+                network = Network(len(tensors["mean"]), len(label.levels))
+            network.load_state_dict(tensors, assign=True)
+        except (KeyError, ValidationError, RuntimeError) as error:
+            raise PrefetchRagError(f"{folder / PREDICTOR} is not a predictor") from error
+        return cls(folder, label, network.eval())
+
+    def save(self) -> None:
+        facts = {"label": self.label.model_dump_json()}
+        write_part(self.folder / PREDICTOR, Sealed(self.network.state_dict(), facts))
+
+    def forecasts(self, scores: Scores, threshold: float) -> list[Forecast]:
+        needs = scores.need.sigmoid().tolist()
+        columns = (
+            [float(np.interp(threshold, self.label.levels, row)) for row in needs],
+            scores.sufficiency.sigmoid().tolist(),
+            scores.clarity.sigmoid().tolist(),
+            scores.wait.argmax(-1).tolist(),
+        )
+        return [Forecast(*row) for row in zip(*columns, strict=True)]
+
+
+class Predictor:
+    """The trained parts, following one answer."""
+
+    def __init__(self, parts: Parts, threshold: float) -> None:
+        self._parts = parts
+        self._threshold = threshold
+        self._window = parts.network.places.new_zeros(WINDOW_TOKENS, WIDTH)
+
+    def forecast(self, signals: Tensor) -> Forecast:
+        network = self._parts.network
+        self._window = torch.cat([self._window[1:], network.embed(signals[None])])
+        return self._parts.forecasts(network(self._window[None]), self._threshold)[0]
+
+
+def write_part(path: Path, content: Sealed) -> None:
+    write_sealed(path, Sealed(content.tensors, content.facts | {"parts": str(FORMAT)}))
+
+
+def read_part(path: Path) -> Sealed:
+    try:
+        content = read_sealed(path)
+    except AbsentError:
+        raise PrefetchRagError(
+            f"{path.parent} holds no {path.name}: name a folder that `prefetch-rag train` wrote"
+        ) from None
+    except MissError as error:
+        raise PrefetchRagError(f"cannot use {path}: {error}") from error
+    if (found := content.facts.get("parts")) != str(FORMAT):
+        raise PrefetchRagError(f"{path} has parts format {found}; this version reads {FORMAT}")
+    return content

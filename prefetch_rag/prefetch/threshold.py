@@ -1,0 +1,47 @@
+"""Calibrating θ, once, for a model that has no trained parts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from prefetch_rag.events import Steps
+from prefetch_rag.model.decoder import write_greedily
+from prefetch_rag.model.prompt import Message, PromptWriter
+from prefetch_rag.model.remember import remembered
+from prefetch_rag.model.runtime import Runtime
+from prefetch_rag.prefetch.needs import NeedCurve
+from prefetch_rag.progress import progress
+from prefetch_rag.samples import sample_topics
+
+VERSION = 1
+QUESTIONS = 12
+ANSWER_TOKENS = 40
+
+
+def calibrated_curve(runtime: Runtime, writer: PromptWriter, ends: frozenset[int]) -> NeedCurve:
+    def measure() -> NeedCurve:
+        answers = []
+        with progress("Measuring this model's doubt (once)", QUESTIONS) as advance:
+            for number, topic in enumerate(sample_topics()[:QUESTIONS]):
+                ids = writer.write(_messages(topic, number)).ids
+                answers.append(runtime.worker.run(_entropies(runtime, ids, ends)))
+                advance()
+        return NeedCurve.of(answers)
+
+    subject = f"{VERSION} {QUESTIONS} {runtime.fingerprint} {writer.fingerprint}"
+    return remembered(NeedCurve, subject, measure)
+
+
+def _messages(topic: dict[str, Any], number: int) -> Sequence[Message]:
+    """One passage of the topic, which may or may not hold the answer."""
+    passage = topic["passages"][number % len(topic["passages"])]
+    return [Message("user", f"{passage}\n\nFrom the text above: {topic['questions'][0]}")]
+
+
+def _entropies(runtime: Runtime, ids: list[int], ends: frozenset[int]) -> Steps[list[float]]:
+    limit = min(ANSWER_TOKENS, runtime.window // 2)
+    ids, entropies = ids[limit - runtime.window :], []
+    with runtime.sequence(len(ids) + limit) as sequence:
+        yield from write_greedily(
+            sequence, ids, ends, limit, lambda decoder: entropies.append(decoder.entropy)
+        )
+    return entropies

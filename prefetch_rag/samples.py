@@ -1,0 +1,12 @@
+"""The package's own text, on which models are calibrated. A language model wrote it."""
+
+import json
+from importlib.resources import files
+from typing import Any
+
+
+def sample_topics() -> list[dict[str, Any]]:
+    """Each has `questions` and `passages`."""
+    text = (files(__package__) / "samples.json").read_text(encoding="utf-8")
+    topics: list[dict[str, Any]] = json.loads(text)["topics"]
+    return topics

@@ -1,0 +1,33 @@
+"""Training questions: JSONL of `{question, gold_ids}`."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from prefetch_rag.chunk import content_hash, well_formed
+from prefetch_rag.corpus.reading import read_records
+
+
+class Question(NamedTuple):
+    text: str
+    gold_ids: tuple[str, ...] = ()
+    """The documents that answer it, where they are known."""
+
+    @property
+    def number(self) -> int:
+        """Settles its order, its prompt and its split, whatever other questions there are."""
+        return int(content_hash(self.text), 16)
+
+
+def read_questions(paths: list[Path]) -> list[Question]:
+    """Each once, in a fixed shuffle."""
+    read = {each.text: each for path in paths for each in read_records(path, _question)}
+    return sorted(read.values(), key=lambda question: question.number)
+
+
+def _question(fields: Any) -> Question:
+    text = fields.get("question") if isinstance(fields, dict) else None
+    if not (isinstance(text, str) and text.strip()):
+        raise ValueError('expected an object with a "question" string')
+    if not isinstance(gold_ids := fields.get("gold_ids") or [], list):
+        raise ValueError('"gold_ids" must be a list of document ids')
+    return Question(well_formed(text).strip(), tuple(well_formed(str(id)) for id in gold_ids))
