@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from langchain_core.documents import Document
+from langchain_core.output_parsers import StrOutputParser
 from langchain_core.runnables import Runnable
 from langchain_huggingface import ChatHuggingFace, HuggingFacePipeline
 from torch import Tensor
@@ -83,6 +84,9 @@ class Ours:
         )
         self.engine = self.llm._engine
         self._chain = make_chain(wrapped, self.llm)
+
+    def leave_retrieval_to_the_llm(self) -> None:
+        self._chain = self.llm | StrOutputParser()
 
     def answer(self, question: str) -> Result:
         self._make_cold()

@@ -21,6 +21,8 @@ class Question:
     text: str
     answers: list[str]
     gold_ids: Sequence[str] = ()
+    parts: Sequence[Sequence[str]] = ()
+    """Where a full answer holds several things, the accepted forms of each."""
 
 
 def read_corpus(folder: Path) -> list[Document]:
@@ -36,7 +38,13 @@ def read_questions(folder: Path, split: Split) -> list[Question]:
     if split != "tune":
         chosen = chosen[:TEST_QUESTIONS] if split == "test" else chosen[TEST_QUESTIONS:]
     return [
-        Question(str(row["id"]), row["question"], row["answers"], row.get("gold_ids", ()))
+        Question(
+            str(row["id"]),
+            row["question"],
+            row["answers"],
+            row.get("gold_ids", ()),
+            row.get("short_answers", ()),
+        )
         for row in chosen
     ]
 

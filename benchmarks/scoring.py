@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 RESAMPLES = 2000
 
@@ -34,9 +35,19 @@ def ratio_text(above: Sequence[float], below: Sequence[float]) -> str:
     return f"{sum(above) / sum(below):.2f}x ({low:.2f}-{high:.2f})"
 
 
+def difference_text(first: Sequence[float], second: Sequence[float]) -> str:
+    differences = np.subtract(first, second)
+    low, high = np.percentile(differences[_draws(len(first))].mean(1), [2.5, 97.5])
+    return f"{differences.mean():+.2f} ({low:+.2f} to {high:+.2f})"
+
+
+def _draws(size: int) -> NDArray[np.int64]:
+    return np.random.default_rng(0).integers(size, size=(RESAMPLES, size))
+
+
 def _ratio_interval(above: Sequence[float], below: Sequence[float]) -> tuple[float, float]:
     """A 95% bootstrap interval for the ratio of two paired sums."""
-    draws = np.random.default_rng(0).integers(len(above), size=(RESAMPLES, len(above)))
+    draws = _draws(len(above))
     tops, bottoms = (np.array(values, float)[draws].sum(1) for values in (above, below))
     low, high = np.percentile(tops / np.maximum(bottoms, 1e-9), [2.5, 97.5])
     return float(low), float(high)

@@ -1,0 +1,1 @@
+"""Looking things up while writing, against a Chroma server that is slow to answer."""

@@ -1,0 +1,88 @@
+"""The ways of prefetching that are compared. They share the loop, the store and the queries."""
+
+import threading
+import time
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from benchmarks.arms import Ours, Result, Retriever
+from prefetch_rag import PrefetchConfig
+from prefetch_rag.model.decoder import Decoder
+from prefetch_rag.prefetch.forecast import Forecast
+from prefetch_rag.prefetch.policy import Action, Moment, Policy, Rules
+from prefetch_rag.prefetch.prefetcher import Prefetcher
+
+DEFAULT_RATE = PrefetchConfig().need_rate
+INTERVAL_TOKENS = 12
+ONCE, SYNC, INTERVAL, RULE = "retrieve once", "sync", "fixed interval", "untrained rule"
+TRAINED, NEVER, BASELINE = "trained", "never fires", "sync, no stored KV"
+NO_REUSE = "trained, no reuse"
+_CONFIGS: dict[str, dict[str, Any]] = {
+    ONCE: {"mode": "off"},
+    SYNC: {"mode": "sync"},
+    BASELINE: {"mode": "sync"},
+    INTERVAL: {"mode": "sync"},
+    RULE: {"predictor": "rule"},
+    TRAINED: {},
+    NO_REUSE: {"reuse_threshold": 1},
+    NEVER: {"fire_threshold": 1, "reuse_threshold": 1},
+}
+
+
+class Setup(NamedTuple):
+    arm: str
+    rate: float = DEFAULT_RATE
+    delay_ms: int = 125
+
+
+class _EveryInterval(Policy):
+    def decide(self, moment: Moment) -> Action:
+        action = super().decide(replace(moment, forecast=None))
+        if action is Action.GENERATE and moment.index % INTERVAL_TOKENS == 1 and self.budget:
+            self.budget, self._fired_at = self.budget - 1, moment.index
+            return Action.PREFETCH
+        return action
+
+
+class Arm(Ours):
+    def __init__(
+        self, model: str, retriever: Retriever, setup: Setup, max_new_tokens: int, **config: Any
+    ) -> None:
+        if setup.rate != DEFAULT_RATE:  # the default budget would cap a higher rate
+            config["max_retrievals"] = max_new_tokens
+        super().__init__(
+            model,
+            retriever,
+            max_new_tokens=max_new_tokens,
+            reuse="off" if setup.arm == BASELINE else "repair",
+            prefetch=PrefetchConfig(need_rate=setup.rate, **_CONFIGS[setup.arm] | config),
+        )
+        self.forecasting_s = 0.0
+        self.explores = True
+        self._is_interval = setup.arm == INTERVAL
+        outfit: Any = self.engine.outfit
+        self._make_prefetcher, outfit.prefetcher = outfit.prefetcher, self._prefetcher
+
+    def answer(self, question: str) -> Result:
+        result = super().answer(question)
+        for thread in threading.enumerate():  # an unused fetch must not slow the next arm
+            if thread.name == "prefetch-rag fetch":
+                thread.join()
+        return result
+
+    def _prefetcher(self, *arguments: Any) -> Prefetcher:
+        prefetcher: Prefetcher = self._make_prefetcher(*arguments)
+        forecaster, theta = prefetcher.forecaster, prefetcher.report.entropy_threshold
+
+        def timed(decoder: Decoder, index: int) -> Forecast | None:
+            began = time.perf_counter()
+            forecast = forecaster(decoder, index) if forecaster else None
+            self.forecasting_s += time.perf_counter() - began
+            return forecast
+
+        prefetcher.forecaster = timed
+        if prefetcher.episode and not self.explores:
+            prefetcher.episode.draw = lambda: 0.5
+        if self._is_interval:
+            prefetcher.policy = _EveryInterval(Rules(theta or 0, prefetcher.policy.budget))
+        return prefetcher
