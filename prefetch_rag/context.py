@@ -101,6 +101,9 @@ class Context:
             except OSError as error:
                 self._report.note(f"this prompt's KV was not saved: {describe(error)}")
 
+    def user_turn(self) -> str:
+        return self._prompt.text[self._prompt.user_turn.start : self._prompt.user_turn.stop]
+
     def missed(self) -> list[Chunk]:
         text = self._prompt.text
         return [Chunk(it.id, text[it.start : it.stop]) for it in self.chunks if not it.entry]

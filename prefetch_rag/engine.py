@@ -181,6 +181,8 @@ class Engine:
             return None
         searcher = Searcher(partial(self._search_and_load, call.source.search), call.caller)
         question, budget = context.question.text, call.decoding.max_new_tokens
+        if self.outfit.config.eager_start and not context.chunks:
+            question = context.user_turn()
         return self.outfit.prefetcher(
             searcher, question, bool(context.chunks), is_tuned, budget, report
         )

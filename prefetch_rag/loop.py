@@ -31,7 +31,7 @@ class Loop:
             yield from self.context.reconsider(decoder, max_new_tokens - index, index == 0)
             decoder = yield from self._look_up(decoder, index, max_new_tokens - index)
             token = self.sampler.pick(decoder.logits, decoder.ids)
-            self._note_time()
+            self._note_time(token)
             if token in self.end_tokens:
                 break
             report.output_tokens += 1
@@ -61,8 +61,8 @@ class Loop:
         fetch.record.join_s = time.perf_counter() - began
         return joined
 
-    def _note_time(self) -> None:
+    def _note_time(self, token: int) -> None:
         report, now = self.report, time.perf_counter() - self.started
         report.ttft_s = report.ttft_s or now
-        if self.context.chunks:
+        if self.context.chunks and token not in self.end_tokens:
             report.first_grounded_s = report.first_grounded_s or now

@@ -29,6 +29,8 @@ class RetrievalReport(BaseModel):
     """How long the answer paused to read the new chunks."""
     cached: bool = False
     """This answer had asked the same before, so the retriever was not called."""
+    finished: bool = False
+    """It was not still running when it timed out, or when the answer ended."""
     chunk_ids: list[str] = []
     error: str | None = None
 

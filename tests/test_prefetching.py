@@ -11,6 +11,7 @@ from langchain_core.caches import InMemoryCache
 
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchConfig, collect_reports
+from prefetch_rag.worker import Priority
 from tests.helpers import PATIENCE_S, ask, documents, hits, rag_prompt, retriever_of
 from tests.tiny import (
     EOS,
@@ -185,7 +186,27 @@ def test_an_eager_start_writes_while_it_retrieves_and_joins_at_its_index(make_ll
 def test_an_eager_answer_gets_its_chunks_before_it_ends(make_llm, script, budget):
     retriever = retriever_of(lambda _: documents(a=A))
     llm = make_llm(scripted_model(script), retriever=retriever, prefetch=EAGER)
-    assert ask(llm, "Why?", max_new_tokens=budget)[1].retrievals[0].needed_at == 2
+    report = ask(llm, "Why?", max_new_tokens=budget)[1]
+    assert report.retrievals[0].needed_at == 2
+    is_grounded = report.output_tokens > 2
+    assert (report.first_grounded_s is not None, not report.notes) == (is_grounded, is_grounded)
+
+
+def test_an_eager_start_asks_the_whole_turn_whatever_was_asked_before(make_llm):
+    retriever = AsyncPrefetchRetriever(retriever=retriever_of(lambda _: []))
+    retriever.invoke("Who built it?")
+    turn = f"Who built it? {A} {B}"
+    assert ask(make_llm(retriever=retriever, prefetch=EAGER), turn)[1].retrievals[0].query == turn
+
+
+def test_theta_is_calibrated_while_the_model_answers_others(make_llm):
+    model = tiny_model(seed=11)
+    steps, others = Steps(model), []
+    llm = make_llm(model)
+    worker = llm._engine.runtime.worker
+    steps.start(lambda _: others.append(worker.submit(iter([]), Priority.ANSWER)))
+    bound = llm.with_retriever(retriever_of(lambda _: []))
+    assert len(others) > 10 and ask(bound, "Why?")[1].entropy_threshold > 0
 
 
 def test_an_eager_answer_that_is_stopped_ungrounded_says_so(make_llm):

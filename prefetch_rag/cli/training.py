@@ -34,7 +34,7 @@ def train_parts(
     if not os.access(out, os.W_OK):  # now, and not after an hour
         raise PrefetchRagError(f"cannot write to {out}")
 
-    engine = Engine(Settings(model=model, reuse="off"))
+    engine = Engine(Settings(model=model, reuse="off", prefetch=PrefetchConfig(mode="off")))
     passages = [passage for document in documents for passage in split(document)]
     summary = _summary(train(engine, passages, questions, out))
     write_atomically(out / FIGURES, summary.encode())

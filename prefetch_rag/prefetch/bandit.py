@@ -72,7 +72,7 @@ class Episode:
         self.actions: dict[int, Action] = {}
         self._bandit = bandit
         self._keep = keep
-        self._random = random.Random(bandit.answers)
+        self.draw: Callable[[], float] = random.Random(bandit.answers).random
         self._draws: list[Draw] = []
 
     def judge(self, choice: Choice, chance: float, threshold: float, moment: Moment) -> bool:
@@ -82,7 +82,7 @@ class Episode:
         weights = self._bandit.leans.get(choice, Lean()).weights
         lean = sum(weight * value for weight, value in zip(weights, features, strict=True))
         likelihood = 1 / (1 + math.exp(-_clip(SHARPNESS * margin + lean, 30)))
-        outcome = self._random.random() < likelihood
+        outcome = self.draw() < likelihood
         self._draws.append(Draw(choice, moment.index, features, outcome - likelihood))
         return outcome
 
@@ -97,13 +97,17 @@ def reward_of(action: Action, index: int, report: Report) -> float:
     right, wrong = REWARDS[action]
     if action is Action.GENERATE:
         return wrong if is_near(report.needs, index) else right
-    if action in (Action.REUSE, Action.FETCH_NOW):  # right if the doubt does not come back
+    # Right if the doubt does not come back. A fetch at the need always blocks, but its lateness
+    # was charged to the tokens before it: charging it again would teach never to fall back.
+    if action in (Action.REUSE, Action.FETCH_NOW):
         return wrong if is_near(report.needs, index + NEED_GAP_TOKENS - 1) else right
     fetch = next((each for each in report.retrievals if each.fired_at >= index), None)
     if action is Action.ACCUMULATE:  # wrong if it made the fetch late
         return wrong if fetch and fetch.wait_s else right
     assert fetch
-    return wrong if fetch.needed_at is None else LATE_REWARD if fetch.wait_s else right
+    if fetch.wait_s:
+        return LATE_REWARD
+    return wrong if fetch.needed_at is None or fetch.error else right
 
 
 def _features(moment: Moment) -> list[float]:

@@ -73,6 +73,7 @@ class Fetch:
         """Take in what has arrived by now. Only the model's thread writes to the report."""
         if not self.result.done():
             return
+        self.record.finished = True
         if error := self.result.exception():
             self.record.error = describe(error)
             return
@@ -80,7 +81,7 @@ class Fetch:
         for field in ("query", "cached", "chunk_ids", "error"):
             setattr(self.record, field, getattr(first, field))
         for variant in self.variants:
-            variant.needed_at = self.record.needed_at
+            variant.needed_at, variant.finished = self.record.needed_at, True
         self.chunks = interleave(list(rankings))
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
+from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.model.loading import load_pretrained
 from prefetch_rag.openmp import dismiss_team
 from prefetch_rag.prefetch.parts import read_part, write_part
@@ -34,7 +35,10 @@ class QueryGenerator:
     @classmethod
     def load(cls, path: Path) -> Self:
         tensors, facts = read_part(path)
-        generator = cls(facts["base"])
+        with torch.random.fork_rng([]):
+            generator = cls(facts["base"])
+        if tensors.keys() != generator.adapter().keys():
+            raise PrefetchRagError(f"{path} does not fit {facts['base']}: train it again")
         generator.model.load_state_dict(tensors, strict=False)
         for module in list(generator.model.modules()):
             if hasattr(module, "merge"):

@@ -15,7 +15,7 @@ from prefetch_rag.prefetch.fetch import Searcher
 from prefetch_rag.prefetch.forecast import EntropyTrend
 from prefetch_rag.prefetch.generator import QueryGenerator
 from prefetch_rag.prefetch.needs import NEED_GAP_TOKENS
-from prefetch_rag.prefetch.parts import GENERATOR, Parts, Predictor
+from prefetch_rag.prefetch.parts import GENERATOR, PREDICTOR, Parts, Predictor
 from prefetch_rag.prefetch.policy import Policy, Rules, by_threshold
 from prefetch_rag.prefetch.prefetcher import EagerStart, Forecaster, Prefetcher, QueryWriter
 from prefetch_rag.prefetch.query import plain_queries
@@ -36,7 +36,7 @@ class Outfit:
         end_tokens: frozenset[int],
     ) -> None:
         self.config = config
-        self.parts = _parts_for(config.predictor, signature)
+        self.parts = _parts_for(config, signature)
         self.threshold = config.entropy_threshold
         self.adaptation: Adaptation | None = None
         self._runtime = runtime
@@ -44,7 +44,7 @@ class Outfit:
         self._end_tokens = end_tokens
         self._write_queries: QueryWriter | None = None
         self._preparing = threading.Lock()
-        if config.generate_queries and not self.parts:
+        if config.generate_queries and config.mode != "off" and not self.parts:
             raise PrefetchRagError(
                 "generate_queries needs trained parts: make them with `prefetch-rag train`"
             )
@@ -133,10 +133,10 @@ def _given(setting: T | None, default: T) -> T:
     return default if setting is None else setting
 
 
-def _parts_for(predictor: str | Path, signature: str) -> Parts | None:
+def _parts_for(config: PrefetchConfig, signature: str) -> Parts | None:
     """With the rule, shipped parts still give θ and the queries, so only the predictor differs."""
-    is_named = predictor not in ("auto", "rule")
-    if not is_named and not parts.SHIPPED.exists():
+    predictor, is_named = config.predictor, isinstance(config.predictor, Path)
+    if not is_named and (config.mode == "off" or not (parts.SHIPPED / PREDICTOR).exists()):
         return None
     found = Parts.load(Path(predictor).expanduser() if is_named else parts.SHIPPED)
     if found.label.signature == signature:

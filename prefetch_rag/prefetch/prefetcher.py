@@ -41,6 +41,7 @@ class Prefetcher:
     report: Report
     eager: EagerStart | None = None
     episode: Episode | None = None
+    _is_starting: bool = True
     _unused: list[Fetch] = field(default_factory=list)
 
     def start(self) -> None:
@@ -58,10 +59,10 @@ class Prefetcher:
         return None
 
     def _decide(self, index: int, decoder: Decoder) -> Action:
-        if self.eager:
+        if self.eager and self._is_starting:
             if not self.eager.is_due(index, decoder):
                 return Action.GENERATE
-            self.eager = None
+            self._is_starting = False
             return Action.USE_PREFETCHED
         forecast = (
             self.forecaster(decoder, index) if self.forecaster and self.policy.budget else None
@@ -99,7 +100,7 @@ class Prefetcher:
         for fetch in self._unused:
             self._collect(fetch)
         self.report.retrievals.sort(key=lambda record: record.fired_at)
-        if self.eager:
-            self.report.note("the answer ended before the chunks of its eager start had joined")
+        if self.eager and self.report.first_grounded_s is None:
+            self.report.note("the whole answer was written before its eager start brought chunks")
         if self.episode:
             self.episode.finish(self.report)

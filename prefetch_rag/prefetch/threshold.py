@@ -11,6 +11,7 @@ from prefetch_rag.model.runtime import Runtime
 from prefetch_rag.prefetch.needs import NeedCurve
 from prefetch_rag.progress import progress
 from prefetch_rag.samples import sample_topics
+from prefetch_rag.worker import Priority
 
 VERSION = 1
 QUESTIONS = 12
@@ -23,7 +24,8 @@ def calibrated_curve(runtime: Runtime, writer: PromptWriter, ends: frozenset[int
         with progress("Measuring this model's doubt (once)", QUESTIONS) as advance:
             for number, topic in enumerate(sample_topics()[:QUESTIONS]):
                 ids = writer.write(_messages(topic, number)).ids
-                answers.append(runtime.worker.run(_entropies(runtime, ids, ends)))
+                # As an answer, because a decoder's steps cannot give way.
+                answers.append(runtime.worker.run(_entropies(runtime, ids, ends), Priority.ANSWER))
                 advance()
         return NeedCurve.of(answers)
 

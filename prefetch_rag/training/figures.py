@@ -17,6 +17,9 @@ from prefetch_rag.prefetch.policy import CLEAR, UNCLEAR_WAIT_TOKENS
 from prefetch_rag.training.labels import UNKNOWN, has_helped, labels_of, need_labels, wanted
 from prefetch_rag.training.traces import Account, Pair, Trace
 
+# A trained part costs time or lead, so a near tie goes to its stand-in.
+WINNING_MARGIN = 0.02
+
 
 class Contest(NamedTuple):
     """A figure is `None` where the held-out answers have too few cases for it."""
@@ -29,7 +32,7 @@ class Contest(NamedTuple):
 
     @property
     def is_won(self) -> bool:
-        return (self.trained or 0) > (self.stand_in or 0)
+        return (self.trained or 0) > (self.stand_in or 0) + WINNING_MARGIN
 
 
 def auroc(labels: Sequence[int], scores: Sequence[float]) -> float | None:
@@ -73,10 +76,7 @@ class HeldOut:
         trained = auroc(
             labels, [forecasts[pair.at - 1].sufficiency for _, pair, forecasts in pairs]
         )
-        calm = auroc(labels, [-account.entropies[pair.at] for account, pair, _ in pairs])
-        return Contest(
-            "AUROC of a fetch adding nothing", len(pairs), trained, calm, "entropy alone"
-        )
+        return Contest("AUROC of a fetch not helping", len(pairs), trained, 0.5, "always fetching")
 
     def clarity(self) -> Contest:
         labels, trained, by_word = [], [], []
@@ -93,8 +93,9 @@ class HeldOut:
             if gold := wanted(account, pair):
                 asked = forecasts[pair.first - 1].wait
                 is_unclear = forecasts[min(pair.first + asked, pair.at) - 1].clarity < CLEAR
-                wait = min(asked + UNCLEAR_WAIT_TOKENS * is_unclear, pair.at - pair.first)
-                waited.append(_recall(gold, pair.rankings[wait]))
+                wait = asked + UNCLEAR_WAIT_TOKENS * is_unclear
+                is_ahead = pair.first + wait < pair.at
+                waited.append(_recall(gold, pair.rankings[wait]) if is_ahead else 0)
                 at_once.append(_recall(gold, pair.rankings[0]))
         return _of_recalls("Recall after the monitor's wait", waited, at_once, "no wait")
 

@@ -26,10 +26,10 @@ class Labels(NamedTuple):
 
 def labels_of(account: Account, thresholds: list[float]) -> Labels:
     size = len(account.entropies)
-    wait, sufficiency = torch.full((2, size), UNKNOWN)
+    wait, sufficiency = torch.full((size,), UNKNOWN), torch.full((size,), float(UNKNOWN))
     for pair in reversed(account.pairs):  # the more doubtful one wins where they overlap
         wait[pair.first : pair.at] = torch.tensor(_best_waits(account, pair), dtype=torch.long)
-        sufficiency[pair.first : pair.at + 1] = not has_helped(account, pair)
+        sufficiency[pair.first : pair.at + 1] = _sufficiency(account, pair)
     need = torch.tensor([need_labels(account, threshold) for threshold in thresholds]).T
     clarity = torch.tensor([_is_whole(account, index) for index in range(size)]).long()
     return Labels(need[1:], wait[1:], sufficiency[1:], clarity[1:])
@@ -63,6 +63,11 @@ def query_examples(account: Account) -> list[tuple[str, str, str]]:
         for pair in account.pairs
         for title in wanted(account, pair).values()
     ]
+
+
+def _sufficiency(account: Account, pair: Pair) -> float:
+    """Few retrievals help, too few to learn from. One that at least brought news is half-way."""
+    return 0 if has_helped(account, pair) else 0.5 if pair.new else 1
 
 
 def _best_waits(account: Account, pair: Pair) -> list[int]:

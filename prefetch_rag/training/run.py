@@ -120,8 +120,12 @@ def _fit_and_save(engine: Engine, index: Index, labelled: list[Trace], out: Path
 
     judge = HeldOut(parts, held_out)
     contests = [*judge.need(PrefetchConfig().need_rate), *judge.need(PUBLISHED_RATE)]
-    contests += [judge.sufficiency(), judge.clarity(), judge.waiting()]
-    label.waits = contests[-1].is_won
+    if not contests[1].is_won:
+        logger.warning("the predictor did not beat the untrained rule: train on more questions")
+    sufficiency, waiting = judge.sufficiency(), judge.waiting()
+    contests += [sufficiency, judge.clarity(), waiting]
+    label.reuse_threshold = REUSE_THRESHOLD if sufficiency.is_won else 1
+    label.waits = waiting.is_won
     if generator:
         contests.append(judge.queries(generator, index))
         label.generates_queries = contests[-1].is_won
