@@ -18,8 +18,8 @@ from prefetch_rag.chunk import Chunk, content_hash
 from prefetch_rag.config import Decoding, Settings
 from prefetch_rag.engine import Engine, Source
 from prefetch_rag.events import Steps
+from prefetch_rag.model.chat import Message
 from prefetch_rag.model.decoder import write_greedily
-from prefetch_rag.model.prompt import Message
 from prefetch_rag.report import Report
 from prefetch_rag.reuse.retrieved import Retrieved
 from prefetch_rag.store.sealed import MissError, Sealed, read_sealed, write_sealed

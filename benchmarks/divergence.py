@@ -8,8 +8,8 @@ from torch import Tensor
 
 from prefetch_rag.engine import Engine
 from prefetch_rag.events import Steps
+from prefetch_rag.model.chat import Message
 from prefetch_rag.model.decoder import Decoder
-from prefetch_rag.model.prompt import Message
 from prefetch_rag.reuse.find import find_question
 from prefetch_rag.reuse.late_repair import LateRepair
 
@@ -54,7 +54,7 @@ def _score(
             yield from decoder.advance(token, len(answer) - len(rows))
             yield from late.before_token(decoder, len(answer) - len(rows), is_first=False)
             rows.append(decoder.logits)
-    stored = reading.repaired + len(reading.stale)
+    stored = len(reading.repaired) + len(reading.stale)
     return torch.stack(rows), seconds, 1 - len(late.stale) / stored if stored else 1
 
 

@@ -19,7 +19,7 @@ from benchmarks.pipeline import CONTEXT_FIRST, TOP_K, join, open_chroma
 from benchmarks.scoring import contains_gold, ratio_text
 from prefetch_rag import PrefetchConfig
 from prefetch_rag.cli import DEFAULT_MODEL
-from prefetch_rag.model.prompt import Message
+from prefetch_rag.model.chat import Message
 from prefetch_rag.progress import progress
 
 STOCK, OURS, PREFETCHING = "Stock", "Ours", "Ours, prefetching"

@@ -16,7 +16,7 @@ from benchmarks.output import print_setup, print_table, run
 from benchmarks.pipeline import WORK
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.cli.stock import Stock
-from prefetch_rag.model.prompt import Message
+from prefetch_rag.model.chat import Message
 from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.store.shelf import entry_path
 
@@ -70,7 +70,8 @@ def _exact(model: str, stock: Stock, cases: list[Case]) -> None:
         turn.messages = [*first.messages, reply, Message("user", other.question.text)]
         for name, asked in zip(times, (second, turn), strict=True):
             report, theirs = answer(engine, asked, 1)[1], stock.answer(asked.messages, 1)
-            times[name].append((report.prompt_tokens, theirs.first_token_s, report.ttft_s or 0))
+            firsts = theirs.first_token_s or 0, report.ttft_s or 0
+            times[name].append((report.prompt_tokens, *firsts))
     rows = []
     for name, measured in times.items():
         tokens, stock_s, ours_s = map(mean, zip(*measured, strict=True))

@@ -3,6 +3,7 @@
 The names in `__all__` are public. Every submodule is internal.
 """
 
+from prefetch_rag.comparison import compare
 from prefetch_rag.config import PrefetchConfig
 from prefetch_rag.errors import ContextWindowError, PrefetchRagError
 from prefetch_rag.report import Report, collect_reports
@@ -14,5 +15,6 @@ __all__ = [
     "PrefetchRagError",
     "Report",
     "collect_reports",
+    "compare",
     "verify",
 ]

@@ -9,19 +9,19 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 from prefetch_rag.errors import describe
-from prefetch_rag.events import Steps, Text, Wait
+from prefetch_rag.events import Notice, Steps, Text, Wait
 from prefetch_rag.report import FinishReason, Report, current_collectors
 from prefetch_rag.worker import Priority, Worker
 
 
 @dataclass
 class _Piece:
-    text: str
+    event: str | Notice
     taken: Future[None] = field(default_factory=Future)
 
-    def take(self) -> str:
+    def take(self) -> str | Notice:
         self.taken.set_result(None)
-        return self.text
+        return self.event
 
 
 class Answer:
@@ -40,6 +40,10 @@ class Answer:
         self._started = 0.0
 
     def stream(self) -> Generator[str, None, None]:
+        with closing(self.events()) as events:
+            yield from (each for each in events if isinstance(each, str))
+
+    def events(self) -> Generator[str | Notice, None, None]:
         pieces: queue.SimpleQueue[_Piece | None] = queue.SimpleQueue()
         outcome = self._start(pieces.put)
         try:
@@ -49,7 +53,7 @@ class Answer:
         finally:
             self._end(outcome)
 
-    async def astream(self) -> AsyncGenerator[str, None]:
+    async def aevents(self) -> AsyncGenerator[str | Notice, None]:
         loop = asyncio.get_running_loop()
         pieces: asyncio.Queue[_Piece | None] = asyncio.Queue()
 
@@ -99,6 +103,9 @@ def _paced(steps: Steps[FinishReason], deliver: Callable[[_Piece], None]) -> Ste
                 return reason
             if isinstance(event, Text):
                 deliver(newest := _Piece(event.text))
+                continue
+            if isinstance(event, Notice):
+                deliver(_Piece(event))
                 continue
             yield event
             if due and not due.taken.done():

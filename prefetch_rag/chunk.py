@@ -1,8 +1,8 @@
 """A retrievable piece of text, whichever framework it came from."""
 
 import hashlib
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 
 def content_hash(text: str) -> str:
@@ -18,9 +18,11 @@ def well_formed(text: str) -> str:
 class Chunk:
     id: str
     text: str
+    original: Any = field(default=None, compare=False, repr=False)
+    """The framework's own object."""
 
     @classmethod
-    def of(cls, text: str, id: str | None = None) -> Self:
+    def of(cls, text: str, id: str | None = None, original: Any = None) -> Self:
         # Templates and frameworks trim text, so only the stripped form is sure to be in a prompt.
         text = well_formed(text).strip()
-        return cls(id or content_hash(text), text)
+        return cls(id or content_hash(text), text, original)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 
 Reuse = Literal["repair", "exact", "off"]
 Codec = Literal["int8", "compact", "lossless"]
@@ -40,12 +40,24 @@ class PrefetchConfig(BaseModel):
 class Decoding(BaseModel):
     """The settings that a single call may override."""
 
-    max_new_tokens: int = Field(default=256, gt=0)
+    max_new_tokens: int = Field(
+        default=256, gt=0, validation_alias=AliasChoices("max_new_tokens", "max_tokens")
+    )
+    do_sample: bool | None = None
+    """`None` samples if there is a temperature above 0."""
     temperature: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     top_p: float | None = Field(default=None, gt=0, le=1)
     top_k: int | None = Field(default=None, ge=0)
     seed: int | None = None
+    repetition_penalty: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    stop: list[str] | None = None
+    stopping_ids: list[int] | None = None
     drafts: bool = True
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _listed(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
 
 
 class Settings(Decoding):

@@ -1,8 +1,10 @@
 """The text that one answer is written from: its prompt, and the chunks that join it later."""
 
+from collections.abc import Iterable
+
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.errors import ContextWindowError, describe
-from prefetch_rag.events import Steps
+from prefetch_rag.events import Notice, Steps
 from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.model.prompt import Prompt, PromptWriter
 from prefetch_rag.model.sequence import PlainSequence, TunedSequence
@@ -14,8 +16,11 @@ from prefetch_rag.reuse.reader import Reader, Reading
 from prefetch_rag.reuse.retrieved import Retrieved
 from prefetch_rag.reuse.saved_prefixes import MIN_TOKENS
 from prefetch_rag.store.keys import ChunkKey
+from prefetch_rag.trace import Origin
 
 SEPARATOR = "\n\n"
+# A user's turn with more than this beside its question was probably meant to hold chunks.
+TEMPLATE_CHARACTERS = 400
 
 
 class Context:
@@ -46,29 +51,37 @@ class Context:
         sources = sources_of(prompt, self.chunks, queries)
         self.question = find_question(prompt, sources, queries)
         self._sources_end = max((chunk.stop for chunk in sources), default=None)
+        around = len(prompt.user_turn) - len(self.question.text)
+        if not sources and self.question.text in queries and around > TEMPLATE_CHARACTERS:
+            report.note(
+                "no chunk that was retrieved for this question was found in the prompt: if they "
+                "are summarised, translated or escaped on the way, index them in that form"
+            )
 
     def read(self) -> Steps[Decoder]:
         reading = yield from self._read([], kept=0)
-        self._report.reused_tokens = reading.reused
-        self._report.repaired_tokens = reading.repaired
+        trace, prompt = self._report._trace, self._prompt
+        trace.prompt, trace.ends = prompt.text, prompt.ends
+        trace.origins = [Origin.COMPUTED] * len(prompt.ids)
+        self._count([*range(reading.prefix), *reading.stale], Origin.REUSED)
+        self._count(reading.repaired, Origin.REPAIRED)
         self._report.note(self._why_plain)
         for chunk in self.chunks:
             if self._reader.reuse == "exact" and not self._why_plain:
                 tokens = tokens_of(self._prompt, chunk.start, chunk.stop)
                 # Its last few tokens may share a saved segment with whatever followed it.
-                is_cached = reading.reused > max(
+                is_cached = reading.prefix > max(
                     tokens.start + len(tokens) // 2, tokens.stop - MIN_TOKENS
                 )
                 chunk.reason = None if is_cached else "no earlier prompt began with the same tokens"
-            self._record(chunk.id, chunk.reason)
+            yield from self._record(chunk.id, chunk.reason)
         return Decoder(self._sequence, self._prompt.ids, reading.logits, self._drafts)
 
     def reconsider(self, decoder: Decoder, remaining: int, is_first: bool) -> Steps[None]:
         """Repair what the next token hangs on, if the model is unsure of it."""
         repairs = yield from self._late.before_token(decoder, remaining, is_first)
-        counted = sum(at < self._counted for at in repairs)
-        self._report.reused_tokens -= counted
-        self._report.repaired_tokens += counted
+        if repairs:
+            self._count((at for at in repairs if at < self._counted), Origin.REPAIRED)
         if self._late.redid_look_alikes:
             self._report.note(
                 "chunks that repeat the wording before them were computed again in full, because "
@@ -77,13 +90,18 @@ class Context:
 
     def join(self, fetched: list[Chunk], decoder: Decoder) -> Steps[Decoder | None]:
         """Put new chunks behind the prompt's last one, and replay what stood after it."""
-        before = self._prompt
+        before, joined = self._prompt, []
+        rewritten = {each.rewritten.text for each in self.chunks if each.rewritten}
         for chunk in fetched:
-            if chunk.text not in self._prompt.text:
-                self._insert(chunk)
-        if self._prompt is before:
+            is_new = chunk.text not in self._prompt.text and chunk.text not in rewritten
+            if is_new and (yield from self._insert(chunk)):
+                joined.append(chunk)
+        if not joined:
             return None
         answer = decoder.ids[len(before.ids) :]
+        self._report._trace.joined += (originals := [each.original for each in joined])
+        ids = [each.id for each in joined]
+        yield Notice("join", {"token": len(answer), "ids": ids, "documents": originals})
         kept = min(shared_length(before.ids, self._prompt.ids), len(self._prompt.ids) - 1)
         self._counted = min(self._counted, kept)  # the report counts the caller's prompt
         reading = yield from self._read(answer, kept)
@@ -106,9 +124,20 @@ class Context:
 
     def missed(self) -> list[Chunk]:
         text = self._prompt.text
-        return [Chunk(it.id, text[it.start : it.stop]) for it in self.chunks if not it.entry]
+        return [
+            Chunk(it.id, it.rewritten.text if it.rewritten else text[it.start : it.stop])
+            for it in self.chunks
+            if not it.entry
+        ]
 
-    def _insert(self, chunk: Chunk) -> None:
+    def _count(self, positions: Iterable[int], origin: Origin) -> None:
+        origins = self._report._trace.origins
+        for at in positions:
+            origins[at] = origin
+        self._report.reused_tokens = origins.count(Origin.REUSED)
+        self._report.repaired_tokens = origins.count(Origin.REPAIRED)
+
+    def _insert(self, chunk: Chunk) -> Steps[bool]:
         text = self._prompt.text
         at = self._sources_end or self._prompt.user_turn.start
         lead = SEPARATOR if self._sources_end else ""
@@ -118,18 +147,22 @@ class Context:
         except ContextWindowError:
             prompt = None
         if prompt is None or len(prompt.ids) > self._max_prompt_tokens:
-            self._record(chunk.id, "left out: it arrived mid-answer and does not fit the window")
-            return
+            reason = "left out: it arrived mid-answer and does not fit the window"
+            yield from self._record(chunk.id, reason)
+            return False
         found = Found(chunk.id, ChunkKey.of(chunk.text), at + len(lead))
         self._reader.look_up(found, self._why_plain)
-        self._record(found.id, found.reason)
+        yield from self._record(found.id, found.reason)
         for quoted in self.chunks:
             quoted.start += len(prompt.text) - len(text) if quoted.start >= at else 0
         self._prompt, self._sources_end = prompt, found.stop
         self.chunks = sorted([*self.chunks, found], key=lambda each: each.start)
+        return True
 
-    def _record(self, id: str, reason: str | None) -> None:
+    def _record(self, id: str, reason: str | None) -> Steps[None]:
         self._report.chunks.append(ChunkReport(id=id, hit=reason is None, reason=reason))
+        if reason:
+            yield Notice("miss", {"id": id, "reason": reason})
 
     def _read(self, answer: list[int], kept: int) -> Steps[Reading]:
         if isinstance(self._sequence, PlainSequence):

@@ -4,10 +4,12 @@ import contextvars
 import copy
 import logging
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Self
+
+from llguidance import LLTokenizer
 
 from prefetch_rag.answer import Answer
 from prefetch_rag.chunk import Chunk
@@ -18,12 +20,14 @@ from prefetch_rag.events import Steps
 from prefetch_rag.loop import Loop
 from prefetch_rag.model import loading
 from prefetch_rag.model.fingerprint import signature
+from prefetch_rag.model.grammar import Constraint
 from prefetch_rag.model.positions import context_window
-from prefetch_rag.model.prompt import Message, Prompt, PromptWriter
+from prefetch_rag.model.prompt import Prompt, PromptWriter, Request
 from prefetch_rag.model.runtime import shared_runtime
 from prefetch_rag.model.sampling import Sampler, end_tokens
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.model.text import TextStream
+from prefetch_rag.model.tools import CallFormat
 from prefetch_rag.prefetch.fetch import IS_FETCHING, Search, Searcher
 from prefetch_rag.prefetch.outfit import Outfit
 from prefetch_rag.prefetch.prefetcher import Prefetcher
@@ -54,9 +58,9 @@ class Source:
 
 @dataclass(frozen=True)
 class _Call:
-    request: Sequence[Message] | str
+    request: Request
     source: Source | None
-    stop: Sequence[str]
+    grammar: str | None
     decoding: Decoding
     caller: contextvars.Context
 
@@ -87,6 +91,14 @@ class Engine:
             settings.prefetch, self.runtime, self.writer, self.signature, self.end_tokens
         )
 
+    @cached_property
+    def call_format(self) -> CallFormat:
+        return CallFormat.of(self.writer.tokenizer, self.writer.backend)
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        return LLTokenizer(self.writer.backend.to_str(), eos_token=sorted(self.end_tokens))
+
     def bind(self, source: Source | None) -> None:
         """Get ready to fetch from a source, and to load the KV of whatever it returns."""
         if source and source.search:
@@ -105,23 +117,24 @@ class Engine:
 
     def answer(
         self,
-        request: Sequence[Message] | str,
+        request: Request,
         decoding: Decoding,
         source: Source | None = None,
-        stop: Sequence[str] = (),
+        grammar: str | None = None,
     ) -> Answer:
         self._check_weights()
-        call = _Call(request, source, stop, decoding, contextvars.copy_context())
+        call = _Call(request, source, grammar, decoding, contextvars.copy_context())
         return Answer(self.runtime.worker, partial(self._write, call))
 
     def _write(self, call: _Call, report: Report, started: float) -> Steps[FinishReason]:
         budget, runtime = call.decoding.max_new_tokens, self.runtime
-        prompt = self._checked(self.writer.write(call.request), budget)
+        retrieved = call.source.retrieved if call.source else None
+        prompt = self._checked(self._prompt(call.request, retrieved), budget)
+        constraint = Constraint(self._vocabulary, call.grammar, report) if call.grammar else None
         report.prompt_tokens = len(prompt.ids)
         with runtime.sequence(len(prompt.ids) + budget) as sequence:
             is_tuned = isinstance(sequence, TunedSequence)
             room = (runtime.abilities.tuned_length if is_tuned else runtime.window) - budget
-            retrieved = call.source.retrieved if call.source else None
             context = Context(
                 self.writer,
                 self.reader,
@@ -133,13 +146,30 @@ class Engine:
                 report,
             )
             prefetcher = self._prefetcher(call, context, is_tuned, report)
-            sampler = Sampler(call.decoding, self._generation)
-            stream = TextStream(self.writer.backend, call.stop)
-            loop = Loop(context, prefetcher, sampler, stream, self.end_tokens, report, started)
+            sampler = Sampler(call.decoding, self._generation, constraint)
+            stop, ends = call.decoding.stop or (), call.decoding.stopping_ids or ()
+            if constraint:  # only its grammar ends it
+                stop = ends = ()
+            stream, end_tokens = TextStream(self.writer.backend, stop), self.end_tokens.union(ends)
+            loop = Loop(context, prefetcher, sampler, stream, end_tokens, report, started)
             reason = yield from loop.write(budget)
         if is_tuned:
             self._build_later(context, report)
+        if constraint:
+            constraint.require_whole(budget)
         return reason
+
+    def _prompt(self, request: Request, retrieved: Retrieved | None) -> Prompt:
+        prompt = self.writer.write(request)
+        if not isinstance(request, str):
+            return prompt
+        # Its special tokens are the template's, except within what is known to be a user's text.
+        text, chunks = prompt.text, self.reader.find(prompt, retrieved, "only located")
+        spans = [range(each.start, each.stop) for each in chunks]
+        for query in retrieved.queries() if retrieved else ():
+            if (at := text.find(query)) >= 0:
+                spans.append(range(at, at + len(query)))
+        return self.writer.protect(prompt, spans)
 
     def _build_later(self, context: Context, report: Report) -> None:
         missed = context.missed()

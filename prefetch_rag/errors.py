@@ -1,5 +1,7 @@
 """Errors. None is a ValueError or TypeError: LlamaIndex turns those into "Empty Response"."""
 
+from importlib.util import find_spec
+
 
 class PrefetchRagError(Exception):
     """The base of every error that this package raises on purpose."""
@@ -7,6 +9,14 @@ class PrefetchRagError(Exception):
 
 class ContextWindowError(PrefetchRagError):
     """The prompt and the answer's budget do not fit in the model's window."""
+
+
+def require_extra(module: str, extra: str) -> None:
+    # Asking for a submodule imports its parent.
+    if not (find_spec(module.partition(".")[0]) and find_spec(module)):
+        raise ModuleNotFoundError(
+            f'{module} is missing: install the "{extra}" extra, prefetch-rag[{extra}]', name=module
+        )
 
 
 def describe(error: BaseException) -> str:

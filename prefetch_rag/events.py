@@ -4,7 +4,7 @@ from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from math import inf
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 T = TypeVar("T")
 
@@ -17,6 +17,14 @@ class Text:
 
 
 @dataclass(frozen=True)
+class Notice:
+    """Something that callbacks and tracers are told as it happens."""
+
+    kind: Literal["prefetch", "join", "miss"]
+    data: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Wait:
     """Park the job until the future is done or `time.monotonic()` passes the deadline."""
 
@@ -25,4 +33,4 @@ class Wait:
 
 
 # `None` marks the end of a model step: the job may be cancelled there, or give way to another.
-Steps: TypeAlias = Generator[Text | Wait | None, None, T]
+Steps: TypeAlias = Generator[Text | Notice | Wait | None, None, T]

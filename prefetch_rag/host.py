@@ -3,20 +3,22 @@
 import operator
 import uuid
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, Self
 
-from pydantic import Field, PrivateAttr, ValidationError
+from pydantic import BaseModel, Field, PrivateAttr, ValidationError
 
 from prefetch_rag.answer import Answer
 from prefetch_rag.chunk import Chunk
+from prefetch_rag.collection import CollectionChunks, is_collection
 from prefetch_rag.config import Decoding, Settings
 from prefetch_rag.engine import Engine, Source
 from prefetch_rag.errors import PrefetchRagError, describe
-from prefetch_rag.model.prompt import Message
+from prefetch_rag.model.prompt import Request
 from prefetch_rag.report import BuildReport
 
 REPORT_KEY = "prefetch_rag"
+_DOCUMENT_MARKS = ("page_content", "get_content")
 _ENGINE_FIELDS = sorted(Settings.model_fields.keys() - Decoding.model_fields.keys())
 
 
@@ -32,6 +34,10 @@ class EngineHost(Settings):
     @abstractmethod
     def _as_chunk(self, document: Any) -> Chunk:
         """Translate one of the framework's documents, or raise."""
+
+    @abstractmethod
+    def _contents(self, holder: Any) -> Any:
+        """The documents, or the Chroma collection, of a vector store or an index. Else `holder`."""
 
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
@@ -57,12 +63,21 @@ class EngineHost(Settings):
             self._bound = bound = self.retriever, engine, uuid.uuid4().hex
         return bound[2]
 
-    def prebuild(self, documents: Iterable[Any]) -> BuildReport:
-        """Store the KV of documents, nodes or strings. Returns when all of them are on disk."""
-        if isinstance(documents, str) or hasattr(documents, "metadata"):
+    def prebuild(self, documents: Any) -> BuildReport:
+        """Store the KV of documents, nodes or strings, or of all that a vector store, an index or
+        a Chroma collection holds. Returns when all of them are on disk."""
+        documents = self._contents(documents)
+        if is_collection(documents):
+            chunks = CollectionChunks(documents)
+            return self._engine.prebuild(chunks, operator.length_hint(chunks))
+        if isinstance(documents, str) or any(hasattr(documents, it) for it in _DOCUMENT_MARKS):
             documents = [documents]
-        chunks = (Chunk.of(it) if isinstance(it, str) else self._as_chunk(it) for it in documents)
-        return self._engine.prebuild(chunks, operator.length_hint(documents) or None)
+        if isinstance(documents, BaseModel) or not isinstance(documents, Iterable):
+            raise PrefetchRagError(
+                f"cannot list what a {type(documents).__name__} holds: pass its documents"
+            )
+        each = (Chunk.of(it) if isinstance(it, str) else self._as_chunk(it) for it in documents)
+        return self._engine.prebuild(each, operator.length_hint(documents) or None)
 
     def forget(self, ids: Iterable[str]) -> int:
         """Delete every version stored under these node ids. Returns how many files that was."""
@@ -93,20 +108,18 @@ class EngineHost(Settings):
         return None if self.retriever is None else self._as_source(self.retriever)
 
     def _answer(
-        self,
-        request: Sequence[Message] | str,
-        stop: Sequence[str] | None,
-        overrides: dict[str, Any],
+        self, request: Request, overrides: dict[str, Any], grammar: str | None = None
     ) -> Answer:
-        known = Decoding.model_fields
+        known, overrides = Decoding.model_fields, dict(overrides)
+        if "max_tokens" in overrides:
+            overrides["max_new_tokens"] = overrides.pop("max_tokens")
         if unknown := sorted(overrides.keys() - known.keys()):
             raise PrefetchRagError(
-                f"unknown argument {', '.join(unknown)}; a call takes stop, {', '.join(known)}"
+                f"unknown argument {', '.join(unknown)}; a call takes {', '.join(known)}"
             )
         try:
             decoding = Decoding(**{name: getattr(self, name) for name in known} | overrides)
         except ValidationError as error:
             raise PrefetchRagError(describe(error)) from error
-        stop = [stop] if isinstance(stop, str) else stop or ()
         self._binding()
-        return self._engine.answer(request, decoding, self._source(), stop)
+        return self._engine.answer(request, decoding, self._source(), grammar)

@@ -10,6 +10,7 @@ from prefetch_rag.model.sampling import Sampler
 from prefetch_rag.model.text import TextStream
 from prefetch_rag.prefetch.prefetcher import Prefetcher
 from prefetch_rag.report import FinishReason, Report
+from prefetch_rag.trace import Token
 
 
 @dataclass
@@ -25,18 +26,19 @@ class Loop:
     def write(self, max_new_tokens: int) -> Steps[FinishReason]:
         report, stream = self.report, self.stream
         if self.prefetcher:
-            self.prefetcher.start()
+            yield from self.prefetcher.start()
         decoder = yield from self.context.read()
         for index in range(max_new_tokens):
             yield from self.context.reconsider(decoder, max_new_tokens - index, index == 0)
             decoder = yield from self._look_up(decoder, index, max_new_tokens - index)
             token = self.sampler.pick(decoder.logits, decoder.ids)
-            self._note_time(token)
+            now = self._note_time(token)
             if token in self.end_tokens:
                 break
             report.output_tokens += 1
             if piece := stream.push(token):
                 yield Text(piece)
+            self._trace(piece, now, decoder)
             remaining = max_new_tokens - report.output_tokens
             if stream.stopped or not remaining:
                 break
@@ -61,8 +63,13 @@ class Loop:
         fetch.record.join_s = time.perf_counter() - began
         return joined
 
-    def _note_time(self, token: int) -> None:
+    def _note_time(self, token: int) -> float:
         report, now = self.report, time.perf_counter() - self.started
         report.ttft_s = report.ttft_s or now
         if self.context.chunks and token not in self.end_tokens:
             report.first_grounded_s = report.first_grounded_s or now
+        return now
+
+    def _trace(self, piece: str, at_s: float, decoder: Decoder) -> None:
+        need = self.prefetcher.need if self.prefetcher else None
+        self.report._trace.tokens.append(Token(piece, at_s, decoder.entropy, need))

@@ -3,9 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from importlib.util import find_spec
 
 SHOW_PROGRESS = ContextVar("show_progress", default=True)
 
@@ -16,7 +14,19 @@ def progress(task: str, total: int | None) -> Iterator[Callable[..., None]]:
 
     Yields what advances it, which takes a remark to show beside it.
     """
+    # Here, because the package's import must stay quick for `--help`.
+    from rich.console import Console
+    from rich.progress import (
+        BarColumn,
+        MofNCompleteColumn,
+        Progress,
+        TextColumn,
+        TimeRemainingColumn,
+    )
+
     console = Console(stderr=True)
+    # Without its widgets, a notebook would get a warning in place of the bar.
+    is_seen = find_spec("ipywidgets") if console.is_jupyter else console.is_terminal
     with Progress(
         TextColumn(task, markup=False),
         BarColumn(),
@@ -26,7 +36,7 @@ def progress(task: str, total: int | None) -> Iterator[Callable[..., None]]:
         console=console,
         refresh_per_second=2,
         redirect_stdout=False,
-        disable=not (SHOW_PROGRESS.get() and (console.is_terminal or console.is_jupyter)),
+        disable=not (SHOW_PROGRESS.get() and is_seen),
     ) as bar:
         task_id = bar.add_task(task, total=total, remark="")
         yield lambda remark="": bar.update(task_id, advance=1, remark=remark)

@@ -3,9 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Literal
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, PrivateAttr
+
+from prefetch_rag.drawing import as_page, draw
+from prefetch_rag.trace import Trace
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -24,6 +29,8 @@ class RetrievalReport(BaseModel):
     query: str
     fired_at: int
     needed_at: int | None = None
+    duration_s: float | None = None
+    """From firing until its chunks were loaded."""
     wait_s: float = 0.0
     join_s: float = 0.0
     """How long the answer paused to read the new chunks."""
@@ -65,6 +72,19 @@ class Report(BaseModel):
     finish_reason: FinishReason = "cancelled"
     notes: list[str] = []
     """Each fallback that the call took, and why."""
+    _trace: Trace = PrivateAttr(default_factory=Trace)
+
+    @property
+    def joined(self) -> list[Any]:
+        """The Documents or nodes that joined the prompt during the answer."""
+        return list(self._trace.joined)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the report's picture as an HTML page."""
+        Path(path).write_text(as_page(self._repr_html_()), encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        return draw(self.model_dump(), self._trace)
 
     def note(self, message: str | None) -> None:
         if message and message not in self.notes:

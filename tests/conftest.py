@@ -1,10 +1,15 @@
 import sys
 
+import chromadb
 import pytest
 from hypothesis import settings
 from langchain_chroma import Chroma
 from langchain_core.documents import Document
 from langchain_huggingface import HuggingFaceEmbeddings
+from llama_index.core import StorageContext, VectorStoreIndex
+from llama_index.core.embeddings import BaseEmbedding
+from llama_index.core.schema import TextNode
+from llama_index.vector_stores.chroma import ChromaVectorStore
 
 from langchain_prefetch_rag import PredictivePrefetchLLM
 from prefetch_rag.cli.main import run
@@ -111,3 +116,24 @@ def real_llm(corpus, tmp_path_factory):
     llm = PredictivePrefetchLLM(model=SMALL_MODEL, store=store, max_new_tokens=32)
     llm.prebuild(corpus)
     return llm
+
+
+@pytest.fixture(scope="session")
+def nodes(corpus):
+    return [TextNode(id_=d.id, text=d.page_content, metadata={"file": d.id}) for d in corpus]
+
+
+@pytest.fixture(scope="session")
+def llama_index(nodes, embeddings, tmp_path_factory):
+    class MiniLm(BaseEmbedding):
+        def _get_text_embedding(self, text):
+            return embeddings.embed_query(text)
+
+        async def _aget_query_embedding(self, query):
+            return embeddings.embed_query(query)
+
+        _get_query_embedding = _get_text_embedding
+
+    collection = chromadb.PersistentClient(tmp_path_factory.mktemp("li")).create_collection("docs")
+    storage = StorageContext.from_defaults(vector_store=ChromaVectorStore(collection))
+    return VectorStoreIndex(nodes, storage_context=storage, embed_model=MiniLm())

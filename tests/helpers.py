@@ -8,6 +8,13 @@ from prefetch_rag import Report
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Only a test that is failing waits this long.
 PATIENCE_S = 30
+# With these settings, a report's reused tokens are those of the prompt's stored chunks, and all.
+COUNTABLE = {
+    "repair_share": 0,
+    "memory_cap_mb": 0,
+    "max_new_tokens": 4,
+    "prefetch": {"mode": "off"},
+}
 
 
 def ask(llm, prompt, **options):

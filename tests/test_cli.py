@@ -1,5 +1,6 @@
 """The command line: as a user runs it, and in this process where that is enough."""
 
+import io
 import json
 import shutil
 import subprocess
@@ -79,6 +80,28 @@ def test_an_error_is_one_line_and_leaves_nothing(cli, tmp_path, monkeypatch, arg
     assert (status > 0, out, err.count("\n")) == (True, "", 1)
     assert cause in err
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.fixture
+def index(cli, tmp_path, tiny_folder):
+    (tmp_path / "a.txt").write_text(A)
+    cli("index", tmp_path / "a.txt", "--index", tmp_path / "index", "--model", tiny_folder)
+    return tmp_path / "index"
+
+
+def test_ask_without_a_question_answers_each_line_and_survives_a_bad_one(cli, index, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"Why?\r\n\n{'long ' * 3000}\nWhen?"))
+    status, out, err = cli("ask", "--index", index, "--json", "--max-new-tokens=2")
+    assert [json.loads(line)["sources"][0]["text"] for line in out.splitlines()] == [A, A]
+    assert (status, err.count("error: the prompt's")) == (1, 1)
+
+
+def test_compare_agrees_with_stock_where_nothing_is_approximated(cli, index, tmp_path):
+    (file := tmp_path / "QUESTIONS.TXT").write_bytes("Why?\r\n\r\nWhen?\r\n".encode("utf-16"))
+    options = ["--index", index, "--questions", file, "--max-new-tokens=4"]
+    status, out, _ = cli("compare", "Who?", *options, "--reuse=off")
+    assert (status, "3 of 3 answers are the same" in out) == (0, True)
+    assert "there are no questions" in cli("compare", "--index", index)[2]
 
 
 def test_the_demo_shows_both_answers_and_times(cli, tiny_folder):

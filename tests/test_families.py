@@ -6,8 +6,8 @@ import torch
 from benchmarks.divergence import divergence
 from prefetch_rag.model import probe, runtime
 from prefetch_rag.model.attention import KERNELS
+from prefetch_rag.model.chat import Message
 from prefetch_rag.model.linears import BACKENDS
-from prefetch_rag.model.prompt import Message
 from tests.helpers import ask, documents, hits, rag_prompt, retriever_of
 from tests.tiny import (
     A,

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from benchmarks.divergence import divergence
 from prefetch_rag.model import decoder
-from prefetch_rag.model.prompt import Message
+from prefetch_rag.model.chat import Message
 from prefetch_rag.reuse import late_repair
 from prefetch_rag.reuse.look_alikes import look_alike_positions
 from tests.helpers import ask, documents, rag_prompt, retriever_of

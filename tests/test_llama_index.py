@@ -1,14 +1,9 @@
 """A RetrieverQueryEngine over LlamaIndex's Chroma store, with the real small model."""
 
-import chromadb
 import pytest
-from llama_index.core import StorageContext, VectorStoreIndex
-from llama_index.core.embeddings import BaseEmbedding
 from llama_index.core.llms import ChatMessage
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
 from llama_index.core.query_engine import RetrieverQueryEngine
-from llama_index.core.schema import TextNode
-from llama_index.vector_stores.chroma import ChromaVectorStore
 
 from llama_index_prefetch_rag import AsyncPrefetchRetriever, PredictivePrefetchLLM
 from prefetch_rag import PrefetchConfig, PrefetchRagError, collect_reports
@@ -18,26 +13,9 @@ from tests.tiny import A, Steps, stock_text, tiny_model, tiny_tokenizer
 QUESTION = "What was Verrin Tidal Power's total revenue in 2024?"
 
 
-@pytest.fixture(scope="module")
-def nodes(corpus):
-    return [TextNode(id_=d.id, text=d.page_content, metadata={"file": d.id}) for d in corpus]
-
-
-@pytest.fixture(scope="module")
-def inner(nodes, embeddings, tmp_path_factory):
-    class MiniLm(BaseEmbedding):
-        def _get_text_embedding(self, text):
-            return embeddings.embed_query(text)
-
-        async def _aget_query_embedding(self, query):
-            return embeddings.embed_query(query)
-
-        _get_query_embedding = _get_text_embedding
-
-    collection = chromadb.PersistentClient(tmp_path_factory.mktemp("li")).create_collection("docs")
-    storage = StorageContext.from_defaults(vector_store=ChromaVectorStore(collection))
-    index = VectorStoreIndex(nodes, storage_context=storage, embed_model=MiniLm())
-    return index.as_retriever(similarity_top_k=3)
+@pytest.fixture
+def inner(llama_index):
+    return llama_index.as_retriever(similarity_top_k=3)
 
 
 async def test_whole_streamed_and_async_answers_agree_and_reuse_the_nodes(inner, nodes, real_llm):

@@ -5,8 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from prefetch_rag.model.chat import Message
 from prefetch_rag.model.drafts import Drafter
-from prefetch_rag.model.prompt import Message, PromptWriter
+from prefetch_rag.model.prompt import PromptWriter
 from prefetch_rag.model.text import TextStream
 from prefetch_rag.reuse.find import matching_runs
 from prefetch_rag.store import codec

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.divergence import divergence
 from langchain_prefetch_rag import PredictivePrefetchLLM
 from prefetch_rag import PrefetchConfig
-from prefetch_rag.model.prompt import Message
+from prefetch_rag.model.chat import Message
 from prefetch_rag.reuse.drift import Drift
 from prefetch_rag.store.sealed import Sealed
 from prefetch_rag.worker import Worker

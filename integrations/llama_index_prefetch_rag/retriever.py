@@ -74,7 +74,7 @@ def _checked(retriever: Any) -> BaseRetriever:
 def as_chunk(node: Any) -> Chunk:
     if not isinstance(node, BaseNode | NodeWithScore):
         raise PrefetchRagError(f"expected a LlamaIndex node, got {type(node).__name__}")
-    return Chunk.of(node.get_content(MetadataMode.NONE), node.node_id)
+    return Chunk.of(node.get_content(MetadataMode.NONE), node.node_id, node)
 
 
 def as_source(retriever: Any) -> Source:

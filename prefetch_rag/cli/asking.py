@@ -1,37 +1,81 @@
 """`prefetch-rag ask`: locate, look up, verify."""
 
 import json
+import sys
+import textwrap
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from prefetch_rag.chunk import well_formed
 from prefetch_rag.cli.lookup import Attempt, best_of, look_up
-from prefetch_rag.cli.terminal import printable, warn
+from prefetch_rag.cli.terminal import warn
 from prefetch_rag.config import Decoding, Reuse, Settings
+from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.manifest import STORE
 from prefetch_rag.engine import Engine
-from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.errors import PrefetchRagError, describe
+from prefetch_rag.escapes import printable
 
 
 def ask_index(
-    folder: Path, question: str, top_k: int, max_new_tokens: int, reuse: Reuse, as_json: bool
-) -> None:
-    if not (question := well_formed(question).strip()):
+    folder: Path, question: str | None, top_k: int, max_new_tokens: int, reuse: Reuse, as_json: bool
+) -> bool:
+    """Without a question, it reads them from standard input. Says whether all got an answer."""
+    if question is not None and not question.strip():
         raise PrefetchRagError("the question is empty")
     index = Index.open(folder)
-    if not (found := index.search(question, 2 * top_k)):
+    if not index.search("any", 1):
         raise PrefetchRagError(f"the index in {folder} is empty")
     engine = Engine(Settings(model=index.manifest.model, store=folder / STORE, reuse=reuse))
+    answer = partial(
+        _answer, engine, index, top_k, Decoding(max_new_tokens=max_new_tokens), as_json
+    )
+    is_whole = True
+    if question is None:
+        is_whole = _answer_each_line(answer)
+    else:
+        answer(question)
+    if engine.builder and engine.builder.is_busy():
+        warn("Storing the chunks that were missed.")
+        engine.builder.wait()  # the process is about to end, and its misses would stay misses
+    return is_whole
 
+
+def _answer_each_line(answer: Callable[[str], None]) -> bool:
+    is_whole, is_typed = True, sys.stdin.isatty()
+    if is_typed:
+        warn("Ask a question. Ctrl-C stops an answer, and Ctrl-D leaves.")
+    while True:
+        print("\n> " * is_typed, end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return is_whole
+        try:
+            if question := line.removeprefix("\ufeff").strip():
+                answer(question)
+        except PrefetchRagError as error:
+            warn(f"error: {describe(error)}")
+            is_whole = False
+        except KeyboardInterrupt:
+            if not is_typed:
+                raise
+            warn("Stopped.")
+
+
+def _answer(
+    engine: Engine, index: Index, top_k: int, decoding: Decoding, as_json: bool, question: str
+) -> None:
     def show(text: str) -> None:
         if not as_json:
             print(printable(text), end="", flush=True)
 
-    attempts, decoding = [], Decoding(max_new_tokens=max_new_tokens)
+    question = well_formed(question).strip()
+    found, attempts = index.search(question, 2 * top_k), []
     for attempt in look_up(engine, question, found[:top_k], found[top_k:], decoding, show):
         attempts.append(attempt)
-        sources = ", ".join(each.chunk.id for each in attempt.passages)
-        show(f"\n\nSources: {sources}\n{_verdict_line(attempt)}\n")
+        sources = "".join(map(_citation, attempt.passages))
+        show(f"\n\nSources:\n{sources}{_verdict_line(attempt)}\n")
         if not as_json:
             _summarise(attempt)
         show("" if attempt.verdict.supported else "\n")
@@ -40,9 +84,11 @@ def ask_index(
         show("The sources support no answer to this question.\n")
     if as_json:
         print(json.dumps(_as_json(best, attempts)), flush=True)
-    if engine.builder and engine.builder.is_busy():
-        warn("Storing the chunks that were missed.")
-        engine.builder.wait()  # the process is about to end, and its misses would stay misses
+
+
+def _citation(passage: Passage) -> str:
+    about = textwrap.shorten(passage.title or passage.chunk.text, 60, placeholder="...")
+    return f"  {passage.chunk.id}: {about}\n"
 
 
 def _verdict_line(attempt: Attempt) -> str:

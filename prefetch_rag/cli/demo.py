@@ -8,16 +8,16 @@ from rich.table import Table
 from rich.text import Text
 
 from prefetch_rag.cli.indexing import add_documents
-from prefetch_rag.cli.lookup import answer_from, make_prompt
-from prefetch_rag.cli.stock import Stock, Timed
-from prefetch_rag.cli.terminal import printable
+from prefetch_rag.cli.lookup import make_prompt, timed_answer
+from prefetch_rag.cli.stock import Stock, describe_setup
+from prefetch_rag.comparison import Timed
 from prefetch_rag.config import Decoding, Settings
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.manifest import STORE
 from prefetch_rag.corpus.reading import read_file
 from prefetch_rag.engine import Engine
+from prefetch_rag.escapes import printable
 from prefetch_rag.files import cache_dir
-from prefetch_rag.model.probe import cpu_name
 
 SAMPLE = Path(__file__).parent / "sample"
 QUESTIONS = 5
@@ -41,28 +41,25 @@ def run_demo(model: str) -> None:
     index, device = Index.open(folder), engine.runtime.model.device
     passages = index.search(warm_up["question"], TOP_K)
     stock = Stock(model, device, make_prompt(warm_up["question"], passages[:1]))
-    "".join(answer_from(engine, warm_up["question"], passages, DECODING).stream())
+    timed_answer(engine, warm_up["question"], passages, DECODING)
 
     console.print(f"4/4 Answering from the top {TOP_K} chunks", style="bold")
     pairs = []
     for item in questions:
         passages = index.search(item["question"], TOP_K)
         theirs = stock.answer(make_prompt(item["question"], passages), DECODING.max_new_tokens)
-        answer = answer_from(engine, item["question"], passages, DECODING)
-        ours = Timed("".join(answer.stream()), answer.report.ttft_s or 0, answer.report.total_s)
+        ours = timed_answer(engine, item["question"], passages, DECODING)
         pairs.append((theirs, ours))
         console.print(f"\n{item['question']}", style="bold cyan")
         console.print(f"The corpus says: {item['answers'][0]}", style="dim")
         console.print(_side_by_side(theirs, ours))
 
-    first = sum(t.first_token_s for t, _ in pairs) / sum(o.first_token_s for _, o in pairs)
+    first = sum(t.first_token_s or 0 for t, _ in pairs) / sum(
+        o.first_token_s or 0 for _, o in pairs
+    )
     whole = sum(t.total_s for t, _ in pairs) / sum(o.total_s for _, o in pairs)
     console.print(f"\nFirst token {first:.1f}x sooner, whole answer {whole:.1f}x.", style="bold")
-    console.print(
-        f"On {cpu_name() if device.type == 'cpu' else device}. "
-        f"Stock: {str(stock.model.dtype).removeprefix('torch.')}, its faster dtype here. "
-        f"prefetch-rag: {engine.runtime.arithmetic}."
-    )
+    console.print(describe_setup(stock, engine))
 
 
 def _side_by_side(*answers: Timed) -> Table:

@@ -5,7 +5,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from prefetch_rag.cli import DEFAULT_MODEL
-from prefetch_rag.cli.terminal import printable, warn
+from prefetch_rag.cli.terminal import warn
 from prefetch_rag.config import Settings
 from prefetch_rag.corpus.chunking import Passage, split
 from prefetch_rag.corpus.index import Index
@@ -13,6 +13,7 @@ from prefetch_rag.corpus.manifest import PARTS, STORE, read_manifest
 from prefetch_rag.corpus.reading import Document, is_readable_kind, list_files, read_file
 from prefetch_rag.engine import Engine
 from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.escapes import printable
 from prefetch_rag.files import make_private_dir
 from prefetch_rag.store.keys import ChunkKey
 

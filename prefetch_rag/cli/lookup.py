@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from prefetch_rag.answer import Answer
+from prefetch_rag.comparison import Timed
 from prefetch_rag.config import Decoding
 from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.engine import Engine, Source
-from prefetch_rag.model.prompt import Message
+from prefetch_rag.model.chat import Message
 from prefetch_rag.report import Report
 from prefetch_rag.reuse.retrieved import Retrieved
 from prefetch_rag.verifier import Verdict, verify
@@ -38,6 +39,13 @@ def answer_from(
     retrieved = Retrieved()
     retrieved.record(question, [passage.chunk for passage in passages])
     return engine.answer(make_prompt(question, passages), decoding, Source(None, retrieved))
+
+
+def timed_answer(
+    engine: Engine, question: str, passages: list[Passage], decoding: Decoding
+) -> Timed:
+    answer = answer_from(engine, question, passages, decoding)
+    return Timed("".join(answer.stream()), answer.report.ttft_s, answer.report.total_s)
 
 
 def look_up(

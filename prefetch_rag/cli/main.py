@@ -18,6 +18,10 @@ app = typer.Typer(
 )
 
 IndexFolder = Annotated[Path, typer.Option("--index", help="The folder of the index.")]
+TopK = Annotated[int, typer.Option(min=1, help="How many chunks to read.")]
+MAX_NEW_TOKENS = Decoding().max_new_tokens
+MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer.")]
+ReuseMode = Annotated[Reuse, typer.Option(help="Which stored KV may be used.")]
 
 
 @app.command()
@@ -50,17 +54,38 @@ def index(
 
 @app.command()
 def ask(
-    question: str,
     folder: IndexFolder,
-    top_k: Annotated[int, typer.Option(min=1, help="How many chunks to read.")] = 5,
-    max_new_tokens: Annotated[int, typer.Option(min=1)] = Decoding().max_new_tokens,
-    reuse: Annotated[Reuse, typer.Option(help="Which stored KV may be used.")] = "repair",
+    question: Annotated[
+        str | None, typer.Argument(help="Without one, it asks for questions until you leave.")
+    ] = None,
+    top_k: TopK = 5,
+    max_new_tokens: MaxNewTokens = MAX_NEW_TOKENS,
+    reuse: ReuseMode = "repair",
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Answer a question from an index."""
     from prefetch_rag.cli.asking import ask_index
 
-    ask_index(folder, question, top_k, max_new_tokens, reuse, as_json)
+    if not ask_index(folder, question, top_k, max_new_tokens, reuse, as_json):
+        raise typer.Exit(1)
+
+
+@app.command()
+def compare(
+    folder: IndexFolder,
+    questions: Annotated[list[str] | None, typer.Argument()] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option("--questions", help="Text with one on each line, or JSONL of {question}."),
+    ] = None,
+    top_k: TopK = 5,
+    max_new_tokens: MaxNewTokens = MAX_NEW_TOKENS,
+    reuse: ReuseMode = "repair",
+) -> None:
+    """Time your questions against stock transformers, and show the answers that differ."""
+    from prefetch_rag.cli.comparing import compare_on_index
+
+    compare_on_index(folder, questions or [], file, top_k, max_new_tokens, reuse)
 
 
 @app.command()

@@ -1,21 +1,16 @@
-"""The demo's baseline: `generate`, as transformers ships it."""
+"""The baseline of `demo` and `compare`: `generate`, as transformers ships it."""
 
 import time
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.generation.streamers import BaseStreamer
 
-from prefetch_rag.model.prompt import Message
-
-
-@dataclass(frozen=True)
-class Timed:
-    text: str
-    first_token_s: float
-    total_s: float
+from prefetch_rag.comparison import Timed
+from prefetch_rag.engine import Engine
+from prefetch_rag.model.chat import Message
+from prefetch_rag.model.probe import cpu_name
 
 
 class _Clock(BaseStreamer):
@@ -45,7 +40,7 @@ class Stock:
     def answer(self, messages: list[Message], max_new_tokens: int) -> Timed:
         start, clock = time.perf_counter(), _Clock()
         inputs = self._tokenizer.apply_chat_template(
-            [message._asdict() for message in messages],
+            [message.as_dict() for message in messages],
             add_generation_prompt=True,
             return_tensors="pt",
         ).to(self.model.device)
@@ -56,3 +51,12 @@ class Stock:
         text = self._tokenizer.decode(answer, skip_special_tokens=True)
         # The streamer is handed the prompt first, then each token.
         return Timed(text, clock.ticks[1] - start, time.perf_counter() - start)
+
+
+def describe_setup(stock: Stock, engine: Engine) -> str:
+    device = stock.model.device
+    return (
+        f"On {cpu_name() if device.type == 'cpu' else device}. "
+        f"Stock: {str(stock.model.dtype).removeprefix('torch.')}, its faster dtype here. "
+        f"prefetch-rag: {engine.runtime.arithmetic}."
+    )

@@ -4,11 +4,12 @@ import os
 from pathlib import Path
 
 from prefetch_rag.cli.indexing import read_documents
-from prefetch_rag.cli.terminal import printable, warn
+from prefetch_rag.cli.terminal import warn
 from prefetch_rag.config import PrefetchConfig, Settings
 from prefetch_rag.corpus.chunking import split
 from prefetch_rag.engine import Engine
 from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.escapes import printable
 from prefetch_rag.files import make_private_dir, write_atomically
 from prefetch_rag.training.questions import read_questions
 from prefetch_rag.training.run import MIN_QUESTIONS, Outcome, train

@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from prefetch_rag.cli.terminal import printable
 from prefetch_rag.corpus.manifest import MANIFEST, STORE
 from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.escapes import printable
 from prefetch_rag.store.folder import Store
 from prefetch_rag.store.upkeep import Problem, abandoned_files, summarise, verify
 

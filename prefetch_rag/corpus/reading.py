@@ -65,10 +65,10 @@ def read_file(path: Path) -> list[Document]:
         raise PrefetchRagError(f"{path}: only text, Markdown and JSONL are read, not {suffix}")
     if suffix in RECORD_SUFFIXES:
         return read_records(path, _record)
-    return [Document(well_formed(path.resolve().as_posix()), "", _read_text(path))]
+    return [Document(well_formed(path.resolve().as_posix()), "", read_text(path))]
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise PrefetchRagError(f"{path}: larger than {MAX_FILE_BYTES >> 20} MB; split it")
@@ -104,7 +104,7 @@ def read_records(path: Path, parse: Callable[[Any], T]) -> list[T]:
     """A JSONL file. `parse` gets each line's value, and raises `ValueError` for a bad one."""
     records = []
     # Not splitlines(): JSON strings may hold U+2028 and other separators raw.
-    for number, line in enumerate(_read_text(path).split("\n"), start=1):
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
         if line := line.strip().removeprefix("\ufeff"):
             try:
                 records.append(parse(json.loads(line)))

@@ -2,17 +2,17 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
-import jinja2
 from tokenizers import Tokenizer
 
 from prefetch_rag.chunk import content_hash, well_formed
-from prefetch_rag.errors import ContextWindowError, PrefetchRagError, describe
+from prefetch_rag.errors import ContextWindowError, PrefetchRagError
+from prefetch_rag.model.chat import Chat, Message, render
 
 # A Unicode noncharacter. It follows the first character of a special token's text where a user
 # wrote that text, so that we can still tell it from the template's own after rendering.
@@ -20,9 +20,8 @@ _LITERAL = "\ufdd0"
 _BLANK = "\ufdd1"
 
 
-class Message(NamedTuple):
-    role: str
-    content: str
+# A string is taken as already rendered.
+Request: TypeAlias = Chat | Sequence[Message] | str
 
 
 @dataclass(frozen=True)
@@ -35,13 +34,14 @@ class Prompt:
     """Where the last user message stands in `text`."""
     literals: list[int]
     """Where special-token text begins that must be read as ordinary text."""
+    adds_bos: bool
     replies: Sequence[str] = ()
     """The assistant's earlier turns."""
 
 
 class PromptWriter:
     def __init__(self, tokenizer: Any, window: int) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         # Private copies: the user's tokenizer is not thread-safe and may truncate or pad.
         definition = tokenizer.backend_tokenizer.to_str()
         self.backend, self._literal = Tokenizer.from_str(definition), Tokenizer.from_str(definition)
@@ -59,27 +59,30 @@ class PromptWriter:
         self._window = window
         self._max_characters = window * max(map(len, self.backend.get_vocab()))
 
-    def write(self, request: Sequence[Message] | str, today: datetime | None = None) -> Prompt:
-        """Render messages with the chat template. A string is taken as already rendered."""
+    def write(self, request: Request, today: datetime | None = None) -> Prompt:
         if isinstance(request, str):
             text = well_formed(request)
-            return self._encode(text, [], range(len(self._bos(text)), len(text)))
-        if not request:
+            return self._encode(text, [], range(len(self._bos(text)), len(text)), adds_bos=True)
+        chat = request if isinstance(request, Chat) else Chat(request)
+        if not chat.messages:
             raise PrefetchRagError("there are no messages to answer")
-        messages = [Message(role, self._mark(content)) for role, content in request]
-        marked = self._render(messages, today)
-        text, literals = _unmark(marked)
-        prompt = self._encode(text, literals, self._user_turn(messages, text, today))
-        replies = [_unmark(content)[0].strip() for role, content in messages if role == "assistant"]
+        messages = [Message(it.role, *self._mark([it.content, it.extras])) for it in chat.messages]
+        chat = replace(chat, messages=messages, tools=self._mark(chat.tools))
+        text, literals = _unmark(render(self.tokenizer, chat, today))
+        # A chat template writes its own BOS, if the model wants one.
+        adds_bos = bool(chat.layout or not self.tokenizer.chat_template)
+        prompt = self._encode(text, literals, self._user_turn(chat, text, today), adds_bos)
+        replies = [_unmark(it.content)[0].strip() for it in messages if it.role == "assistant"]
         return replace(prompt, replies=replies)
 
-    def _user_turn(self, messages: list[Message], text: str, today: datetime | None) -> range:
-        last = max((at for at, m in enumerate(messages) if m.role == "user"), default=-1)
-        role, content = messages[last]
-        turn, blanked = _unmark(content)[0].strip(), list(messages)
+    def _user_turn(self, chat: Chat, text: str, today: datetime | None) -> range:
+        blanked = list(chat.messages)
+        last = max((at for at, each in enumerate(blanked) if each.role == "user"), default=-1)
+        turn = _unmark(blanked[last].content)[0].strip()
         # A short message may also be found in the template's own words, so ask where it goes.
-        blanked[last] = Message(role, _BLANK)
-        opening = _unmark(self._render(blanked, today))[0].rfind(_BLANK)
+        blanked[last] = blanked[last]._replace(content=_BLANK)
+        around = render(self.tokenizer, replace(chat, messages=blanked), today)
+        opening = _unmark(around)[0].rfind(_BLANK)
         start = text.find(turn, opening) if opening >= 0 else -1
         start = start if start >= 0 else max(0, text.rfind(turn))
         return range(start, start + len(turn))
@@ -95,7 +98,19 @@ class PromptWriter:
             prompt.text[:at] + addition + prompt.text[at:],
             sorted([*map(moved, prompt.literals), *(at + offset for offset in literals)]),
             range(moved(prompt.user_turn.start), moved(prompt.user_turn.stop)),
+            prompt.adds_bos,
         )
+
+    def protect(self, prompt: Prompt, spans: Iterable[range]) -> Prompt:
+        """The prompt with any special token in these stretches read as ordinary text."""
+        search = self._special_start.finditer
+        literals = {
+            it.start() for span in spans for it in search(prompt.text, span.start, span.stop)
+        }
+        if not literals:
+            return prompt
+        literals.update(prompt.literals)
+        return self._encode(prompt.text, sorted(literals), prompt.user_turn, prompt.adds_bos)
 
     def encode_text(self, text: str) -> tuple[list[int], list[int]]:
         """The ids and end offsets of a user's text on its own."""
@@ -113,47 +128,31 @@ class PromptWriter:
         """Whether a text is so long that no tokenisation of it could fit the window."""
         return len(text) > self._max_characters
 
-    def _mark(self, text: str) -> str:
-        return self._special_start.sub(rf"\1{_LITERAL}", well_formed(text).replace(_LITERAL, ""))
+    def _mark(self, value: Any) -> Any:
+        """A user's text, or JSON that holds some."""
+        if isinstance(value, str):
+            text = well_formed(value).replace(_LITERAL, "")
+            return self._special_start.sub(rf"\1{_LITERAL}", text)
+        if isinstance(value, Mapping):
+            return {self._mark(key): self._mark(each) for key, each in value.items()}
+        return list(map(self._mark, value)) if isinstance(value, list | tuple) else value
 
     def _bos(self, text: str) -> str:
-        bos: str = self._tokenizer.bos_token or ""
+        bos: str = self.tokenizer.bos_token or ""
         return bos if text.startswith(bos) else ""
 
-    def _render(self, messages: list[Message], today: datetime | None) -> str:
-        if not self._tokenizer.chat_template:
-            return _transcript(_fold_system(messages))
-        clock = {"strftime_now": today.strftime} if today else {}
-        problem = "it leaves out one of them"
-        for attempt in (messages, _fold_system(messages)):
-            try:
-                text: str = self._tokenizer.apply_chat_template(
-                    [message._asdict() for message in attempt],
-                    tokenize=False,
-                    add_generation_prompt=True,
-                    **clock,
-                )
-            except jinja2.TemplateError as error:
-                problem = describe(error)
-                continue
-            if all(content.strip() in text for role, content in attempt if role == "system"):
-                return text
-        raise PrefetchRagError(f"the model's chat template refuses these messages: {problem}")
-
-    def _encode(self, text: str, literals: list[int], user_turn: range) -> Prompt:
+    def _encode(self, text: str, literals: list[int], user_turn: range, adds_bos: bool) -> Prompt:
         if self.is_hopeless(text):
             raise ContextWindowError(
                 f"a prompt of {len(text)} characters cannot fit the model's window of "
                 f"{self._window} tokens"
             )
-        # A chat template writes its own BOS, if the model wants one.
-        add_bos = not self._tokenizer.chat_template and not self._bos(text)
-        encoding = self.backend.encode(text, add_special_tokens=add_bos)
+        encoding = self.backend.encode(text, add_special_tokens=adds_bos and not self._bos(text))
         tokens = list(zip(encoding.ids, encoding.offsets, strict=True))
         if literals:
             tokens = self._demote(text, tokens, literals)
         ends = list(accumulate((end for _, (_, end) in tokens), max))
-        return Prompt(text, [id for id, _ in tokens], ends, user_turn, literals)
+        return Prompt(text, [id for id, _ in tokens], ends, user_turn, literals, adds_bos)
 
     def _demote(
         self, text: str, tokens: list[tuple[int, tuple[int, int]]], literals: list[int]
@@ -181,22 +180,3 @@ class PromptWriter:
 def _unmark(marked: str) -> tuple[str, list[int]]:
     pieces = marked.split(_LITERAL)
     return "".join(pieces), [end - 1 for end in accumulate(map(len, pieces[:-1]))]
-
-
-def _fold_system(messages: list[Message]) -> list[Message]:
-    """Move all system text into the first user turn."""
-    system = [content for role, content in messages if role == "system"]
-    others = [message for message in messages if message.role != "system"]
-    for index, (role, content) in enumerate(others):
-        if role == "user":
-            others[index] = Message(role, "\n\n".join([*system, content]))
-            return others
-    return [Message("user", "\n\n".join(system)), *others] if system else others
-
-
-def _transcript(messages: list[Message]) -> str:
-    """The prompt for a model that has no chat template."""
-    if len(messages) == 1:
-        return messages[0].content
-    turns = [f"{role.capitalize()}: {content}" for role, content in messages]
-    return "\n\n".join([*turns, "Assistant:"])

@@ -7,29 +7,34 @@ import transformers
 from torch import Tensor
 
 from prefetch_rag.config import Decoding
+from prefetch_rag.model.grammar import Constraint
 
 GENERATE_TOP_K = 50
 
 
 class Sampler:
-    """Greedy unless a temperature is given. The model's own penalties apply, as in `generate`."""
+    """Greedy unless asked to sample. The model's own penalties apply, as in `generate`."""
 
-    def __init__(self, decoding: Decoding, defaults: Any) -> None:
+    def __init__(self, decoding: Decoding, defaults: Any, constraint: Constraint | None) -> None:
+        self._constraint = constraint
         self._processors: list[Any] = []
         self._random: torch.Generator | None = None
         add = self._processors.append
-        if defaults.repetition_penalty not in (None, 1.0):
-            add(transformers.RepetitionPenaltyLogitsProcessor(float(defaults.repetition_penalty)))
+        if (penalty := decoding.repetition_penalty or defaults.repetition_penalty or 1) != 1:
+            add(transformers.RepetitionPenaltyLogitsProcessor(float(penalty)))
         if defaults.no_repeat_ngram_size:
             add(transformers.NoRepeatNGramLogitsProcessor(defaults.no_repeat_ngram_size))
         if defaults.bad_words_ids:
             add(transformers.NoBadWordsLogitsProcessor(defaults.bad_words_ids))
         if defaults.suppress_tokens:
             add(transformers.SuppressTokensLogitsProcessor(defaults.suppress_tokens))
-        if not decoding.temperature:
+        temperature = decoding.temperature
+        if decoding.do_sample and temperature is None:
+            temperature = defaults.temperature or 1
+        if not temperature or decoding.do_sample is False:
             return
 
-        add(transformers.TemperatureLogitsWarper(float(decoding.temperature)))
+        add(transformers.TemperatureLogitsWarper(float(temperature)))
         if top_k := next(
             k for k in (decoding.top_k, defaults.top_k, GENERATE_TOP_K) if k is not None
         ):
@@ -43,6 +48,13 @@ class Sampler:
             self._random.manual_seed(decoding.seed)
 
     def pick(self, logits: Tensor, ids: list[int]) -> int:
+        if not self._constraint:
+            return self._choose(logits, ids)
+        token = self._choose(self._constraint.apply(logits), ids)
+        self._constraint.take(token)
+        return token
+
+    def _choose(self, logits: Tensor, ids: list[int]) -> int:
         if self._processors:
             history, scores = torch.tensor([ids]), logits.cpu()[None]
             for processor in self._processors:

@@ -2,6 +2,7 @@
 
 import contextvars
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -60,6 +61,7 @@ class Fetch:
         self.record = record
         self.variants: list[RetrievalReport] = []
         self.chunks: list[Chunk] = []
+        self._began, self._duration_s = time.perf_counter(), 0.0
         self.result = searcher.in_background(partial(self._run, searcher, write))
 
     def _run(
@@ -67,7 +69,9 @@ class Fetch:
     ) -> list[tuple[RetrievalReport, list[Chunk]]]:
         first, *others = (partial(searcher.search, each, self.record.fired_at) for each in write())
         pending = list(map(searcher.in_background, others))
-        return [first(), *(each.result() for each in pending)]
+        found = [first(), *(each.result() for each in pending)]
+        self._duration_s = time.perf_counter() - self._began
+        return found
 
     def collect(self) -> None:
         """Take in what has arrived by now. Only the model's thread writes to the report."""
@@ -80,8 +84,9 @@ class Fetch:
         (first, *self.variants), rankings = zip(*self.result.result(), strict=True)
         for field in ("query", "cached", "chunk_ids", "error"):
             setattr(self.record, field, getattr(first, field))
-        for variant in self.variants:
-            variant.needed_at, variant.finished = self.record.needed_at, True
+        for each in (self.record, *self.variants):
+            each.needed_at, each.finished = self.record.needed_at, True
+            each.duration_s = self._duration_s
         self.chunks = interleave(list(rankings))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from prefetch_rag.events import Steps, Wait
+from prefetch_rag.events import Notice, Steps, Wait
 from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.prefetch.bandit import Episode
 from prefetch_rag.prefetch.fetch import Fetch, Searcher
@@ -41,19 +41,21 @@ class Prefetcher:
     report: Report
     eager: EagerStart | None = None
     episode: Episode | None = None
+    need: float | None = None
+    """The chance that the latest forecast gave."""
     _is_starting: bool = True
     _unused: list[Fetch] = field(default_factory=list)
 
-    def start(self) -> None:
+    def start(self) -> Steps[None]:
         """Called before the prompt is read."""
         if self.eager:
-            self._fire(0, plain_queries, "")
+            yield self._fire(0, plain_queries, "")
 
     def before_token(self, index: int, decoder: Decoder, answer: str) -> Steps[Fetch | None]:
         """Returns the fetch whose chunks are to join before this token is picked."""
         action = self._decide(index, decoder)
         if action in (Action.PREFETCH, Action.FETCH_NOW):
-            self._fire(index, self.write_queries, answer)
+            yield self._fire(index, self.write_queries, answer)
         if action in (Action.USE_PREFETCHED, Action.FETCH_NOW):
             return (yield from self._wait_for(self._unused.pop(), index))
         return None
@@ -67,16 +69,18 @@ class Prefetcher:
         forecast = (
             self.forecaster(decoder, index) if self.forecaster and self.policy.budget else None
         )
+        self.need = forecast.need if forecast else None
         action = self.policy.decide(Moment(index, decoder.entropy, forecast))
         self.report.needs = self.policy.needs
         if self.episode:
             self.episode.actions[index] = action
         return action
 
-    def _fire(self, index: int, write: QueryWriter, answer: str) -> None:
+    def _fire(self, index: int, write: QueryWriter, answer: str) -> Notice:
         record = RetrievalReport(query=make_query(self.question, answer), fired_at=index)
         self.report.retrievals.append(record)
         self._unused.append(Fetch(self.searcher, partial(write, self.question, answer), record))
+        return Notice("prefetch", {"query": record.query, "token": index})
 
     def _wait_for(self, fetch: Fetch, index: int) -> Steps[Fetch]:
         fetch.record.needed_at = index

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from prefetch_rag.events import Steps
+from prefetch_rag.model.chat import Message
 from prefetch_rag.model.decoder import write_greedily
-from prefetch_rag.model.prompt import Message, PromptWriter
+from prefetch_rag.model.prompt import PromptWriter
 from prefetch_rag.model.remember import remembered
 from prefetch_rag.model.runtime import Runtime
 from prefetch_rag.prefetch.needs import NeedCurve

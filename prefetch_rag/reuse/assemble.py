@@ -6,7 +6,7 @@ from prefetch_rag.model.positions import Rotation
 from prefetch_rag.model.prompt import Prompt
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.reuse.drift import Drift, place_features
-from prefetch_rag.reuse.find import Found, Run, matching_runs
+from prefetch_rag.reuse.find import Found, Run
 
 # A few layers at a time stay in the CPU's cache through all the passes below.
 CPU_VALUES_AT_ONCE = 400_000
@@ -21,9 +21,7 @@ def plan(prompt: Prompt, chunks: list[Found], allowed: range) -> list[Placement]
     for order, chunk in enumerate(chunks):
         if chunk.entry is None:
             continue
-        for at, row, length in matching_runs(
-            prompt, chunk.start, chunk.entry.ids, chunk.entry.ends
-        ):
+        for at, row, length in chunk.runs(prompt):
             start, stop = max(at, free), min(at + length, allowed.stop)
             if start < stop:
                 placements.append((chunk, order, Run(start, row + start - at, stop - start)))

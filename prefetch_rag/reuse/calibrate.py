@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from prefetch_rag.events import Steps
-from prefetch_rag.model.prompt import Message, Prompt, PromptWriter
+from prefetch_rag.model.chat import Message
+from prefetch_rag.model.prompt import Prompt, PromptWriter
 from prefetch_rag.model.runtime import Runtime
 from prefetch_rag.reuse.drift import Drift, as_kv, as_rows, place_features
 from prefetch_rag.reuse.find import matching_runs

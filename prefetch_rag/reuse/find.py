@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from prefetch_rag.model.prompt import Prompt
+from prefetch_rag.reuse.rewritten import Piece, Rewritten
 from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.store.shelf import Entry
 
@@ -23,10 +24,23 @@ class Found:
     start: int
     entry: Entry | None = None
     reason: str | None = None
+    rewritten: Rewritten | None = None
 
     @property
     def stop(self) -> int:
-        return self.start + self.key.length
+        form = self.rewritten
+        return self.start + (form.stop - form.start if form else self.key.length)
+
+    def runs(self, prompt: Prompt) -> Iterator["Run"]:
+        """Where the prompt has the very tokens of the entry."""
+        assert self.entry
+        ids, ends = self.entry.ids, self.entry.ends
+        pieces = self.rewritten.pieces if self.rewritten else [Piece(0, 0, self.key.length)]
+        for at, offset, length in pieces:
+            first, last = bisect_right(ends, offset), bisect_right(ends, offset + length)
+            own_ends = [end - offset for end in ends[first:last]]
+            for run in matching_runs(prompt, self.start + at, ids[first:last], own_ends):
+                yield run._replace(row=first + run.row)
 
     def covers(self, start: int, stop: int) -> bool:
         return self.start <= start and stop <= self.stop

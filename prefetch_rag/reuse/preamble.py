@@ -8,7 +8,8 @@ from datetime import datetime
 from torch import Tensor
 
 from prefetch_rag.events import Steps
-from prefetch_rag.model.prompt import Message, PromptWriter
+from prefetch_rag.model.chat import Message
+from prefetch_rag.model.prompt import PromptWriter
 from prefetch_rag.model.runtime import Runtime
 from prefetch_rag.model.sequence import TunedSequence
 

@@ -1,6 +1,6 @@
 """Getting a prompt into a sequence with as little computing as the settings allow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -19,8 +19,10 @@ from prefetch_rag.reuse.preamble import preamble_ids
 from prefetch_rag.reuse.prefixes import Prefixes
 from prefetch_rag.reuse.repair import choose_repairs
 from prefetch_rag.reuse.retrieved import Retrieved
+from prefetch_rag.reuse.rewritten import Haystack
 from prefetch_rag.reuse.saved_prefixes import SavedPrefixes
 from prefetch_rag.store.folder import Store
+from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.store.sealed import FORMAT
 from prefetch_rag.store.segments import Segments
 
@@ -28,8 +30,9 @@ from prefetch_rag.store.segments import Segments
 @dataclass
 class Reading:
     logits: Tensor
-    reused: int = 0
-    repaired: int = 0
+    prefix: int = 0
+    """How many tokens at the start were copied from an earlier prompt."""
+    repaired: set[int] = field(default_factory=set)
     stale: set[int] = field(default_factory=set)
     """Positions that hold stored KV as it was loaded."""
     look_alike: set[int] = field(default_factory=set)
@@ -79,7 +82,27 @@ class Reader:
                 # A chunk inside another matters only where it can stand in for a missed one.
                 if chunk.entry or not around:
                     chunks.append(chunk)
-        return chunks
+        if retrieved:
+            chunks += self._find_rewritten(prompt, retrieved, chunks, why_not)
+        return sorted(chunks, key=lambda chunk: chunk.start)
+
+    def _find_rewritten(
+        self, prompt: Prompt, retrieved: Retrieved, whole: list[Found], why_not: str | None
+    ) -> Iterator[Found]:
+        text = prompt.text
+        if not (absent := [it for it in retrieved.results_for(text) if it.text not in text]):
+            return
+        taken = [range(each.start, each.stop) for each in whole]
+        for quoting in (*prompt.replies, *retrieved.queries()):
+            if (at := text.find(quoting)) >= 0:
+                taken.append(range(at, at + len(quoting)))
+        haystack = Haystack(text, taken)
+        for each in absent:
+            if form := haystack.claim(each.text):
+                chunk = Found(each.id, ChunkKey.of(each.text), form.start, rewritten=form)
+                self.look_up(chunk, why_not)
+                chunk.reason = chunk.reason or form.shortfall
+                yield chunk
 
     def look_up(self, chunk: Found, why_not: str | None) -> None:
         chunk.reason = why_not or self.why_no_chunks()
@@ -113,8 +136,7 @@ class Reader:
         rest = (at for at in range(start, len(ids)) if at not in untouched)
         reading.logits = (yield from sequence.compute(ids, rest, keep=1))[0]
 
-        reading.repaired = len(repairs)
-        reading.reused += len(untouched)
+        reading.repaired = set(repairs)
         reading.stale = untouched
         reading.look_alike = look_alike_positions(ids, runs)
         if drift.absent_reason:

@@ -14,16 +14,18 @@ from prefetch_rag.store.keys import ChunkKey, KeyIndex
 # A framework's `batch` retrieves for every question before it answers the first.
 RECENT_CHUNKS = 20_000
 RECENT_QUERIES = 2_000
+RECENT_CHARACTERS = 20_000_000
 
 Listener = Callable[[list[ChunkKey]], None]
 
 
 class Retrieved:
-    """Holds ids, content keys and queries. Frameworks pass nothing from retriever to LLM."""
+    """Frameworks pass nothing from a retriever to an LLM, so this does."""
 
     def __init__(self) -> None:
         self._ids: Lru[ChunkKey, list[str]] = Lru(RECENT_CHUNKS)
         self._queries: Lru[str, None] = Lru(RECENT_QUERIES)
+        self._results: Lru[str, list[Chunk]] = Lru(RECENT_CHARACTERS)
         self._index = KeyIndex()
         self._listeners: set[weakref.WeakMethod[Listener]] = set()
         self._lock = threading.Lock()
@@ -38,6 +40,8 @@ class Retrieved:
             ids.setdefault(ChunkKey.of(chunk.text), []).append(chunk.id)
         with self._lock:
             self._queries.put(query.strip(), None)
+            size = sum(len(chunk.text) for chunk in chunks) + RECENT_CHARACTERS // RECENT_QUERIES
+            self._results.put(query.strip(), [Chunk(it.id, it.text) for it in chunks], size)
             for key in ids:
                 self._index.add(key)
                 for dropped in self._ids.put(key, ids[key]):
@@ -59,6 +63,14 @@ class Retrieved:
 
     def queries(self) -> list[str]:
         return [query for query, _ in self._queries.items() if query]
+
+    def results_for(self, text: str) -> list[Chunk]:
+        """What a prompt was probably made from: the results of the longest query that it holds,
+        and the latest ones, whose query may have been a rewording."""
+        results = self._results.items()
+        asked = [each for each in results if each[0] in text]
+        likely = [*sorted(asked, key=lambda each: len(each[0]))[-1:], *results[-1:]]
+        return list(dict.fromkeys(chunk for _, chunks in likely for chunk in chunks))
 
     def keys_by_id(self) -> dict[str, list[ChunkKey]]:
         keys: dict[str, list[ChunkKey]] = {}

@@ -47,15 +47,14 @@ class Store:
 
     def watch_forgetting(self) -> Callable[[], bool]:
         """A check for whether any process has forgotten anything since now."""
+        before = self.last_forgetting()
+        return lambda: self.last_forgetting() != before
 
-        def mark() -> object:
-            with suppress(OSError):
-                stat = (self.root / _FORGOT).stat()
-                return stat.st_ino, stat.st_mtime_ns
-            return None
-
-        before = mark()
-        return lambda: mark() != before
+    def last_forgetting(self) -> tuple[int, int] | None:
+        with suppress(OSError):
+            stat = (self.root / _FORGOT).stat()
+            return stat.st_ino, stat.st_mtime_ns
+        return None
 
     def release(self, ids: Iterable[str], keep: set[ChunkKey]) -> None:
         """Drop these ids, and delete their versions that are not kept or named by another id."""

@@ -133,5 +133,10 @@ class Shelf:
         if not (self.path / ABOUT).exists():
             write_atomically(self.path / ABOUT, json.dumps({"model": model}).encode())
 
+    def stamp(self) -> str:
+        """Differs for another model, another folder, or this one deleted and made anew."""
+        about = self.path / ABOUT
+        return f"{self.path.resolve()} {about.exists() and about.stat().st_mtime_ns}"
+
     def _label(self, key: ChunkKey) -> dict[str, str]:
         return {"shelf": self.path.name, "key": key.name}

@@ -1,10 +1,10 @@
-"""Training questions: JSONL of `{question, gold_ids}`."""
+"""Files of questions: JSONL of `{question, gold_ids}`, or text with one on each line."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from prefetch_rag.chunk import content_hash, well_formed
-from prefetch_rag.corpus.reading import read_records
+from prefetch_rag.corpus.reading import TEXT_SUFFIXES, read_records, read_text
 
 
 class Question(NamedTuple):
@@ -20,8 +20,15 @@ class Question(NamedTuple):
 
 def read_questions(paths: list[Path]) -> list[Question]:
     """Each once, in a fixed shuffle."""
-    read = {each.text: each for path in paths for each in read_records(path, _question)}
+    read = {each.text: each for path in paths for each in read_question_file(path)}
     return sorted(read.values(), key=lambda question: question.number)
+
+
+def read_question_file(path: Path) -> list[Question]:
+    if path.suffix.lower() not in TEXT_SUFFIXES:
+        return read_records(path, _question)
+    lines = (line.removeprefix("\ufeff").strip() for line in read_text(path).split("\n"))
+    return [Question(line) for line in lines if line]
 
 
 def _question(fields: Any) -> Question:

@@ -13,8 +13,8 @@ from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.engine import Engine
 from prefetch_rag.events import Steps
+from prefetch_rag.model.chat import Message
 from prefetch_rag.model.decoder import Decoder, write_greedily
-from prefetch_rag.model.prompt import Message
 from prefetch_rag.model.sampling import entropy
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.prefetch.cues import Cues

@@ -1,0 +1,92 @@
+"""What the chat model and the text model share."""
+
+from collections.abc import AsyncGenerator, Generator, Iterator
+from contextlib import aclosing, closing, contextmanager
+from typing import Any
+
+from langchain_core.documents import Document
+from langchain_core.exceptions import ContextOverflowError
+from langchain_core.vectorstores import InMemoryVectorStore, VectorStore
+
+from langchain_prefetch_rag.notices import Listeners
+from langchain_prefetch_rag.retriever import as_chunk, as_source
+from prefetch_rag import ContextWindowError, Report
+from prefetch_rag.answer import Answer
+from prefetch_rag.chunk import Chunk
+from prefetch_rag.engine import Source
+from prefetch_rag.host import REPORT_KEY, EngineHost
+
+JOINED_KEY = "joined_documents"
+
+
+class _WindowError(ContextWindowError, ContextOverflowError):
+    """Caught by code that is written against either package."""
+
+
+class LangChainHost(EngineHost):
+    def _as_source(self, retriever: Any) -> Source:
+        return as_source(retriever)
+
+    def _as_chunk(self, document: Any) -> Chunk:
+        return as_chunk(document)
+
+    def _contents(self, holder: Any) -> Any:
+        if isinstance(holder, InMemoryVectorStore):
+            return [Document(each["text"], id=id) for id, each in holder.store.items()]
+        return getattr(holder, "_collection", holder) if isinstance(holder, VectorStore) else holder
+
+    @property
+    def _llm_type(self) -> str:
+        return "prefetch-rag"
+
+    @property
+    def _identifying_params(self) -> dict[str, Any]:
+        return self._description()
+
+    def get_token_ids(self, text: str) -> list[int]:
+        return self._engine.writer.encode_text(text)[0]
+
+    def _metadata(self, report: Report) -> dict[str, Any]:
+        return {
+            "model_name": self._engine.name,
+            "finish_reason": report.finish_reason,
+            REPORT_KEY: report.model_dump(),
+        }
+
+
+def overrides_of(stop: list[str] | None, options: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments, with those that the stock classes nest."""
+    overrides = {**options.get("pipeline_kwargs", {}), **options}
+    for name in ("pipeline_kwargs", "stream"):  # by now, LangChain has chosen whether to stream
+        overrides.pop(name, None)
+    for name, ours in (("skip_prompt", True), ("return_full_text", False)):
+        if overrides.get(name) is ours:
+            del overrides[name]
+    return overrides if stop is None else overrides | {"stop": stop}
+
+
+def pieces_of(answer: Answer, listeners: Listeners | None) -> Generator[str, None, None]:
+    with _langchain_errors(), closing(answer.events()) as events:
+        for event in events:
+            if isinstance(event, str):
+                yield event
+            elif listeners:
+                listeners.tell(event)
+
+
+async def apieces_of(answer: Answer, listeners: Listeners | None) -> AsyncGenerator[str, None]:
+    with _langchain_errors():
+        async with aclosing(answer.aevents()) as events:
+            async for event in events:
+                if isinstance(event, str):
+                    yield event
+                elif listeners:
+                    await listeners.atell(event)
+
+
+@contextmanager
+def _langchain_errors() -> Iterator[None]:
+    try:
+        yield
+    except ContextWindowError as error:
+        raise _WindowError(str(error)) from None

@@ -1,0 +1,87 @@
+"""The engine as a LangChain text model."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, closing
+from typing import Any
+
+from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
+from langchain_core.language_models import BaseLLM
+from langchain_core.outputs import Generation, GenerationChunk, LLMResult
+from pydantic import ConfigDict
+
+from langchain_prefetch_rag.host import (
+    JOINED_KEY,
+    LangChainHost,
+    apieces_of,
+    overrides_of,
+    pieces_of,
+)
+from langchain_prefetch_rag.notices import Listeners
+from prefetch_rag import Report
+
+
+class PredictivePrefetchTextLLM(LangChainHost, BaseLLM):
+    """In place of `HuggingFacePipeline`: it continues its prompt, with no chat template."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    def _generate(
+        self,
+        prompts: list[str],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> LLMResult:
+        streams = (self._stream(prompt, stop, run_manager, **kwargs) for prompt in prompts)
+        return LLMResult(generations=[[_whole(list(stream))] for stream in streams])
+
+    async def _agenerate(
+        self,
+        prompts: list[str],
+        stop: list[str] | None = None,
+        run_manager: AsyncCallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> LLMResult:
+        streams = (self._astream(prompt, stop, run_manager, **kwargs) for prompt in prompts)
+        return LLMResult(generations=[[_whole([it async for it in each])] for each in streams])
+
+    def _stream(
+        self,
+        prompt: str,
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> Iterator[GenerationChunk]:
+        answer = self._answer(prompt, overrides_of(stop, kwargs))
+        with closing(pieces_of(answer, Listeners.of(run_manager))) as pieces:
+            for piece in pieces:
+                chunk = GenerationChunk(text=piece)
+                if run_manager:
+                    run_manager.on_llm_new_token(piece, chunk=chunk)
+                yield chunk
+        yield self._last_chunk(answer.report)
+
+    async def _astream(
+        self,
+        prompt: str,
+        stop: list[str] | None = None,
+        run_manager: AsyncCallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> AsyncIterator[GenerationChunk]:
+        answer = self._answer(prompt, overrides_of(stop, kwargs))
+        async with aclosing(apieces_of(answer, Listeners.of(run_manager))) as pieces:
+            async for piece in pieces:
+                chunk = GenerationChunk(text=piece)
+                if run_manager:
+                    await run_manager.on_llm_new_token(piece, chunk=chunk)
+                yield chunk
+        yield self._last_chunk(answer.report)
+
+    def _last_chunk(self, report: Report) -> GenerationChunk:
+        joined = {JOINED_KEY: report.joined} if report.joined else {}
+        return GenerationChunk(text="", generation_info=self._metadata(report) | joined)
+
+
+def _whole(chunks: list[GenerationChunk]) -> Generation:
+    text = "".join(chunk.text for chunk in chunks)
+    return Generation(text=text, generation_info=chunks[-1].generation_info)

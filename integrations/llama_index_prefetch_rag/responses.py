@@ -1,0 +1,102 @@
+"""The engine's answer as LlamaIndex responses and events."""
+
+from collections.abc import AsyncGenerator, Generator, Iterator
+from contextlib import aclosing, closing, contextmanager
+from typing import Any
+
+from llama_index.core.base.llms.types import ChatMessage, ChatResponse, CompletionResponse
+from llama_index.core.instrumentation import get_dispatcher
+from llama_index.core.instrumentation.events import BaseEvent
+
+from llama_index_prefetch_rag.sources import Sources
+from prefetch_rag import ContextWindowError, PrefetchRagError
+from prefetch_rag.answer import Answer
+from prefetch_rag.errors import describe
+from prefetch_rag.events import Notice
+from prefetch_rag.host import REPORT_KEY
+
+dispatcher = get_dispatcher(__name__)
+
+
+class PrefetchEvent(BaseEvent):
+    """A prefetch, a join or a miss."""
+
+    kind: str
+    data: dict[str, Any]
+
+    @classmethod
+    def class_name(cls) -> str:
+        return "PrefetchEvent"
+
+
+class Responses:
+    """Of one answer. Made when the call is, because a stream may be read elsewhere."""
+
+    def __init__(self, answer: Answer) -> None:
+        self._answer = answer
+        self._sources = Sources.current()
+        self._text = ""
+
+    def whole(self) -> CompletionResponse:
+        for _ in self.stream():
+            pass
+        return self._last(delta=None)
+
+    async def awhole(self) -> CompletionResponse:
+        async for _ in self.astream():
+            pass
+        return self._last(delta=None)
+
+    def stream(self) -> Generator[CompletionResponse, None, None]:
+        with _llama_index_errors(), closing(self._answer.events()) as events:
+            yield from filter(None, map(self._take, events))
+        yield self._last(delta="")
+
+    async def astream(self) -> AsyncGenerator[CompletionResponse, None]:
+        with _llama_index_errors():
+            async with aclosing(self._answer.aevents()) as events:
+                async for event in events:
+                    if response := self._take(event):
+                        yield response
+        yield self._last(delta="")
+
+    def _take(self, event: str | Notice) -> CompletionResponse | None:
+        if isinstance(event, str):
+            self._text += event
+            return CompletionResponse(text=self._text, delta=event)
+        if event.kind == "join" and self._sources:
+            self._sources.add(event.data["documents"])
+        dispatcher.event(PrefetchEvent(kind=event.kind, data=event.data))
+        return None
+
+    def _last(self, delta: str | None) -> CompletionResponse:
+        report = self._answer.report
+        usage = {
+            "prompt_tokens": report.prompt_tokens,
+            "completion_tokens": report.output_tokens,
+            "total_tokens": report.prompt_tokens + report.output_tokens,
+        }
+        extras = {REPORT_KEY: report.model_dump(), **usage}
+        return CompletionResponse(
+            text=self._text, delta=delta, additional_kwargs=extras, raw={"usage": usage}
+        )
+
+
+def as_chat(response: CompletionResponse) -> ChatResponse:
+    return ChatResponse(
+        message=ChatMessage(role="assistant", content=response.text),
+        delta=response.delta,
+        additional_kwargs=response.additional_kwargs,
+        raw=response.raw,
+    )
+
+
+@contextmanager
+def _llama_index_errors() -> Iterator[None]:
+    try:
+        yield
+    except ContextWindowError as error:
+        advice = "LlamaIndex packs prompts by its own count: set Settings.tokenizer = llm.tokenize"
+        raise ContextWindowError(f"{error}. {advice}") from None
+    except (ValueError, TypeError) as error:  # a synthesizer would answer "Empty Response"
+        raise PrefetchRagError(describe(error)) from error

@@ -1,0 +1,3 @@
+from prefetch_rag.cli.main import run
+
+run()

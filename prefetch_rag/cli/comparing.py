@@ -1,0 +1,44 @@
+"""`prefetch-rag compare`."""
+
+from pathlib import Path
+
+from prefetch_rag.chunk import well_formed
+from prefetch_rag.cli.lookup import make_prompt, timed_answer
+from prefetch_rag.cli.stock import Stock, describe_setup
+from prefetch_rag.comparison import WARM_UP, Timed, compare
+from prefetch_rag.config import Decoding, Reuse, Settings
+from prefetch_rag.corpus.index import Index
+from prefetch_rag.corpus.manifest import STORE
+from prefetch_rag.engine import Engine
+from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.training.questions import read_question_file
+
+
+def compare_on_index(
+    folder: Path,
+    questions: list[str],
+    file: Path | None,
+    top_k: int,
+    max_new_tokens: int,
+    reuse: Reuse,
+) -> None:
+    listed = [each.text for each in read_question_file(file)] if file else []
+    if not (asked := [text for it in questions + listed if (text := well_formed(it).strip())]):
+        raise PrefetchRagError("there are no questions: give some, or --questions FILE")
+    index = Index.open(folder)
+    found = {question: index.search(question, top_k) for question in [WARM_UP, *asked]}
+    if not found[WARM_UP]:
+        raise PrefetchRagError(f"the index in {folder} is empty")
+    model, decoding = index.manifest.model, Decoding(max_new_tokens=max_new_tokens)
+    # A build in the background would slow the stock model.
+    engine = Engine(Settings(model=model, store=folder / STORE, reuse=reuse, build_misses=False))
+    stock = Stock(model, engine.runtime.model.device, make_prompt(WARM_UP, found[WARM_UP][:1]))
+
+    def theirs(question: str) -> Timed:
+        return stock.answer(make_prompt(question, found[question]), max_new_tokens)
+
+    def ours(question: str) -> Timed:
+        return timed_answer(engine, question, found[question], decoding)
+
+    print(compare(theirs, ours, asked))
+    print(f"\n{describe_setup(stock, engine)} Retrieval is not timed.")

@@ -1,0 +1,33 @@
+"""Reading every chunk out of a Chroma collection."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from prefetch_rag.chunk import Chunk
+
+logger = logging.getLogger(__name__)
+
+PAGE = 500
+
+
+@dataclass(frozen=True)
+class CollectionChunks:
+    collection: Any
+
+    def __length_hint__(self) -> int:
+        return int(self.collection.count())
+
+    def __iter__(self) -> Iterator[Chunk]:
+        for offset in range(0, self.collection.count(), PAGE):
+            page = self.collection.get(include=["documents"], limit=PAGE, offset=offset)
+            for id, text in zip(page["ids"], page["documents"], strict=True):
+                if text is None:
+                    logger.warning("record %r has no text, and was skipped", id)
+                else:
+                    yield Chunk.of(text, id)
+
+
+def is_collection(value: Any) -> bool:
+    return all(hasattr(value, name) for name in ("get", "count", "upsert"))

@@ -1,0 +1,35 @@
+"""What a report is drawn from. It holds the prompt's text, so it stays out of the report's dict."""
+
+from dataclasses import dataclass, field, replace
+from enum import StrEnum, auto
+from typing import Any, NamedTuple, Self
+
+
+class Origin(StrEnum):
+    REUSED = auto()
+    REPAIRED = auto()
+    COMPUTED = auto()
+
+
+class Token(NamedTuple):
+    text: str
+    at_s: float
+    entropy: float
+    need: float | None
+
+
+@dataclass(eq=False)
+class Trace:
+    prompt: str = ""
+    ends: list[int] = field(default_factory=list)
+    origins: list[Origin] = field(default_factory=list)
+    """Of each token of the caller's prompt."""
+    tokens: list[Token] = field(default_factory=list)
+    joined: list[Any] = field(default_factory=list)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Trace)  # a report equals the one that is made from its dict
+
+    def __deepcopy__(self, _: object) -> Self:
+        lists = {name: list(getattr(self, name)) for name in ("origins", "tokens", "joined")}
+        return replace(self, **lists)  # type: ignore[arg-type]
