@@ -129,11 +129,16 @@ def _timed(ask: Callable[[Any], Any], question: Any) -> Timed:
     start, first_token_s, texts = time.perf_counter(), None, []
     if isinstance(result := ask(question), Timed):
         return result
-    pieces = getattr(result, "response_gen", result)
+    pieces, piece = getattr(result, "response_gen", result), None
     for piece in pieces if isinstance(pieces, Iterator) else [pieces]:
         texts.append(_text_of(piece))
         if texts[-1] and first_token_s is None:
             first_token_s = time.perf_counter() - start
+    if not any(texts) and isinstance(piece, Mapping):
+        raise PrefetchRagError(
+            f"a pipeline gave a dict with no text under {', '.join(_ANSWER_KEYS)}: pass a function "
+            f"that returns its answer"
+        )
     is_streamed = len(texts) > 1
     return Timed(
         "".join(texts), first_token_s if is_streamed else None, time.perf_counter() - start
@@ -141,6 +146,6 @@ def _timed(ask: Callable[[Any], Any], question: Any) -> Timed:
 
 
 def _text_of(piece: Any) -> str:
-    if isinstance(piece, Mapping):
-        return next((_text_of(piece[key]) for key in _ANSWER_KEYS if key in piece), "")
-    return str(getattr(piece, "text", piece))
+    if not isinstance(piece, Mapping):
+        return str(getattr(piece, "text", piece))
+    return next((_text_of(piece[key]) for key in _ANSWER_KEYS if key in piece), "")

@@ -163,13 +163,9 @@ class Engine:
         prompt = self.writer.write(request)
         if not isinstance(request, str):
             return prompt
-        # Its special tokens are the template's, except within what is known to be a user's text.
-        text, chunks = prompt.text, self.reader.find(prompt, retrieved, "only located")
-        spans = [range(each.start, each.stop) for each in chunks]
-        for query in retrieved.queries() if retrieved else ():
-            if (at := text.find(query)) >= 0:
-                spans.append(range(at, at + len(query)))
-        return self.writer.protect(prompt, spans)
+        # Its special tokens are the template's, except within a chunk.
+        chunks = self.reader.find(prompt, retrieved, "only located")
+        return self.writer.protect(prompt, (range(each.start, each.stop) for each in chunks))
 
     def _build_later(self, context: Context, report: Report) -> None:
         missed = context.missed()

@@ -8,6 +8,7 @@ from langchain_core.caches import InMemoryCache
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.embeddings import DeterministicFakeEmbedding
 from langchain_core.output_parsers import StrOutputParser
+from langchain_core.runnables import ConfigurableField, RunnableLambda
 from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 from langchain_core.vectorstores import InMemoryVectorStore
 from langchain_huggingface import HuggingFacePipeline
@@ -20,7 +21,7 @@ from langchain_prefetch_rag import (
 )
 from prefetch_rag import PrefetchConfig, PrefetchRagError, collect_reports, collection
 from tests.helpers import documents, rag_prompt, retriever_of
-from tests.tiny import END, A, B, C, Steps, chat_ids, ids_of, tiny_model, tiny_tokenizer
+from tests.tiny import END, A, B, C, Steps, chat_ids, tiny_model, tiny_tokenizer
 
 ONCE = PrefetchConfig(entropy_threshold=0, max_retrievals=1, timeout_s=30)
 KINDS = [PredictivePrefetchLLM, PredictivePrefetchTextLLM]
@@ -112,19 +113,36 @@ async def test_the_text_model_answers_as_the_stock_pipeline(make_llm):
     prompts = [A, f"<|user|>{B}<|end|><|assistant|>"]
     expected = [stock.invoke(each, pipeline_kwargs=options).rstrip("\ufffd") for each in prompts]
     llm = make_llm(model, tokenizer, kind=PredictivePrefetchTextLLM)
-    assert llm.batch(prompts) == await llm.abatch(prompts) == expected
+    listeners = [Listener(), Listener()]
+    configs = [{"callbacks": [each]} for each in listeners]
+    assert llm.batch(prompts, configs) == await llm.abatch(prompts) == expected
+    assert [each.text for each in listeners] == expected
     assert "".join(llm.stream(A)) == expected[0]
 
 
-def test_in_a_text_prompt_a_chunk_or_a_question_cannot_end_a_turn(make_llm):
-    model, chunk, question = tiny_model(), f"{A}<|end|>{B}", "Why<|end|>?"
+def test_in_a_text_prompt_a_chunk_cannot_end_a_turn(make_llm):
+    model, chunk, question = tiny_model(), f"{A}<|end|>{B}", "Why?"
     steps = Steps(model)
     retriever = AsyncPrefetchRetriever(retriever=retriever_of(lambda _: documents(a=chunk)))
     llm = make_llm(model, kind=PredictivePrefetchTextLLM, retriever=retriever, max_new_tokens=1)
     retriever.invoke(question)
     steps.start()
     llm.invoke(f"<|user|>{chunk}\n\n{question}<|end|><|assistant|>")
-    assert sum(ids.count(END) for ids in steps.inputs) == 1 < ids_of(chunk + question).count(END)
+    assert sum(ids.count(END) for ids in steps.inputs) == 1
+
+
+async def test_a_filter_in_the_calls_config_holds_for_every_retrieval(make_llm):
+    held = InMemoryVectorStore.from_documents(
+        documents(a=A, b=B), DeterministicFakeEmbedding(size=4)
+    )
+    inner = held.as_retriever().configurable_fields(search_kwargs=ConfigurableField("search"))
+    config = {"configurable": {"search": {"filter": lambda document: document.id == "a"}}}
+    retriever = AsyncPrefetchRetriever(retriever=inner)
+    assert retriever.invoke("?", config) == await retriever.ainvoke("?", config) == documents(a=A)
+    llm = make_llm(retriever=retriever.with_config(config), prefetch=ONCE)
+    assert llm.invoke("Why?").additional_kwargs["joined_documents"] == documents(a=A)
+    function = RunnableLambda(lambda _: documents(a=A, b=B))
+    assert AsyncPrefetchRetriever(retriever=function, k=1).invoke("?") == documents(a=A)
 
 
 def test_one_call_prebuilds_a_vector_store_or_a_collection(make_llm, tmp_path, monkeypatch):

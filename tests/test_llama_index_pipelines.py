@@ -11,6 +11,7 @@ from llama_index.core.instrumentation.event_handlers import BaseEventHandler
 from llama_index.core.llms import ChatMessage, MockLLM
 from llama_index.core.node_parser import SentenceSplitter
 from llama_index.core.postprocessor import LongContextReorder
+from llama_index.core.prompts import ChatPromptTemplate
 from llama_index.core.query_engine import CitationQueryEngine, RetrieverQueryEngine
 from llama_index.core.retrievers import BaseRetriever
 from llama_index.core.schema import NodeWithScore, TextNode
@@ -169,15 +170,17 @@ def test_the_users_own_prompt_writers_are_used_and_text_stays_text(make):
     }
     assert prompt_of(lambda it: it.chat([ChatMessage("<|end|>")]), **own) == ("[<|end|>]<|end|>", 1)
     assert prompt_of(lambda it: it.complete("<|end|>"), **own) == ("(<|end|>)<|end|>", 1)
-    wrapped = {
-        "system_prompt": "Be brief.",
-        "query_wrapper_prompt": PromptTemplate("Q {query_str}"),
-    }
-    assert prompt_of(lambda it: it.complete("x"), **wrapped)[0] == (
-        "<|system|>Be brief.<|end|><|user|>Q x<|end|><|assistant|>"
+    assert prompt_of(lambda it: it.complete("x"), system_prompt="Be brief.")[0] == (
+        "<|system|>Be brief.<|end|><|user|>x<|end|><|assistant|>"
     )
-    plain = prompt_of(lambda it: it.predict(PromptTemplate("x")), is_chat_model=False)
-    assert plain[0] == "x"
+    chat = ChatPromptTemplate([ChatMessage("x")])
+    for call, options, expected in [
+        (lambda it: it.complete("x"), {"query_wrapper_prompt": "{query_str}<|end|>"}, "x<|end|>"),
+        (lambda it: it.predict(PromptTemplate("x")), {"completion_to_prompt": str.upper}, "X"),
+        (lambda it: it.complete("x"), {"is_chat_model": False}, "x"),
+        (lambda it: it.predict(chat), {"is_chat_model": False}, "<|user|>x<|end|><|assistant|>"),
+    ]:
+        assert prompt_of(call, **options) == (expected, expected.count("<|end|>"))
 
 
 async def test_a_pipeline_prebuilds_and_its_cache_does_not_hide_what_was_deleted(make, store):

@@ -66,6 +66,21 @@ def test_no_kv_is_used_that_has_read_a_redacted_figure(asked):
     assert 0 < report.reused_tokens <= len(ids_of(LINES[: LINES.index("847")]))
 
 
+@pytest.mark.parametrize(
+    ("secret", "mask"),
+    [("A", "[REDACTED]"), ("5", "<NUM_15>"), ("5", "15"), ("not", "[annotation]"), ("(+)", "(*)")],
+)
+def test_a_mask_that_holds_the_secrets_letters_is_still_a_cut(secret, mask):
+    found = Haystack(f"{B} {mask} {LINES}", []).claim(f"{B} {secret} {LINES}")
+    assert [piece.offset for piece in found.pieces] == [0]
+
+
+def test_the_latest_results_count_only_if_they_are_all_there(asked):
+    llm = asked(LINES, "")[2]
+    assert hits(ask(llm, json.dumps(LINES))[1]) == [("a", True)]
+    assert hits(ask(llm, LINES.replace("2025, when", "2031, when"))[1]) == []
+
+
 def test_a_rewritten_miss_is_stored_as_it_was_retrieved(asked):
     _, report, llm = asked(LINES, json.dumps(LINES), is_built=False, build_misses=True)
     llm._engine.builder.wait()

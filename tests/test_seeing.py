@@ -39,6 +39,8 @@ def test_compare_takes_engines_functions_and_chains_of_dicts(make_llm):
     chain = RunnablePassthrough.assign(answer=lambda given: given["input"].upper())
     comparison = compare(lambda given: "WHY NOT?", chain, [{"input": "Why not?"}])
     assert (comparison.pairs[0].is_same, "made no call" in str(comparison)) == (True, True)
+    with pytest.raises(PrefetchRagError, match="a dict with no text"):
+        compare(lambda _: {"node": "yes"}, lambda _: {"node": "no"}, ["Why?"])
     with pytest.raises(PrefetchRagError, match="expected a chain"):
         compare("model", chain, ["Why?"])
 

@@ -95,6 +95,16 @@ def test_a_string_that_loops_is_closed_and_the_report_says_so(make_llm):
     assert "kept repeating" in report.notes[0]
 
 
+def test_keys_may_be_spread_over_a_schemas_branches(make_llm):
+    def having(key):
+        return {"type": "object", "properties": {key: {"type": "boolean"}}, "required": [key]}
+
+    schema = having("a") | {"title": "Both", "anyOf": [having("b")]}
+    llm = make_llm(max_new_tokens=1).with_structured_output(schema)
+    with pytest.raises(PrefetchRagError, match="not finished"):  # and not "cannot be enforced"
+        llm.invoke("Go")
+
+
 def test_json_that_is_cut_off_or_cannot_be_enforced_is_an_error(make_llm):
     with pytest.raises(PrefetchRagError, match="not finished within max_new_tokens=12"):
         make_llm().with_structured_output(Finding).invoke("Where?")
@@ -125,7 +135,7 @@ def test_what_a_template_writes_is_read_back_from_any_pieces(template, before, a
     turn = {"role": "assistant", "content": f"x{before}", "tool_calls": calls}
     text = tokenizer.decode(tokenizer.apply_chat_template([turn])["input_ids"], True)
     text = text[text.index("x") :].removesuffix("<|im_end|>\n")
-    reply = Reply(CallFormat.of(tokenizer, tokenizer.backend_tokenizer))
+    reply = Reply(CallFormat.of(tokenizer, tokenizer.backend_tokenizer), ["look.up"])
     streamed = "".join(reply.push(text[at : at + size]) for at in range(0, len(text), size))
     last = reply.last_chunk(Report(), {})
     assert (streamed + last.text).strip() == f"x{before}".strip()
@@ -135,7 +145,8 @@ def test_what_a_template_writes_is_read_back_from_any_pieces(template, before, a
 @pytest.mark.parametrize("template", [HERMES, BARE_JSON], ids=range(2))
 def test_a_free_model_may_call_tools_or_just_answer(make_llm, monkeypatch, template):
     tokenizer = tiny_tokenizer(template)
-    llm = make_llm(tokenizer=tokenizer, max_new_tokens=200).bind_tools([tide])
+    llm = make_llm(tokenizer=tokenizer, max_new_tokens=200)
+    llm = llm.bind_tools([tide], parallel_tool_calls=False)
 
     def answer_with(text):
         script = iter([*ids_of(text), EOS])
@@ -148,7 +159,9 @@ def test_a_free_model_may_call_tools_or_just_answer(make_llm, monkeypatch, templ
     message = answer_with(f"Looking. {call}")
     assert (message.text, message.tool_calls[0]["args"]) == ("Looking. ", {"port": "\u4f60\u597d"})
     assert message.response_metadata["finish_reason"] == "tool_calls"
-    for text in ("As 1 < {2}, at noon.", call[:-24]):
+    message = answer_with(f"{call}{call} Done.")
+    assert (len(message.tool_calls), message.text.endswith(" Done.")) == (1, True)
+    for text in ("As 1 < {2}, at noon.", call[:-24], call.replace("tide", "other")):
         assert (answer_with(text).text, answer_with(text).tool_calls) == (text, [])
 
 

@@ -132,7 +132,9 @@ class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
                 raise PrefetchRagError("a call takes tools or a response_format, not both")
             schema = structured.schema_in(response_format)
             turns, grammar = structured.asking_for(schema, turns), json_grammar(schema)
-        reply = Reply(self._engine.call_format if tools else None)
+        names = [tool["function"]["name"] for tool in tools]
+        is_parallel = options.pop("parallel_tool_calls", None) is not False
+        reply = Reply(self._engine.call_format if tools else None, names, is_parallel)
         return self._answer(Chat(turns, tools), options, grammar), reply
 
     def _last_chunk(self, answer: Answer, reply: Reply) -> ChatGenerationChunk:

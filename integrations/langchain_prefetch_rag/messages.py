@@ -41,7 +41,11 @@ def as_message(message: BaseMessage) -> Message:
 class Reply:
     """Passes an answer's text on, but holds back what may be a tool call."""
 
-    def __init__(self, calls: CallFormat | None) -> None:
+    def __init__(
+        self, calls: CallFormat | None, names: list[str], is_parallel: bool = True
+    ) -> None:
+        self._names = names
+        self._most_calls = None if is_parallel else 1
         self._format = calls
         self._held = ""
 
@@ -53,14 +57,14 @@ class Reply:
         return piece[:plain]
 
     def last_chunk(self, report: Report, metadata: dict[str, Any]) -> AIMessageChunk:
-        rest, calls = self._format.parse(self._held) if self._format else ("", [])
+        rest, calls = self._format.parse(self._held, self._names) if self._format else ("", [])
         return AIMessageChunk(
             content=rest,
             chunk_position="last",
             tool_call_chunks=[
                 # Mistral's templates take only ids of nine letters and digits.
                 tool_call_chunk(name=name, args=json.dumps(args), id=uuid.uuid4().hex[:9], index=at)
-                for at, (name, args) in enumerate(calls)
+                for at, (name, args) in enumerate(calls[: self._most_calls])
             ],
             additional_kwargs={JOINED_KEY: report.joined} if report.joined else {},
             response_metadata=metadata | ({"finish_reason": "tool_calls"} if calls else {}),

@@ -5,17 +5,25 @@ from typing import Any
 from langchain_core.callbacks import (
     AsyncCallbackManagerForRetrieverRun,
     CallbackManagerForRetrieverRun,
-    Callbacks,
 )
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
-from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig
+from langchain_core.runnables import (
+    Runnable,
+    RunnableBinding,
+    RunnableConfig,
+    RunnableLambda,
+    RunnableSequence,
+    ensure_config,
+)
 from pydantic import ConfigDict, Field, PrivateAttr
 
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.engine import Source
 from prefetch_rag.reuse.retrieved import Retrieved
+
+_TAKE_NO_OPTIONS = (RunnableLambda, RunnableSequence)
 
 
 class AsyncPrefetchRetriever(BaseRetriever):
@@ -25,37 +33,55 @@ class AsyncPrefetchRetriever(BaseRetriever):
 
     retriever: Runnable[str, list[Document]]
     k: int | None = Field(default=None, gt=0)
-    """How many documents to ask it for, in place of its own number."""
+    """The most documents to return. It is passed on, so a vector store finds that many."""
     _retrieved: Retrieved = PrivateAttr(default_factory=Retrieved)
+
+    # A retriever is not handed its call's config, which may hold the inner one's filters.
+    def invoke(
+        self, input: str, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> list[Document]:
+        return super().invoke(input, config, configurable=_configurable(config), **kwargs)
+
+    async def ainvoke(
+        self, input: str, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> list[Document]:
+        return await super().ainvoke(input, config, configurable=_configurable(config), **kwargs)
 
     def _get_relevant_documents(
         self, query: str, *, run_manager: CallbackManagerForRetrieverRun, **kwargs: Any
     ) -> list[Document]:
-        return self._announce(query, self._search(query, run_manager.get_child(), **kwargs))
+        return self._announce(query, self._search(query, _inner(run_manager, kwargs), **kwargs))
 
     async def _aget_relevant_documents(
         self, query: str, *, run_manager: AsyncCallbackManagerForRetrieverRun, **kwargs: Any
     ) -> list[Document]:
-        options = self._options(kwargs)
-        pending = self.retriever.ainvoke(query, {"callbacks": run_manager.get_child()}, **options)
-        return self._announce(query, _first(await pending, options))
+        config = _inner(run_manager, kwargs)
+        k, options = self._options(kwargs)
+        return self._announce(query, (await self.retriever.ainvoke(query, config, **options))[:k])
 
-    def _search(self, query: str, callbacks: Callbacks = None, **kwargs: Any) -> list[Document]:
-        options = self._options(kwargs)
-        config: RunnableConfig = {"callbacks": callbacks} if callbacks else {}
-        return _first(self.retriever.invoke(query, config, **options), options)
+    def _search(
+        self, query: str, config: RunnableConfig | None = None, /, **kwargs: Any
+    ) -> list[Document]:
+        k, options = self._options(kwargs)
+        return self.retriever.invoke(query, config, **options)[:k]
 
-    def _options(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        return {"k": self.k} | kwargs if self.k else kwargs
+    def _options(self, kwargs: dict[str, Any]) -> tuple[int | None, dict[str, Any]]:
+        """Many retrievers take `k` and ignore it, and a function or a chain may not take it."""
+        k = kwargs.pop("k", self.k)
+        takes_k = k is not None and not isinstance(self.retriever, _TAKE_NO_OPTIONS)
+        return k, kwargs | {"k": k} if takes_k else kwargs
 
     def _announce(self, query: str, documents: list[Document]) -> list[Document]:
         self._retrieved.record(str(query), [as_chunk(document) for document in documents])
         return documents
 
 
-def _first(documents: list[Document], options: dict[str, Any]) -> list[Document]:
-    """Many retrievers take `k` and ignore it."""
-    return documents[: options["k"]] if options.get("k") else documents
+def _configurable(config: RunnableConfig | None) -> dict[str, Any]:
+    return ensure_config(config).get("configurable", {})
+
+
+def _inner(run_manager: Any, kwargs: dict[str, Any]) -> RunnableConfig:
+    return {"callbacks": run_manager.get_child(), "configurable": kwargs.pop("configurable", {})}
 
 
 def as_chunk(document: Any) -> Chunk:

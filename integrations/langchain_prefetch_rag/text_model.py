@@ -7,6 +7,7 @@ from typing import Any
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
 from langchain_core.language_models import BaseLLM
 from langchain_core.outputs import Generation, GenerationChunk, LLMResult
+from langchain_core.runnables import Runnable
 from pydantic import ConfigDict
 
 from langchain_prefetch_rag.host import (
@@ -25,6 +26,10 @@ class PredictivePrefetchTextLLM(LangChainHost, BaseLLM):
 
     model_config = ConfigDict(extra="forbid")
 
+    # `BaseLLM`'s own would tell the first prompt's handlers about every answer.
+    batch = Runnable.batch
+    abatch = Runnable.abatch
+
     def _generate(
         self,
         prompts: list[str],
@@ -32,6 +37,7 @@ class PredictivePrefetchTextLLM(LangChainHost, BaseLLM):
         run_manager: CallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> LLMResult:
+        run_manager = run_manager if len(prompts) == 1 else None
         streams = (self._stream(prompt, stop, run_manager, **kwargs) for prompt in prompts)
         return LLMResult(generations=[[_whole(list(stream))] for stream in streams])
 
@@ -42,6 +48,7 @@ class PredictivePrefetchTextLLM(LangChainHost, BaseLLM):
         run_manager: AsyncCallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> LLMResult:
+        run_manager = run_manager if len(prompts) == 1 else None
         streams = (self._astream(prompt, stop, run_manager, **kwargs) for prompt in prompts)
         return LLMResult(generations=[[_whole([it async for it in each])] for each in streams])
 

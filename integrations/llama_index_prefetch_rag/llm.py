@@ -1,6 +1,6 @@
 """The engine as a LlamaIndex LLM."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from llama_index.core.base.llms.generic_utils import messages_to_prompt as generic_layout
@@ -18,8 +18,9 @@ from llama_index.core.indices.base import BaseIndex
 from llama_index.core.llms import LLM
 from llama_index.core.llms.callbacks import llm_chat_callback, llm_completion_callback
 from llama_index.core.llms.llm import default_completion_to_prompt
+from llama_index.core.prompts import PromptTemplate
 from llama_index.core.vector_stores.types import BasePydanticVectorStore
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, field_validator
 
 from llama_index_prefetch_rag.responses import Responses, as_chat
 from llama_index_prefetch_rag.retriever import as_chunk, as_source
@@ -29,11 +30,21 @@ from prefetch_rag.chunk import Chunk
 from prefetch_rag.collection import is_collection
 from prefetch_rag.engine import Source
 from prefetch_rag.host import EngineHost
-from prefetch_rag.model.chat import Chat, Message
+from prefetch_rag.model.chat import Chat, Message, render
 from prefetch_rag.model.grammar import json_grammar
 from prefetch_rag.model.prompt import Request
 
 _SCHEMA = "json_schema"
+
+
+class _ByTemplate:
+    """The default `messages_to_prompt`."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def __call__(self, messages: Sequence[ChatMessage]) -> str:
+        return render(self._tokenizer, Chat(list(map(_as_message, messages))))
 
 
 class PredictivePrefetchLLM(EngineHost, LLM):
@@ -43,8 +54,18 @@ class PredictivePrefetchLLM(EngineHost, LLM):
 
     context_window: int | None = Field(default=None, gt=0)
     """Makes LlamaIndex pack its prompts for a smaller window than the model's."""
-    is_chat_model: bool = True
-    """`False` makes engines use their plain-text templates, as `HuggingFaceLLM` does."""
+    is_chat_model: bool | None = None
+    """By default it is one, unless you say how to write a completion's prompt."""
+
+    @field_validator("query_wrapper_prompt", mode="before")
+    @classmethod
+    def _as_template(cls, wrapper: Any) -> Any:
+        return PromptTemplate(wrapper) if isinstance(wrapper, str) else wrapper
+
+    def model_post_init(self, context: Any) -> None:
+        super().model_post_init(context)
+        if self.messages_to_prompt in (None, generic_layout):
+            self.messages_to_prompt = _ByTemplate(self._engine.writer.tokenizer)
 
     def _as_source(self, retriever: Any) -> Source:
         watch_responses()
@@ -70,10 +91,14 @@ class PredictivePrefetchLLM(EngineHost, LLM):
     @property
     def metadata(self) -> LLMMetadata:
         window = self._engine.runtime.window
+        has_own_prompt = bool(self.query_wrapper_prompt) or self.completion_to_prompt not in (
+            None,
+            default_completion_to_prompt,
+        )
         return LLMMetadata(
             context_window=min(self.context_window or window, window),
             num_output=self.max_new_tokens,
-            is_chat_model=self.is_chat_model,
+            is_chat_model=not has_own_prompt if self.is_chat_model is None else self.is_chat_model,
             model_name=self._engine.name,
         )
 
@@ -146,31 +171,22 @@ class PredictivePrefetchLLM(EngineHost, LLM):
     def _complete(self, prompt: str, formatted: bool, options: dict[str, Any]) -> Responses:
         if formatted:
             return self._respond(prompt, options)
-        if self.query_wrapper_prompt:
-            prompt = self.query_wrapper_prompt.format(query_str=prompt)
         messages = [ChatMessage(content=prompt)]
-        return self._chat(self._extend_messages(messages), options, is_completion=True)
+        if self.metadata.is_chat_model:
+            return self._chat(self._extend_messages(messages), options)
+        return self._respond(Chat([Message("user", prompt)], layout=self._as_completion), options)
 
-    def _chat(
-        self, messages: Sequence[ChatMessage], options: dict[str, Any], is_completion: bool = False
-    ) -> Responses:
-        turns = [_as_message(message) for message in messages]
-        return self._respond(Chat(turns, layout=self._layout(is_completion)), options)
+    def _as_completion(self, turns: Sequence[Message]) -> str:
+        text = self._extend_prompt(turns[0].content)
+        return self.completion_to_prompt(text) if self.completion_to_prompt else text
 
-    def _layout(self, is_completion: bool) -> Callable[[Sequence[Message]], str] | None:
-        """The user's own way to write a prompt, where they gave one."""
-        of_text: Any = self.completion_to_prompt
-        of_messages: Any = self.messages_to_prompt
-        has_own_messages = of_messages not in (None, generic_layout)
-        if of_text not in (None, default_completion_to_prompt) and (
-            is_completion or not has_own_messages
-        ):
-            return lambda turns: of_text("\n\n".join(each.content for each in turns))
-        if has_own_messages:
-            return lambda turns: of_messages(
-                [ChatMessage(role=each.role, content=each.content) for each in turns]
-            )
-        return None
+    def _chat(self, messages: Sequence[ChatMessage], options: dict[str, Any]) -> Responses:
+        layout = None if isinstance(self.messages_to_prompt, _ByTemplate) else self._as_users_chat
+        return self._respond(Chat(list(map(_as_message, messages)), layout=layout), options)
+
+    def _as_users_chat(self, turns: Sequence[Message]) -> str:
+        assert self.messages_to_prompt
+        return self.messages_to_prompt([ChatMessage(it.content, role=it.role) for it in turns])
 
     def _respond(self, request: Request, options: dict[str, Any]) -> Responses:
         overrides = {name: value for name, value in options.items() if name != _SCHEMA}

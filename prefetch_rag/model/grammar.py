@@ -35,7 +35,8 @@ def _closed(schema: Any) -> Any:
     if not isinstance(schema, Mapping):
         return schema
     closed = dict(schema)
-    if "allOf" in schema:  # each part names only some of the keys
+    has_branches = "properties" in schema and schema.keys() & {"anyOf", "oneOf", "$ref"}
+    if "allOf" in schema or has_branches:  # each part names only some of the keys
         return closed
     for key in schema.keys() & _SCHEMAS:
         closed[key] = _closed(schema[key])

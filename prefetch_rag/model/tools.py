@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
@@ -24,6 +24,7 @@ _TOOL = {
     "type": "function",
     "function": {"name": _NAME, "description": "A probe.", "parameters": _PARAMETERS},
 }
+_WORD = re.compile(r"\w+")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
@@ -37,10 +38,11 @@ class ToolCall(NamedTuple):
 
 @dataclass(frozen=True)
 class CallFormat:
-    """A call is the opening, a name, the middle, and its arguments as JSON."""
+    """A call is the opening, a name, the middle, its arguments as JSON, and the closing."""
 
     opening: str
     middle: str
+    closing: str
     backend: Tokenizer
 
     @classmethod
@@ -58,7 +60,7 @@ class CallFormat:
         arguments = r'\{\s*"probe_key":\s*"probe_value"\s*\}'
         if not (parts := re.match(f"(.*?){_NAME}(.*?){arguments}", call, re.DOTALL)):
             raise PrefetchRagError("this model's template does not write tool arguments as JSON")
-        return cls(parts[1].lstrip(), parts[2], backend)
+        return cls(parts[1].lstrip(), parts[2], call[parts.end() :], backend)
 
     def grammar(self, tools: Sequence[Mapping[str, Any]]) -> str:
         """For exactly one call, of any of these tools."""
@@ -76,21 +78,26 @@ class CallFormat:
         first = self._shown(self.opening).strip()[:1]
         return len(text.partition(first)[0]) if first else 0
 
-    def parse(self, text: str) -> tuple[str, list[ToolCall]]:
-        """The calls in an answer, and the text before them."""
+    def parse(self, text: str, names: Collection[str]) -> tuple[str, list[ToolCall]]:
+        """An answer's calls of these tools, and the text around them."""
         opening, middle = (_loosely(self._shown(it)) for it in (self.opening, self.middle))
         # Where calls stand in one list, only the first has the whole opening.
         later = _loosely(self._shown(self.opening[max(self.opening.rfind("{"), 0) :]))
-        calls, end, start = [], 0, len(text)
-        pattern = re.compile(rf"{opening}([\w.-]+){middle}(?=\{{)")
-        while found := pattern.search(text, end):
-            end = found.end()
+        rest = rf"({'|'.join(map(re.escape, names))}){middle}(?=\{{)"
+        calls: list[ToolCall] = []
+        around, end, at = [], 0, 0
+        while found := re.compile((later if calls else opening) + rest).search(text, at):
+            at = found.end()
             with suppress(ValueError, RecursionError):
-                arguments, end = json.JSONDecoder().raw_decode(text, end)
+                arguments, at = json.JSONDecoder().raw_decode(text, at)
                 calls.append(ToolCall(found[1], arguments))
-                start = min(start, found.start())
-                pattern = re.compile(rf"{later}([\w.-]+){middle}(?=\{{)")
-        return text[:start], calls
+                around.append(text[end : found.start()])
+                end = at
+        before, *after = *around, text[end:]
+        return before + "".join(filter(self._says_something, after)), calls
+
+    def _says_something(self, text: str) -> bool:
+        return not set(_WORD.findall(text)) <= set(_WORD.findall(self.opening + self.closing))
 
     def _shown(self, text: str) -> str:
         """As it stands in an answer, which has no special tokens."""

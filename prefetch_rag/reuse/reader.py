@@ -89,8 +89,10 @@ class Reader:
     def _find_rewritten(
         self, prompt: Prompt, retrieved: Retrieved, whole: list[Found], why_not: str | None
     ) -> Iterator[Found]:
-        text = prompt.text
-        if not (absent := [it for it in retrieved.results_for(text) if it.text not in text]):
+        # The latest results are this prompt's if its query was reworded, or else another user's.
+        text, own = prompt.text, retrieved.results_for(prompt.text)
+        likely = dict.fromkeys([*own, *retrieved.latest()])
+        if not (absent := [each for each in likely if each.text not in text]):
             return
         taken = [range(each.start, each.stop) for each in whole]
         for quoting in (*prompt.replies, *retrieved.queries()):
@@ -98,7 +100,7 @@ class Reader:
                 taken.append(range(at, at + len(quoting)))
         haystack = Haystack(text, taken)
         for each in absent:
-            if form := haystack.claim(each.text):
+            if form := haystack.claim(each.text, must_be_whole=each not in own):
                 chunk = Found(each.id, ChunkKey.of(each.text), form.start, rewritten=form)
                 self.look_up(chunk, why_not)
                 chunk.reason = chunk.reason or form.shortfall

@@ -65,12 +65,12 @@ class Retrieved:
         return [query for query, _ in self._queries.items() if query]
 
     def results_for(self, text: str) -> list[Chunk]:
-        """What a prompt was probably made from: the results of the longest query that it holds,
-        and the latest ones, whose query may have been a rewording."""
-        results = self._results.items()
-        asked = [each for each in results if each[0] in text]
-        likely = [*sorted(asked, key=lambda each: len(each[0]))[-1:], *results[-1:]]
-        return list(dict.fromkeys(chunk for _, chunks in likely for chunk in chunks))
+        """Of the longest query that a text holds."""
+        asked = (each for each in self._results.items() if each[0] in text)
+        return max(asked, key=lambda each: len(each[0]), default=("", []))[1]
+
+    def latest(self) -> list[Chunk]:
+        return [chunk for _, chunks in self._results.items()[-1:] for chunk in chunks]
 
     def keys_by_id(self) -> dict[str, list[ChunkKey]]:
         keys: dict[str, list[ChunkKey]] = {}

@@ -1,12 +1,12 @@
 """Finding a chunk that a framework escaped, split or cut on its way into the prompt."""
 
-import json
+import html
 import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 SEED_CHARACTERS = 20
@@ -17,7 +17,8 @@ GROWTH = 6
 MAX_TRIES = 16
 # What a splitter may put between two parts: a label, and their overlap again.
 MAX_INSERT_CHARACTERS = 1500
-_WORD = re.compile(r"\w+")
+_SIGN = re.compile(r"[^\W_]+|\S")
+_ESCAPE = re.compile(r"\\(?:[nrtf\\]|x[0-9a-f]{2}|u[0-9a-f]{4})")
 _ENTITY = re.compile(r"&(?:amp|quot|lt|gt|#\w+);")
 
 
@@ -53,13 +54,16 @@ class Haystack:
             for at in range(free.start(), free.end() - SEED_CHARACTERS + 1):
                 self._seeds[text[at : at + SEED_CHARACTERS]].append(at)
 
-    def claim(self, chunk: str) -> Rewritten | None:
+    def claim(self, chunk: str, must_be_whole: bool = False) -> Rewritten | None:
         pieces = self._align(chunk) if self._seeds else []
         if sum(each.length for each in pieces) < min(MIN_CHARACTERS, len(chunk) / 2):
             return None
         start, stop = pieces[0].at, pieces[-1].at + pieces[-1].length
-        self._take(start, stop)
         usable = self._before_a_cut(chunk, pieces)
+        tail = len(chunk) - pieces[-1].offset - pieces[-1].length
+        if must_be_whole and (usable != pieces or tail >= SEED_CHARACTERS):
+            return None
+        self._take(start, stop)
         shortfall = None
         if sum(each.length for each in usable) < 0.8 * (stop - start):
             shortfall = _advice(self._text, start, stop, is_cut=usable != pieces)
@@ -108,8 +112,11 @@ class Haystack:
         was taken out: that may have been a redaction."""
         end, prompt_end = 0, max(0, pieces[0].at - GROWTH * pieces[0].offset)
         for number, (at, offset, length) in enumerate(pieces):
-            between = self._text[prompt_end:at]
-            if not _holds_in_order(between, _WORD.findall(chunk, end, offset)):
+            # A piece may end or begin within a word.
+            left = _word_length(chunk[max(0, end - SEED_CHARACTERS) : end][::-1])
+            right = _word_length(chunk[offset : offset + SEED_CHARACTERS])
+            shown = iter(_SIGN.findall(_unescaped(self._text[prompt_end - left : at + right])))
+            if not all(sign in shown for sign in _SIGN.findall(chunk[end - left : offset + right])):
                 return pieces[:number]
             end, prompt_end = offset + length, at + length
         return pieces
@@ -120,14 +127,12 @@ def _may_follow(first: Piece, second: Piece) -> bool:
     return 0 <= second.at - first.at - first.length <= room
 
 
-def _holds_in_order(text: str, words: list[str]) -> bool:
-    at = 0
-    for word in words:
-        forms = [form for form in (word, json.dumps(word)[1:-1]) if text.find(form, at) >= 0]
-        if not forms:
-            return False
-        at = min(text.index(form, at) + len(form) for form in forms)
-    return True
+def _word_length(text: str) -> int:
+    return len(list(takewhile(str.isalnum, text)))
+
+
+def _unescaped(text: str) -> str:
+    return html.unescape(_ESCAPE.sub(lambda it: it[0].encode().decode("unicode_escape"), text))
 
 
 def _advice(text: str, start: int, stop: int, is_cut: bool) -> str:
