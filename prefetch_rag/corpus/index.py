@@ -95,7 +95,8 @@ class Index:
     def _add(self, passages: list[Passage]) -> None:
         if not passages:
             return
-        batches = list(_batches(passages))
+        # A batch is padded to its longest text.
+        batches = list(_batches(sorted(passages, key=lambda each: len(each.titled_text))))
         with progress("Embedding", len(batches)) as advance:
             for batch in batches:
                 self._collection.upsert(
