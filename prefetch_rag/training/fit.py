@@ -16,7 +16,7 @@ from prefetch_rag.training.labels import UNKNOWN, Labels, labels_of, query_examp
 from prefetch_rag.training.traces import Trace
 
 NEED_WEIGHT, WAIT_WEIGHT, SUFFICIENCY_WEIGHT, CLARITY_WEIGHT, QUERY_WEIGHT = 1, 0.5, 0.5, 0.3, 1
-EPOCHS = 8
+EPOCHS = 12
 MAX_STEPS = 2000
 ANSWERS_A_STEP, QUERIES_A_STEP = 16, 8
 LEARNING_RATE, INNER_LEARNING_RATE, QUERY_LEARNING_RATE = 3e-3, 3e-4, 2e-3
