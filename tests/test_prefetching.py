@@ -1,6 +1,8 @@
 """Fetching in the middle of an answer. With θ = 0, every token is in doubt."""
 
 import asyncio
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -253,3 +255,21 @@ def test_theta_is_calibrated_for_the_model_once_and_follows_the_rate(make_llm):
     assert theta(vague, need_rate=80) < theta(vague, need_rate=10)
     assert max(map(len, steps.inputs)) < 50, "no sample passage was read again"
     assert theta(vague, entropy_threshold=0.25) == 0.25
+
+
+def test_a_fetch_that_is_inside_torch_does_not_abort_the_exit():
+    program = """
+import contextvars, time, torch
+from prefetch_rag.prefetch.fetch import Searcher
+
+def embed():
+    until = time.monotonic() + 0.5
+    while time.monotonic() < until:
+        torch.ones(200, 200) @ torch.ones(200, 200)
+
+searcher = Searcher(list, contextvars.copy_context())
+searcher.in_background(embed)
+searcher.in_background(lambda: time.sleep(999))
+time.sleep(0.05)
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=120).returncode == 0

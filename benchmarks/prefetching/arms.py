@@ -1,6 +1,5 @@
 """The ways of prefetching that are compared. They share the loop, the store and the queries."""
 
-import threading
 import time
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 from benchmarks.arms import Ours, Result, Retriever
 from prefetch_rag import PrefetchConfig
 from prefetch_rag.model.decoder import Decoder
+from prefetch_rag.prefetch.fetch import wait_for_fetches
 from prefetch_rag.prefetch.forecast import Forecast
 from prefetch_rag.prefetch.policy import Action, Moment, Policy, Rules
 from prefetch_rag.prefetch.prefetcher import Prefetcher
@@ -65,9 +65,7 @@ class Arm(Ours):
 
     def answer(self, question: str) -> Result:
         result = super().answer(question)
-        for thread in threading.enumerate():  # an unused fetch must not slow the next arm
-            if thread.name == "prefetch-rag fetch":
-                thread.join()
+        wait_for_fetches(60)  # an unused fetch must not slow the next arm
         return result
 
     def _prefetcher(self, *arguments: Any) -> Prefetcher:
