@@ -10,7 +10,7 @@ from prefetch_rag.prefetch.fetch import interleave
 from prefetch_rag.prefetch.forecast import EntropyTrend, Forecast
 from prefetch_rag.prefetch.needs import NeedCurve, needs_in
 from prefetch_rag.prefetch.policy import Action, Moment, Policy, Rules
-from prefetch_rag.prefetch.query import queries_around
+from prefetch_rag.prefetch.query import open_part, queries_around
 
 RISING = [0.1, 0.1, 0.9, 1.8, 2.4, 3.5, 3.6, 0.2]
 LATE_NEED = [0.1] * 10 + [5.0]
@@ -105,6 +105,29 @@ def test_queries_are_focused_varied_or_broad_as_confidence_falls():
         queries_around("Ada Verrin", c, "Who built it?", "It was built by") for c in (1, 0.6, 0)
     ]
     assert made == [["Ada Verrin"], ["Ada Verrin", broad], [broad]]
+
+
+ASKED = "Who built the mill? How long is the river? Where does the ferry sail?"
+LISTED = "Answer each.\n1. who built the mill\n2. river length\n3. ferry route"
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "part"),
+    [
+        (ASKED, "", "Who built the mill?"),
+        (ASKED, "The mill was built by", "Who built the mill?"),
+        (ASKED, "Ada built the mill.", "How long is the river?"),
+        (ASKED, "Ada built the mill. The", "How long is the river?"),
+        (ASKED, "Ada built the mill. The ferry", "Where does the ferry sail?"),
+        (ASKED, "The ferry sails to Skellow.", "Where does the ferry sail?"),
+        (LISTED, "1. Ada\n", "2. river length"),
+        (LISTED, "1. Ada\n2.", "2. river length"),
+        (LISTED, "1. Ada\n2. About", "2. river length"),
+        ("Ada built a mill. When?", "In 1823.", "Ada built a mill. When?"),
+    ],
+)
+def test_of_several_questions_a_fetch_asks_the_open_one(question, answer, part):
+    assert open_part(question, answer) == part
 
 
 def test_varied_queries_bring_no_more_chunks_than_one():

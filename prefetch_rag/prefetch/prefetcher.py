@@ -11,7 +11,7 @@ from prefetch_rag.prefetch.bandit import Episode
 from prefetch_rag.prefetch.fetch import Fetch, Searcher
 from prefetch_rag.prefetch.forecast import Forecast
 from prefetch_rag.prefetch.policy import Action, Moment, Policy
-from prefetch_rag.prefetch.query import make_query, plain_queries
+from prefetch_rag.prefetch.query import make_query, open_part, plain_queries
 from prefetch_rag.report import Report, RetrievalReport
 
 Forecaster = Callable[[Decoder, int], Forecast | None]
@@ -49,13 +49,13 @@ class Prefetcher:
     def start(self) -> Steps[None]:
         """Called before the prompt is read."""
         if self.eager:
-            yield self._fire(0, plain_queries, "")
+            yield self._fire(0, plain_queries, self.question, "")
 
     def before_token(self, index: int, decoder: Decoder, answer: str) -> Steps[Fetch | None]:
         """Returns the fetch whose chunks are to join before this token is picked."""
         action = self._decide(index, decoder)
         if action in (Action.PREFETCH, Action.FETCH_NOW):
-            yield self._fire(index, self.write_queries, answer)
+            yield self._fire(index, self.write_queries, open_part(self.question, answer), answer)
         if action in (Action.USE_PREFETCHED, Action.FETCH_NOW):
             return (yield from self._wait_for(self._unused.pop(), index))
         return None
@@ -76,10 +76,10 @@ class Prefetcher:
             self.episode.actions[index] = action
         return action
 
-    def _fire(self, index: int, write: QueryWriter, answer: str) -> Notice:
-        record = RetrievalReport(query=make_query(self.question, answer), fired_at=index)
+    def _fire(self, index: int, write: QueryWriter, question: str, answer: str) -> Notice:
+        record = RetrievalReport(query=make_query(question, answer), fired_at=index)
         self.report.retrievals.append(record)
-        self._unused.append(Fetch(self.searcher, partial(write, self.question, answer), record))
+        self._unused.append(Fetch(self.searcher, partial(write, question, answer), record))
         return Notice("prefetch", {"query": record.query, "token": index})
 
     def _wait_for(self, fetch: Fetch, index: int) -> Steps[Fetch]:

@@ -1,13 +1,35 @@
 """What to ask the retriever in the middle of an answer."""
 
 import re
+from collections import Counter
 
 RECENT_CHARACTERS = 200
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+|(?<=[\n\u3002\uff01\uff1f])")
 # A sentence with fewer words than this does not say yet what it is about.
 MIN_WORDS = 4
+_PART_BREAK = re.compile(r"(?<=[?\uff1f])|\n(?= *\d+[.)] )")
+_PART = re.compile(r"\d+[.)] .*|.*[?\uff1f]", re.DOTALL)
+# Not behind the number of a list's item.
+_ANSWER_BREAK = re.compile(r"(?<=[.!?])(?<!^\d\.)(?<!^\d\d\.)\s|[\n\u3002]", re.MULTILINE)
+_TELLING_WORD = re.compile(r"\d+|\w{4,}")
 # The generator's confidence in its query.
 FOCUSED, VARIED = 0.8, 0.5
+
+
+def open_part(question: str, answer: str) -> str:
+    """Of several questions in one, that which the answer is at, or comes to next."""
+    parts = [it for it in map(str.strip, _PART_BREAK.split(question)) if _PART.fullmatch(it)]
+    if len(parts) < 2:
+        return question
+    words = [set(_TELLING_WORD.findall(part.lower())) for part in parts]
+    uses = Counter(word for each in words for word in each)
+    at, is_at = -1, False
+    # The last is the sentence being written, and empty if one has just ended.
+    for sentence in _ANSWER_BREAK.split(f"{answer} "):
+        said = {word for word in _TELLING_WORD.findall(sentence.lower()) if uses[word] == 1}
+        if is_at := bool(said):
+            at = max(range(len(parts)), key=lambda each: len(said & words[each]))
+    return parts[at if is_at else min(at + 1, len(parts) - 1)]
 
 
 def make_query(question: str, answer: str) -> str:
