@@ -9,6 +9,7 @@ import torch
 
 from langchain_prefetch_rag import PredictivePrefetchLLM
 from prefetch_rag import PrefetchRagError
+from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.cli.training import train_parts
 from prefetch_rag.prefetch import parts
 from prefetch_rag.prefetch.generator import QueryGenerator
@@ -108,6 +109,14 @@ def test_parts_for_another_model_or_damaged_ones_are_refused(make_trained, train
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"\xff")
     with pytest.raises(PrefetchRagError, match="damaged"):
         make_trained(predictor=damaged.parent)
+
+
+def test_the_shipped_parts_open_and_are_small():
+    assert Parts.load(parts.SHIPPED).label.model == DEFAULT_MODEL
+    assert sum(each.stat().st_size for each in parts.SHIPPED.iterdir()) < 15e6
+    generator = QueryGenerator.load(parts.SHIPPED / parts.GENERATOR)
+    queries = generator.queries("Who directed Jaws, and where was he born?", "Steven Spielberg")
+    assert any("Jaws" in query or "Spielberg" in query for query in queries)
 
 
 def test_shipped_parts_are_used_only_for_their_model(make_trained, trained, monkeypatch):

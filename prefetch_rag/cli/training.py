@@ -11,6 +11,7 @@ from prefetch_rag.engine import Engine
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.escapes import printable
 from prefetch_rag.files import make_private_dir, write_atomically
+from prefetch_rag.training.figures import WINNING_ERRORS
 from prefetch_rag.training.questions import read_questions
 from prefetch_rag.training.run import MIN_QUESTIONS, Outcome, train
 
@@ -53,7 +54,8 @@ def _summary(outcome: Outcome) -> str:
         "| --- | ---: | ---: | ---: | --- |",
     ]
     for each in outcome.contests:
-        scores = ("-" if it is None else f"{it:.3f}" for it in (each.trained, each.stand_in))
+        scores = ["-" if it is None else f"{it:.3f}" for it in (each.trained, each.stand_in)]
+        scores[0] += f" ± {WINNING_ERRORS * each.error:.3f}" if each.error else ""
         lines.append(
             f"| {' | '.join([each.figure, str(each.cases), *scores, each.stand_in_name])} |"
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, pstdev
 from typing import NamedTuple
 
 from sklearn.metrics import roc_auc_score
@@ -19,6 +19,7 @@ from prefetch_rag.training.traces import Account, Pair, Trace
 
 # A trained part costs time or lead, so a near tie goes to its stand-in.
 WINNING_MARGIN = 0.02
+WINNING_ERRORS = 2
 
 
 class Contest(NamedTuple):
@@ -29,10 +30,13 @@ class Contest(NamedTuple):
     trained: float | None
     stand_in: float | None
     stand_in_name: str
+    error: float = 0.0
+    """The standard error of the difference, where the cases are paired."""
 
     @property
     def is_won(self) -> bool:
-        return (self.trained or 0) > (self.stand_in or 0) + WINNING_MARGIN
+        margin = max(WINNING_MARGIN, WINNING_ERRORS * self.error)
+        return (self.trained or 0) > (self.stand_in or 0) + margin
 
 
 def auroc(labels: Sequence[int], scores: Sequence[float]) -> float | None:
@@ -122,4 +126,5 @@ def _recall(gold: dict[str, str], ranking: list[str]) -> float:
 def _of_recalls(figure: str, ours: list[float], theirs: list[float], stand_in: str) -> Contest:
     if not ours:
         return Contest(figure, 0, None, None, stand_in)
-    return Contest(figure, len(ours), fmean(ours), fmean(theirs), stand_in)
+    error = pstdev(a - b for a, b in zip(ours, theirs, strict=True)) / len(ours) ** 0.5
+    return Contest(figure, len(ours), fmean(ours), fmean(theirs), stand_in, error)
