@@ -108,7 +108,8 @@ def test_the_demo_shows_both_answers_and_times(cli, tiny_folder):
     status, out, _ = cli("demo", "--model", tiny_folder)
     assert status == 0
     assert out.count("Stock transformers") == 5
-    assert out.count("first token") == 10
+    assert out.count("first token") == 12
+    assert "Fetched at token" in out.partition("Retrieving once")[2]
 
 
 def test_editing_one_of_two_equal_files_keeps_the_others_kv(cli, tmp_path, tiny_folder):

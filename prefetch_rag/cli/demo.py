@@ -2,16 +2,18 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from prefetch_rag.chunk import Chunk
 from prefetch_rag.cli.indexing import add_documents
-from prefetch_rag.cli.lookup import make_prompt, timed_answer
+from prefetch_rag.cli.lookup import answer_from, make_prompt, timed_answer
 from prefetch_rag.cli.stock import Stock, describe_setup
 from prefetch_rag.comparison import Timed
-from prefetch_rag.config import Decoding, Settings
+from prefetch_rag.config import Decoding, PrefetchConfig, Settings
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.manifest import STORE
 from prefetch_rag.corpus.reading import read_file
@@ -23,36 +25,48 @@ SAMPLE = Path(__file__).parent / "sample"
 QUESTIONS = 5
 TOP_K = 5
 DECODING = Decoding(max_new_tokens=64)
+# The second act asks these of the sample questions in one, and retrieves too little for them.
+SUBJECTS = slice(8, 11)
+SUBJECTS_TOP_K = 1
+PREFETCH = PrefetchConfig(need_rate=86, max_retrievals=8, reuse_threshold=1)
 
 
 def run_demo(model: str) -> None:
     console = Console(markup=False, highlight=False)
     folder = cache_dir() / "demo"
     lines = (SAMPLE / "questions.jsonl").read_text(encoding="utf-8").splitlines()
-    *questions, warm_up = [json.loads(line) for line in lines[: QUESTIONS + 1]]
+    questions = [json.loads(line) for line in lines]
+    warm_up = questions[-1]["question"]
 
-    console.print(f"1/4 Loading {printable(model)} and tuning it for this machine", style="bold")
-    engine = Engine(Settings(model=model, store=folder / STORE))
-    console.print("2/4 Indexing the sample corpus, whose facts are all invented", style="bold")
+    console.print(f"1/5 Loading {printable(model)} and tuning it for this machine", style="bold")
+    engine = Engine(Settings(model=model, store=folder / STORE, prefetch=PREFETCH))
+    console.print("2/5 Indexing the sample corpus, whose facts are all invented", style="bold")
     console.print("A first run calibrates the model, which takes a few minutes.", style="dim")
     console.print(add_documents(read_file(SAMPLE / "corpus.jsonl"), folder, engine))
 
-    console.print("3/4 Loading the stock model and warming both up", style="bold")
+    console.print("3/5 Loading the stock model and warming both up", style="bold")
     index, device = Index.open(folder), engine.runtime.model.device
-    passages = index.search(warm_up["question"], TOP_K)
-    stock = Stock(model, device, make_prompt(warm_up["question"], passages[:1]))
-    timed_answer(engine, warm_up["question"], passages, DECODING)
+    passages = index.search(warm_up, TOP_K)
+    stock = Stock(model, device, make_prompt(warm_up, passages[:1]))
+    timed_answer(engine, warm_up, passages, DECODING)
 
-    console.print(f"4/4 Answering from the top {TOP_K} chunks", style="bold")
+    console.print(f"4/5 Answering from the top {TOP_K} chunks", style="bold")
+    _race(console, stock, engine, index, questions[:QUESTIONS])
+    console.print("\n5/5 Looking things up while writing", style="bold")
+    _look_up_while_writing(console, engine, index, questions[SUBJECTS])
+
+
+def _race(
+    console: Console, stock: Stock, engine: Engine, index: Index, questions: list[dict[str, Any]]
+) -> None:
     pairs = []
     for item in questions:
         passages = index.search(item["question"], TOP_K)
         theirs = stock.answer(make_prompt(item["question"], passages), DECODING.max_new_tokens)
         ours = timed_answer(engine, item["question"], passages, DECODING)
         pairs.append((theirs, ours))
-        console.print(f"\n{item['question']}", style="bold cyan")
-        console.print(f"The corpus says: {item['answers'][0]}", style="dim")
-        console.print(_side_by_side(theirs, ours))
+        _ask(console, item["question"], [item])
+        console.print(_side_by_side({"Stock transformers": theirs, "prefetch-rag": ours}))
 
     first = sum(t.first_token_s or 0 for t, _ in pairs) / sum(
         o.first_token_s or 0 for _, o in pairs
@@ -62,9 +76,38 @@ def run_demo(model: str) -> None:
     console.print(describe_setup(stock, engine))
 
 
-def _side_by_side(*answers: Timed) -> Table:
-    table = Table(expand=True)
-    for heading in ("Stock transformers", "prefetch-rag"):
+def _look_up_while_writing(
+    console: Console, engine: Engine, index: Index, subjects: list[dict[str, Any]]
+) -> None:
+    def search(query: str) -> list[Chunk]:
+        return [each.chunk for each in index.search(query, SUBJECTS_TOP_K)]
+
+    question = " ".join(item["question"] for item in subjects)
+    passages = index.search(question, SUBJECTS_TOP_K)
+    once = timed_answer(engine, question, passages, DECODING)
+    engine.outfit.prepare()
+    answer = answer_from(engine, question, passages, DECODING, search)
+    text, report = "".join(answer.stream()), answer.report
+
+    _ask(console, question, subjects)
+    fetching = Timed(text, report.ttft_s, report.total_s)
+    console.print(_side_by_side({"Retrieving once": once, "Prefetching": fetching}))
+    for each in report.retrievals:
+        fate = "never needed"
+        if each.needed_at is not None:
+            fate = f"needed at {each.needed_at} after a wait of {1000 * each.wait_s:.0f} ms"
+            fate += f": {each.error or ', '.join(each.chunk_ids)}"
+        console.print(printable(f"Fetched at token {each.fired_at}, {fate}"))
+
+
+def _ask(console: Console, question: str, items: list[dict[str, Any]]) -> None:
+    console.print(f"\n{question}", style="bold cyan")
+    console.print(f"The corpus says: {'; '.join(it['answers'][0] for it in items)}", style="dim")
+
+
+def _side_by_side(columns: dict[str, Timed]) -> Table:
+    table, answers = Table(expand=True), columns.values()
+    for heading in columns:
         table.add_column(heading, ratio=1)
     table.add_row(*(Text(printable(answer.text.strip())) for answer in answers), end_section=True)
     table.add_row(*(f"first token {a.first_token_s:.2f} s, all {a.total_s:.2f} s" for a in answers))

@@ -9,6 +9,7 @@ from prefetch_rag.config import Decoding
 from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.engine import Engine, Source
 from prefetch_rag.model.chat import Message
+from prefetch_rag.prefetch.fetch import Search
 from prefetch_rag.report import Report
 from prefetch_rag.reuse.retrieved import Retrieved
 from prefetch_rag.verifier import Verdict, verify
@@ -34,11 +35,15 @@ def make_prompt(question: str, passages: list[Passage]) -> list[Message]:
 
 
 def answer_from(
-    engine: Engine, question: str, passages: list[Passage], decoding: Decoding
+    engine: Engine,
+    question: str,
+    passages: list[Passage],
+    decoding: Decoding,
+    search: Search | None = None,
 ) -> Answer:
     retrieved = Retrieved()
     retrieved.record(question, [passage.chunk for passage in passages])
-    return engine.answer(make_prompt(question, passages), decoding, Source(None, retrieved))
+    return engine.answer(make_prompt(question, passages), decoding, Source(search, retrieved))
 
 
 def timed_answer(
