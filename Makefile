@@ -2,19 +2,26 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint
+.PHONY: demo test lint cookbook
 
 demo: $(INSTALLED)
 	$(BIN)/prefetch-rag demo
 
+# Two processes of one thread are quicker than one of two.
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Runs the notebooks and saves their outputs.
+cookbook: $(INSTALLED)
+	PATH="$(CURDIR)/$(BIN):$$PATH" HF_HUB_DISABLE_PROGRESS_BARS=1 HF_HUB_VERBOSITY=error \
+	TRANSFORMERS_VERBOSITY=error PYTHONWARNINGS=ignore \
+	jupyter execute --inplace $(or $(NOTEBOOKS),cookbook/*.ipynb)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
