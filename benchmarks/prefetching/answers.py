@@ -9,7 +9,7 @@ import typer
 from benchmarks.data import Question, Split, read_questions
 from benchmarks.output import print_setup, print_table
 from benchmarks.pipeline import TOP_K
-from benchmarks.prefetching.arms import DEFAULT_RATE, ONCE, SYNC, TRAINED, Setup
+from benchmarks.prefetching.arms import DEFAULT_RATE, NO_REUSE, ONCE, SYNC, TRAINED, Setup
 from benchmarks.prefetching.bench import Bench, Results, open_bench, pool_of, reports_of
 from benchmarks.scoring import difference_text, f1, ratio_text
 from prefetch_rag.cli import DEFAULT_MODEL
@@ -29,10 +29,11 @@ def answers(
     top_k: int = TOP_K,
     subjects: Annotated[int, typer.Option(help="Ask this many questions in one.")] = 1,
     steps: Annotated[bool, typer.Option(help="Ask for the answer step by step.")] = False,
+    reuse: Annotated[bool, typer.Option(help="Let the monitor skip fetches.")] = True,
     max_new_tokens: int = 64,
 ) -> None:
     """The default predictor against retrieving once and against `sync`, paired."""
-    setups = [Setup(ONCE), Setup(SYNC, rate), Setup(TRAINED, rate)]
+    setups = [Setup(ONCE), Setup(SYNC, rate), Setup(TRAINED if reuse else NO_REUSE, rate)]
     for folder in data:
         single = read_questions(folder, split)[: questions * subjects]
         asked = [
