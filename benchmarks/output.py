@@ -7,7 +7,7 @@ import typer
 from transformers.utils import logging
 
 from prefetch_rag.engine import Engine
-from prefetch_rag.model.probe import cpu_name
+from prefetch_rag.model.cpu import cpu_name
 
 
 def run(main: Callable[..., None]) -> None:

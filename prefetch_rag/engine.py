@@ -132,6 +132,7 @@ class Engine:
         prompt = self._checked(self._prompt(call.request, retrieved), budget)
         constraint = Constraint(self._vocabulary, call.grammar, report) if call.grammar else None
         report.prompt_tokens = len(prompt.ids)
+        report.note(runtime.note)
         with runtime.sequence(len(prompt.ids) + budget) as sequence:
             is_tuned = isinstance(sequence, TunedSequence)
             room = (runtime.abilities.tuned_length if is_tuned else runtime.window) - budget

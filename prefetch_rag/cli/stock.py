@@ -10,7 +10,7 @@ from transformers.generation.streamers import BaseStreamer
 from prefetch_rag.comparison import Timed
 from prefetch_rag.engine import Engine
 from prefetch_rag.model.chat import Message
-from prefetch_rag.model.probe import cpu_name
+from prefetch_rag.model.cpu import cpu_name
 
 
 class _Clock(BaseStreamer):

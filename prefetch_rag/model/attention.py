@@ -4,6 +4,7 @@ Query heads that share a KV head are stacked as extra rows, so no key or value i
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -28,9 +29,7 @@ class Queries(NamedTuple):
 
     rows: Tensor
     window: int | None
-    scaling: float
-    softcap: float | None
-    sinks: Tensor | None
+    weigh: Callable[[Tensor, Tensor], Tensor]
 
 
 class Step:
@@ -124,8 +123,8 @@ def attend(
     heads, width = query.shape[1], query.shape[3]
     scaling = width**-0.5 if scaling is None else scaling
     if step.watched:
-        watched = step.watched_rows(query[0])
-        step.queries[module.layer_idx] = Queries(watched, sliding_window, scaling, softcap, s_aux)
+        weigh = partial(key_weights, mask=None, scaling=scaling, softcap=softcap, sinks=s_aux)
+        step.queries[module.layer_idx] = Queries(step.watched_rows(query[0]), sliding_window, weigh)
 
     outputs = []
     for rows, seen, mask in step.blocks(sliding_window, query):

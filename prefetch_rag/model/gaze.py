@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from prefetch_rag.model.attention import Step, key_weights
+from prefetch_rag.model.attention import Step
 
 
 def attention_of(step: Step, layer: int, position: int) -> Tensor:
     """`[heads, keys]`, for the keys that the row can see. The last is its own."""
-    query, window, scaling, softcap, sinks = step.queries[layer]
+    query, window, weigh = step.queries[layer]
     start = max(0, position + 1 - window) if window else 0
     keys = step.layers[layer][0][0, :, start : position + 1]
     stacked = query[:, step.row_of(position)].reshape(len(keys), -1, keys.shape[-1])
-    return key_weights(stacked, keys, None, scaling, softcap, sinks).float().flatten(0, 1)
+    return weigh(stacked, keys).float().flatten(0, 1)
 
 
 def gaze(step: Step, position: int) -> Tensor:

@@ -54,11 +54,11 @@ def fits_half(weight: Tensor) -> bool:
 def packable(model: Any) -> Iterator[tuple[str, nn.Linear]]:
     for name, module in model.named_modules():
         # PEFT reads its own small matrices' weights, and subclasses do their own arithmetic.
-        if type(module) is nn.Linear and "lora_" not in name and not _is_hooked(module):
+        if type(module) is nn.Linear and "lora_" not in name and not is_hooked(module):
             yield name, module
 
 
-def _is_hooked(module: nn.Module) -> bool:
+def is_hooked(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 

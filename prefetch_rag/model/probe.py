@@ -2,24 +2,25 @@
 
 import logging
 import math
-import platform
 import timeit
-from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from pydantic import BaseModel
-from torch import nn
+from torch import Tensor, nn
 
 from prefetch_rag.errors import describe
 from prefetch_rag.model.attention import KERNELS
+from prefetch_rag.model.compiled.binding import Kernels
+from prefetch_rag.model.compiled.weights import as_matrix
 from prefetch_rag.model.linears import BACKENDS, fits_half, packable
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Sample = Sequence[tuple[Callable[[Tensor], Tensor], int]]
 
 # More than a CPU cache holds, because a real step streams its weights from memory.
 SAMPLE_WEIGHTS = 48_000_000
@@ -27,6 +28,9 @@ SAMPLE_WEIGHTS = 48_000_000
 WORKLOAD = {1: 4, 5: 12, 160: 1}
 REPEATS = 3
 CLOSE = 1.6
+COMPILED = "compiled"
+# Packed linears are a second copy of the weights, and leave the rest of a layer to torch.
+COMPILED_ALLOWANCE = 1.4
 
 
 class Arithmetic(BaseModel):
@@ -35,25 +39,28 @@ class Arithmetic(BaseModel):
     attention: str = "fused"
 
     def __str__(self) -> str:
+        if self.backend == COMPILED:
+            return f"{self.dtype}, compiled kernels"
         return f"{self.dtype}, {self.backend} linears, {self.attention} attention"
 
 
-def cpu_name() -> str:
-    return _cpuinfo("model name") or platform.processor() or platform.machine()
+class Verdict(BaseModel):
+    is_compiled: bool
 
 
-def cpu_identity() -> str:
-    """Changes when the fastest arithmetic might: virtual machines share names but not flags."""
-    capability = torch.backends.cpu.get_cpu_capability()
-    return f"{cpu_name()} {capability} {torch.get_num_threads()} {_cpuinfo('flags')}"
+def judge_kernels(model: Any, kernels: Kernels) -> Verdict:
+    """Only matrix units, which oneDNN drives and the kernels do not, can beat the kernels."""
+    linears = [linear for _, linear in packable(model)]
 
+    def cost(is_compiled: bool) -> float:
+        if not is_compiled:
+            return COMPILED_ALLOWANCE * _cost(linears, torch.bfloat16, "onednn")
+        matrices = [as_matrix(linear, False) for linear in _sample(linears, torch.bfloat16)]
+        return _workload(
+            [(partial(kernels.multiply, m), m.inputs) for m in matrices], torch.float32
+        )
 
-def _cpuinfo(field: str) -> str:
-    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        for line in lines:
-            if line.startswith(field):
-                return line.partition(":")[2].strip()
-    return ""
+    return Verdict(is_compiled=_cheapest([True, False], cost))
 
 
 def choose_arithmetic(model: Any, device: torch.device, dtype: torch.dtype | None) -> Arithmetic:
@@ -87,7 +94,7 @@ def _name(dtype: torch.dtype) -> str:
 def _cost(linears: list[nn.Linear], dtype: torch.dtype, backend: str) -> float:
     try:
         sample = [(BACKENDS[backend](each), each.in_features) for each in _sample(linears, dtype)]
-        return sum(steps * _time(sample, rows, dtype) for rows, steps in WORKLOAD.items())
+        return _workload(sample, dtype)
     except (RuntimeError, AttributeError) as error:
         logger.info("no %s linears in %s here: %s", backend, dtype, describe(error))
         return math.inf
@@ -104,8 +111,12 @@ def _sample(linears: list[nn.Linear], dtype: torch.dtype) -> list[nn.Linear]:
     return sample
 
 
-def _time(sample: list[tuple[nn.Module, int]], rows: int, dtype: torch.dtype) -> float:
-    inputs = {width: torch.ones(1, rows, width, dtype=dtype) for _, width in sample}
+def _workload(sample: Sample, dtype: torch.dtype) -> float:
+    return sum(steps * _time(sample, rows, dtype) for rows, steps in WORKLOAD.items())
+
+
+def _time(sample: Sample, rows: int, dtype: torch.dtype) -> float:
+    inputs = {width: torch.ones(rows, width, dtype=dtype) for _, width in sample}
     return _fastest(lambda: [linear(inputs[width]) for linear, width in sample])
 
 

@@ -5,24 +5,32 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
-from prefetch_rag.errors import describe
+from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.events import Steps
+from prefetch_rag.model.compiled.binding import Kernels, load_kernels
+from prefetch_rag.model.compiled.build import KernelError
+from prefetch_rag.model.compiled.model import CompiledModel
+from prefetch_rag.model.compiled.weights import why_unsuited
+from prefetch_rag.model.cpu import cpu_flags, cpu_identity
 from prefetch_rag.model.fingerprint import fingerprint
 from prefetch_rag.model.inner import watch_hidden_states
 from prefetch_rag.model.linears import pack_linears
 from prefetch_rag.model.loading import DTYPES, make_twin
 from prefetch_rag.model.positions import Rotation, context_window
-from prefetch_rag.model.probe import Arithmetic, choose_arithmetic, cpu_identity
+from prefetch_rag.model.probe import COMPILED, Arithmetic, Verdict, choose_arithmetic, judge_kernels
 from prefetch_rag.model.remember import remembered
 from prefetch_rag.model.selfcheck import Abilities, check
 from prefetch_rag.model.sequence import PlainSequence, TunedSequence, use_tuned_attention
 from prefetch_rag.worker import Worker
 
 logger = logging.getLogger(__name__)
+
+NEEDS_KERNELS = 'dtype="int8" needs the compiled kernels'
 
 
 class Runtime:
@@ -43,6 +51,8 @@ class Runtime:
         self.fingerprint = fingerprint
         self.window = context_window(model.config)
         self.rotation: Rotation | None = None
+        self.kernels: Kernels | None = None
+        self.note: str | None = None
         self._plain_attention = model.config._attn_implementation
         self._spare: TunedSequence | None = None
         self.worker = Worker()
@@ -50,6 +60,47 @@ class Runtime:
         self.worker.run(self._tune(model, device, dtype, sample))
 
     def _tune(
+        self, model: Any, device: torch.device, dtype: torch.dtype | None, sample: list[int]
+    ) -> Steps[None]:
+        if self._may_compile(model, device, dtype):
+            try:
+                self._compile(model, dtype == torch.int8, sample)
+            except KernelError as error:
+                if dtype == torch.int8:
+                    raise PrefetchRagError(f"{NEEDS_KERNELS}, but {error}") from error
+                self.note = f"this call ran without the compiled kernels, because {error}"
+        if not self.kernels:
+            yield from self._tune_modules(model, device, dtype, sample)
+        if not self.why_fixed():
+            self.rotation = self.abilities.rotation(self.model)
+
+    def _may_compile(self, model: Any, device: torch.device, dtype: torch.dtype | None) -> bool:
+        reason = why_unsuited(model)
+        if device.type != "cpu" or "avx2" not in cpu_flags():
+            reason = "they run only on x86 CPUs with AVX2, under Linux"
+        if reason and dtype == torch.int8:
+            raise PrefetchRagError(f"{NEEDS_KERNELS}, which cannot run this model: {reason}")
+        is_bf16 = model.dtype == torch.bfloat16 and dtype in (None, torch.bfloat16)
+        return not reason and (is_bf16 or dtype == torch.int8)
+
+    def _compile(self, model: Any, is_int8: bool, sample: list[int]) -> None:
+        kernels = load_kernels()
+        subject = f"{self.fingerprint} {kernels.name} {cpu_identity()}"
+        judge = partial(judge_kernels, model, kernels)
+        if not (is_int8 or remembered(Verdict, subject, judge).is_compiled):
+            return
+        compiled = CompiledModel(model, kernels, is_int8)
+        abilities = remembered(
+            Abilities,
+            subject,
+            lambda: check(make_twin(model, model.device, model.dtype), compiled, sample),
+        )
+        if abilities.plain_reason:
+            raise KernelError(f"with them, {abilities.plain_reason}")
+        self.model, self.abilities, self.kernels = compiled, abilities, kernels
+        self.arithmetic = Arithmetic(dtype="int8" if is_int8 else "bfloat16", backend=COMPILED)
+
+    def _tune_modules(
         self, model: Any, device: torch.device, dtype: torch.dtype | None, sample: list[int]
     ) -> Steps[None]:
         self.arithmetic = remembered(
@@ -73,8 +124,6 @@ class Runtime:
             self.abilities = Abilities(plain_reason=f"the self-check raised {describe(error)}")
         if self.abilities.plain_reason:
             logger.warning("this model runs on the plain path: %s", self.abilities.plain_reason)
-        elif not self.abilities.fixed_reason:
-            self.rotation = self.abilities.rotation(tuned)
         self.model = plain if self.abilities.plain_reason else tuned
 
     def _why_plain(self, length: int) -> str | None:
@@ -119,7 +168,7 @@ _loading = threading.Lock()
 def shared_runtime(
     model: Any, is_ours: bool, device: torch.device, dtype: torch.dtype | None, sample: list[int]
 ) -> Runtime:
-    name = fingerprint(model)
+    name = fingerprint(model) + (" int8" if dtype == torch.int8 else "")
     # A user may change their model later, so it never lends its weights to another one's LLM.
     key = (name, None if is_ours else id(model), model.dtype, device, dtype)
     with _loading:

@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.events import Steps
 from prefetch_rag.model.attention import KERNELS, GiveWay, Step, attend
+from prefetch_rag.model.compiled.model import CompiledModel
 from prefetch_rag.model.gaze import gaze
 from prefetch_rag.model.inner import inner_state
 from prefetch_rag.model.positions import longrope_switch, reset_dynamic_rope
@@ -68,19 +69,25 @@ class TunedSequence:
         """
         self.reserve(max(positions) + 1)
         step = Step(self._layers, positions, self._is_outranked, copies, watched=keep)
+        if isinstance(self._model, CompiledModel):
+            logits = self._model.forward(tokens, step, shift)
+        else:
+            logits = self._through_modules(tokens, step, shift)
+        self.windows = step.windows
+        self._last = step if keep else None
+        return logits
+
+    def _through_modules(self, tokens: list[int], step: Step, shift: int) -> Tensor:
         inputs = {
             "input_ids": torch.tensor([tokens], device=self.kv.device),
             "position_ids": step.index[None] + shift,
             "use_cache": False,
             "step": step,
         }
-        if keep:
-            logits: Tensor = self._model(**inputs, logits_to_keep=keep).logits[0, -keep:].float()
-        else:
+        if not (keep := step.watched):
             self._model.base_model(**inputs)
-            logits = torch.empty(0)
-        self.windows = step.windows
-        self._last = step if keep else None
+            return torch.empty(0)
+        logits: Tensor = self._model(**inputs, logits_to_keep=keep).logits[0, -keep:].float()
         return logits
 
     def gaze(self, position: int) -> Tensor:

@@ -15,17 +15,25 @@ from prefetch_rag.store.sealed import Sealed, checksum
 
 # Wider KV than this is fitted head by head: a full matrix would need far more samples.
 MAX_FULL_WIDTH = 1024
+# Chunks further on in a prompt drift as this one does.
+MAX_ORDER = 6
 
 
 def place_features(offsets: range, order: int, question_first: bool) -> Tensor:
     """`[tokens, features]` for the tokens at `offsets` in the prompt's chunk number `order`."""
-    offset = torch.arange(offsets.start, offsets.stop, dtype=torch.float32)
-    in_chunk = torch.stack([torch.ones_like(offset), (-offset / 3).exp(), (-offset / 30).exp()], 1)
-    in_prompt = torch.tensor(
-        [1, order == 0, order == 1, math.log1p(min(order, 6)), question_first],
-        dtype=torch.float32,
+    return (offset_features(offsets)[:, :, None] * _order_features(order, question_first)).flatten(
+        1
     )
-    return (in_chunk[:, :, None] * in_prompt).flatten(1)
+
+
+def offset_features(offsets: range) -> Tensor:
+    offset = torch.arange(offsets.start, offsets.stop, dtype=torch.float32)
+    return torch.stack([torch.ones_like(offset), (-offset / 3).exp(), (-offset / 30).exp()], 1)
+
+
+def _order_features(order: int, question_first: bool) -> Tensor:
+    features = [1, order == 0, order == 1, math.log1p(min(order, MAX_ORDER)), question_first]
+    return torch.tensor(features, dtype=torch.float32)
 
 
 def head_groups(kv: Tensor) -> int:
@@ -62,7 +70,16 @@ class Drift:
             return kv
         return kv + as_kv(as_rows(kv) @ self.content.tensors["own"].to(kv), kv.shape[-1])
 
-    def add_place_(self, kv: Tensor, layers: slice, features: Tensor) -> None:
-        if not self.absent_reason:
-            place = self.content.tensors["place"][layers].to(kv).flatten(0, 2)
-            kv.view(-1, *kv.shape[3:]).baddbmm_(features.expand(len(place), -1, -1), place)
+    def shifts(self, order: int, question_first: bool) -> Tensor | None:
+        """`[layers, 2, heads, offset features, width]`: what a chunk's place adds to its KV."""
+        if self.absent_reason:
+            return None
+        if (key := (min(order, MAX_ORDER), question_first)) not in self._shifts:
+            features = _order_features(*key)
+            place = torch.unflatten(self.content.tensors["place"].float(), 3, (-1, len(features)))
+            self._shifts[key] = (place * features[:, None]).sum(4)
+        return self._shifts[key]
+
+    @cached_property
+    def _shifts(self) -> dict[tuple[int, bool], Tensor]:
+        return {}

@@ -128,10 +128,10 @@ class Reader:
         if not placements:
             return (yield from self._read_exactly(sequence, ids, kept, keep=1))
 
-        assert self.library and self.library.drift and self._runtime.rotation
+        assert self.library and self.library.drift
         drift, start = self.library.drift, placements[0][2].position
         reading = yield from self._read_exactly(sequence, ids[:start], kept, keep=0)
-        assemble(sequence, placements, self._runtime.rotation, drift, question.is_first)
+        assemble(sequence.kv, placements, self._runtime, drift, question.is_first)
         runs = [range(at, at + length) for _, _, (at, _, length) in placements]
         repairs = choose_repairs(self._writer, ids, runs, question.text, self.repair_share)
         untouched = set().union(*runs).difference(repairs)

@@ -1,0 +1,30 @@
+"""Which CPU this is."""
+
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+
+def cpu_name() -> str:
+    return _cpuinfo("model name") or platform.processor() or platform.machine()
+
+
+def cpu_flags() -> str:
+    """Empty where the system does not tell them."""
+    return _cpuinfo("flags")
+
+
+def cpu_identity() -> str:
+    """Changes when the fastest arithmetic might: virtual machines share names but not flags."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    return f"{cpu_name()} {capability} {torch.get_num_threads()} {cpu_flags()}"
+
+
+def _cpuinfo(field: str) -> str:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if line.startswith(field):
+                return line.partition(":")[2].strip()
+    return ""

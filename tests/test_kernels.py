@@ -1,0 +1,246 @@
+"""The compiled kernels against torch and plain transformers, and life without a compiler."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from prefetch_rag import PrefetchRagError
+from prefetch_rag.model import runtime
+from prefetch_rag.model.compiled import build
+from prefetch_rag.model.compiled.binding import load_kernels
+from prefetch_rag.model.compiled.model import CompiledModel
+from prefetch_rag.model.compiled.weights import as_matrix, quantise
+from prefetch_rag.model.cpu import cpu_flags
+from prefetch_rag.model.inner import watch_hidden_states
+from prefetch_rag.model.probe import Verdict
+from prefetch_rag.model.sequence import TunedSequence, use_tuned_attention
+from prefetch_rag.reuse.assemble import Move
+from tests.helpers import ask, entries, hits, rag_prompt
+from tests.test_families import MIXED, ORIGINAL, rope
+from tests.tiny import VOCABULARY, A, B, tiny_model, with_adapter
+
+pytestmark = pytest.mark.skipif("avx2" not in cpu_flags(), reason="the kernels need AVX2")
+
+SIZES = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 32, "initializer_range": 0.08}
+FAMILIES = {
+    "llama": ("llama", {"num_attention_heads": 6}),
+    "biases, no shared heads": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
+    ),
+    "wide heads, yarn": ("llama", {"head_dim": 128, **rope("yarn", **ORIGINAL)}),
+    "mistral": ("mistral", {"sliding_window": 40}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, **MIXED}),
+    "qwen3": ("qwen3", {"num_key_value_heads": 1}),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
+}
+TOKENS = torch.randint(VOCABULARY, (150,), generator=torch.Generator().manual_seed(0)).tolist()
+PROMPT = rag_prompt(B, A)
+
+
+@pytest.fixture(autouse=True)
+def kernels_win(monkeypatch):
+    monkeypatch.setattr(runtime, "judge_kernels", lambda *_: Verdict(is_compiled=True))
+    with torch.no_grad():
+        yield
+
+
+def bf16_model(name="llama", **more):
+    family, overrides = FAMILIES[name]
+    model = tiny_model(family, **SIZES | overrides | more)
+    for weight in model.parameters():
+        if weight.dim() == 1:  # norms start as ones and biases as zeros, which would hide faults
+            weight += 0.3 * torch.randn_like(weight)
+        weight.data = weight.bfloat16()
+    return model
+
+
+def in_fp32(model):
+    return copy.deepcopy(model).float()
+
+
+def sequence_on(model, is_int8=False):
+    sequence = TunedSequence(CompiledModel(model, load_kernels(), is_int8))
+    sequence.reserve(len(TOKENS))
+    sequence.kv.fill_(torch.nan)
+    return sequence
+
+
+def step(sequence, positions, keep=None):
+    return sequence.step([TOKENS[at] for at in positions], list(positions), keep or len(positions))
+
+
+def error(actual, expected):
+    return float((actual.float() - expected).norm() / expected.norm())
+
+
+@settings(max_examples=60)
+@given(
+    rows=st.integers(1, 30),
+    outputs=st.integers(1, 130),
+    inputs=st.sampled_from([32, 96, 1024, 1056, 4128]),
+    is_int8=st.booleans(),
+)
+def test_a_product_is_torchs(rows, outputs, inputs, is_int8):
+    torch.manual_seed(rows)
+    linear = torch.nn.Linear(inputs, outputs, bias=rows % 2 == 0).bfloat16()
+    values, weights = torch.randn(rows, inputs).bfloat16().float(), linear.weight.float()
+    if is_int8:
+        codes, scales = quantise(weights)
+        assert error(codes * scales[:, None], weights) < 0.01
+        weights = codes * scales[:, None]
+    expected = values @ weights.T + (0 if linear.bias is None else linear.bias.float())
+    actual = load_kernels().multiply(as_matrix(linear, is_int8), values)
+    torch.testing.assert_close(actual, expected, atol=3e-4 if is_int8 else 1e-5, rtol=1e-4)
+
+
+def test_the_largest_int8_products_do_not_overflow():
+    linear = torch.nn.Linear(16384, 1, bias=False)
+    linear.weight.fill_(1)
+    total = load_kernels().multiply(as_matrix(linear, True), torch.ones(1, 16384))
+    assert float(total) == pytest.approx(16384, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_familys_scores_are_stocks_in_every_kind_of_step(name):
+    model = bf16_model(name)
+    expected = in_fp32(model)(torch.tensor([TOKENS])).logits[0]
+    sequence = sequence_on(model)
+    for positions in (range(140), [140], range(141, 146), [0, 33, 64, 99, 145]):
+        assert error(step(sequence, positions), expected[list(positions)]) < 0.015
+    assert error(step(sequence_on(model, is_int8=True), range(150)), expected) < 0.05
+
+
+@pytest.mark.parametrize("is_int8", [False, True])
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_a_rows_scores_do_not_depend_on_the_rows_beside_it_or_the_threads(name, is_int8):
+    model, threads = bf16_model(name), torch.get_num_threads()
+    together, alone = step(sequence_on(model, is_int8), range(90)), sequence_on(model, is_int8)
+    assert torch.equal(torch.cat([step(alone, [at]) for at in range(90)]), together)
+    torch.set_num_threads(3)
+    try:
+        assert torch.equal(step(sequence_on(model, is_int8), range(90), keep=7), together[-7:])
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_texts_that_share_a_step_get_the_kv_that_they_get_alone():
+    sequence, texts = sequence_on(bf16_model()), [TOKENS[20:60], TOKENS[60:61], TOKENS[70:150]]
+    step(sequence, range(20))
+    with pytest.raises(StopIteration) as end:
+        next(sequence.compute_each(texts, 20))
+    for text, kv in zip(texts, end.value.value, strict=True):
+        sequence.step(text, list(range(20, 20 + len(text))), keep=0)
+        assert torch.equal(kv, sequence.kv[..., 20 : 20 + len(text), :])
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3"])
+def test_the_signals_are_those_of_the_modules(name):
+    model = bf16_model(name, num_hidden_layers=10, initializer_range=0.05)
+    modules = in_fp32(model)
+    use_tuned_attention(modules, "fused")
+    watch_hidden_states(modules)
+    ours, theirs = sequence_on(model), TunedSequence(modules)
+    for sequence in (ours, theirs):
+        step(sequence, range(100), keep=3)
+    assert error(ours.gaze(98), theirs.gaze(98)) < 0.02
+    assert error(ours.inner_state(98), theirs.inner_state(98)) < 0.02
+
+
+@pytest.mark.parametrize("name", ["llama", "wide heads, yarn", "smollm3"])
+def test_stored_kv_is_placed_as_torch_places_it(make_llm, monkeypatch, name):
+    llm, moves, by_kernel = make_llm(bf16_model(name), dtype=None), [], Move.by_kernel
+
+    def both_ways(move, kernels):
+        shifts = torch.randn(*move.target.shape[:3], 3, move.target.shape[4])
+        for each in (move._replace(shifts=shifts), move):
+            by_kernel(each, kernels)
+            theirs = each._replace(target=torch.empty(move.target.shape))
+            theirs.by_torch(llm._engine.runtime.rotation)
+            moves.append(error(move.target, theirs.target))
+
+    monkeypatch.setattr(Move, "by_kernel", both_ways)
+    llm.prebuild([A, B])
+    assert not ask(llm, PROMPT)[1].exact
+    assert len(moves) == 4
+    assert max(moves) < 0.003
+
+
+def test_a_bf16_model_runs_on_the_kernels_without_a_copy_of_its_weights(make_llm):
+    model = bf16_model()
+    llm = make_llm(model, dtype=None)
+    assert ask(llm, PROMPT)[1].notes == []
+    up = llm._engine.runtime.model._layers[0].up
+    assert up.weights == model.model.layers[0].mlp.up_proj.weight.data_ptr()
+
+
+def test_int8_weights_keep_their_own_kv(make_llm, store):
+    model = bf16_model()
+    make_llm(model, dtype=None).prebuild([A])
+    llm = make_llm(model, dtype="int8")
+    assert llm.prebuild([A]).built == 1
+    assert len(entries(store)) == 2
+    assert [hit for _, hit in hits(ask(llm, PROMPT)[1])] == [True]
+
+
+def hooked():
+    model = bf16_model()
+    model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: 2 * output)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (hooked, "layers.1.mlp"),
+        (lambda: with_adapter(bf16_model()), "wrapped"),
+        (lambda: bf16_model(hidden_act="gelu"), "gelu"),
+        (lambda: bf16_model(head_dim=16), "multiples"),
+        (lambda: bf16_model(**rope("dynamic", factor=2.0)), "positions"),
+        (lambda: tiny_model("phi").bfloat16(), "phi"),
+    ],
+)
+def test_a_model_that_computes_anything_else_stays_on_its_modules(make_llm, make, cause):
+    assert make_llm(make(), dtype=None)._engine.runtime.kernels is None
+    with pytest.raises(PrefetchRagError, match=f"int8.*{cause}"):
+        make_llm(make(), dtype="int8")
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"), [("no-such-cc", "install gcc"), ("false", "failed")]
+)
+def test_without_a_compiler_it_answers_and_says_why_it_is_slower(
+    make_llm, monkeypatch, compiler, cause
+):
+    monkeypatch.setenv("CC", compiler)
+    text, report = ask(make_llm(bf16_model(), dtype=None), PROMPT)
+    assert text
+    assert "without the compiled kernels" in report.notes[0]
+    assert cause in report.notes[0]
+    with pytest.raises(PrefetchRagError, match=cause):
+        make_llm(bf16_model(), dtype="int8")
+
+
+def test_kernels_that_compute_wrongly_are_not_used(make_llm, monkeypatch):
+    forward = CompiledModel.forward
+    monkeypatch.setattr(CompiledModel, "forward", lambda *arguments: -forward(*arguments))
+    llm = make_llm(bf16_model(seed=71), dtype=None)
+    assert "scores differ" in ask(llm, PROMPT)[1].notes[0]
+    assert llm._engine.runtime.kernels is None
+
+
+def test_a_build_is_kept_and_a_damaged_one_is_replaced(tmp_path, monkeypatch):
+    (tmp_path / "one.c").write_text("int one(void) { return 1; }")
+    monkeypatch.setattr(build, "SOURCES", tmp_path)
+    monkeypatch.setenv("PREFETCH_RAG_CACHE", str(tmp_path))
+    build.load_library("cc")
+    (kept,) = tmp_path.glob("kernels/*")
+    whole, made = kept.read_bytes(), kept.stat().st_ino
+    assert (build.load_library("cc")[1].one(), kept.stat().st_ino) == (1, made)
+    kept.unlink()
+    kept.write_bytes(whole[:5000])
+    assert build.load_library("cc")[1].one() == 1
+    assert kept.stat().st_size == len(whole)
