@@ -8,8 +8,6 @@ from itertools import count
 from typing import Any
 from unittest.mock import patch
 
-from torch import Tensor
-
 from benchmarks.cases import Case, make_engine
 from prefetch_rag.engine import Engine
 from prefetch_rag.model.attention import GiveWay
@@ -54,7 +52,7 @@ def first_tokens_repair(engine: Engine) -> Iterator[None]:
 @contextmanager
 def deviation_repair(engine: Engine) -> Iterator[None]:
     """As in CacheBlend: the tokens whose values are furthest off in an early layer."""
-    assembled: list[Tensor] = []
+    assembled: list[TunedSequence] = []
     layers = count()
     true = TunedSequence(engine.runtime.model, lambda: next(layers) > DEVIATION_LAYER)
 
@@ -65,13 +63,13 @@ def deviation_repair(engine: Engine) -> Iterator[None]:
         layers = count()
         with suppress(GiveWay):
             true.step(ids, list(range(len(ids))), keep=0)
-        pair = (kv[DEVIATION_LAYER, 1, :, : len(ids)] for kv in (true.kv, assembled.pop()))
+        pair = (each.kv[DEVIATION_LAYER, 1, :, : len(ids)] for each in (true, assembled.pop()))
         off = (next(pair) - next(pair)).float().square().sum((0, 2)).tolist()
         return _best({at: off[at] for run in runs for at in run}, share)
 
-    def noting(kv: Tensor, *arguments: Any) -> None:
-        assembled.append(kv)
-        assemble(kv, *arguments)
+    def noting(sequence: TunedSequence, *arguments: Any) -> None:
+        assembled.append(sequence)
+        assemble(sequence, *arguments)
 
     with early_repair(engine), patch.multiple(reader, choose_repairs=choose, assemble=noting):
         yield

@@ -17,6 +17,7 @@ from benchmarks.pipeline import WORK
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.cli.stock import Stock
 from prefetch_rag.model.chat import Message
+from prefetch_rag.store.codec import decode
 from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.store.shelf import entry_path
 
@@ -49,7 +50,7 @@ def _codec(model: str, codec: str, cases: list[Case]) -> list[object]:
     engine.prebuild(chunks, len(chunks))
     built = time.perf_counter()
     for key in keys:
-        shelf.read(key).kv(slice(None), slice(None), engine.runtime.model.device)
+        decode(shelf.read(key).content.tensors, slice(None))
     loaded = time.perf_counter()
 
     tokens = sum(len(shelf.read(key).ids) for key in keys)

@@ -154,6 +154,7 @@ class Engine:
             stream, end_tokens = TextStream(self.writer.backend, stop), self.end_tokens.union(ends)
             loop = Loop(context, prefetcher, sampler, stream, end_tokens, report, started)
             reason = yield from loop.write(budget)
+            report.note(sequence.note if isinstance(sequence, TunedSequence) else None)
         if is_tuned:
             self._build_later(context, report)
         if constraint:

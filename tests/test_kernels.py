@@ -17,7 +17,7 @@ from prefetch_rag.model.cpu import cpu_flags
 from prefetch_rag.model.inner import watch_hidden_states
 from prefetch_rag.model.probe import Verdict
 from prefetch_rag.model.sequence import TunedSequence, use_tuned_attention
-from prefetch_rag.reuse.assemble import Move
+from prefetch_rag.reuse.move import Move
 from tests.helpers import ask, entries, hits, rag_prompt
 from tests.test_families import MIXED, ORIGINAL, rope
 from tests.tiny import VOCABULARY, A, B, tiny_model, with_adapter
@@ -159,7 +159,7 @@ def test_stored_kv_is_placed_as_torch_places_it(make_llm, monkeypatch, name):
         for each in (move._replace(shifts=shifts), move):
             by_kernel(each, kernels)
             theirs = each._replace(target=torch.empty(move.target.shape))
-            theirs.by_torch(llm._engine.runtime.rotation)
+            theirs.by_torch(llm._engine.runtime.rotation, slice(None))
             moves.append(error(move.target, theirs.target))
 
     monkeypatch.setattr(Move, "by_kernel", both_ways)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from prefetch_rag.model.loads import Loads
+
 # Each block of rows sees only the keys up to its last row, which skips the masked triangle.
 CPU_BLOCK_ROWS = 64
 # Fewer stacked rows than this are bound by reading the keys, and one call beats four.
@@ -55,6 +57,7 @@ class Step:
         self.copies = copies
         self.watched = watched
         self.index = torch.tensor(positions, device=device)
+        self.loads: Loads | None = None
         self.windows: set[int | None] = set()
         self.queries: dict[int, Queries] = {}
         self.hidden: dict[int, Tensor] = {}
@@ -89,12 +92,13 @@ class Step:
     ) -> tuple[slice, slice, Tensor | None]:
         positions = self.positions[rows]
         seen = slice(max(0, positions[0] - window + 1) if window else 0, positions[-1] + 1)
-        if len(positions) == 1:
-            return rows, seen, None
+        return rows, seen, self._mask(rows, seen, window, query) if len(positions) > 1 else None
+
+    def _mask(self, rows: slice, seen: slice, window: int | None, query: Tensor) -> Tensor:
         distance = self.index[rows, None] - torch.arange(seen.start, seen.stop, device=query.device)
         hidden = (distance < 0) | (distance >= window) if window else distance < 0
         mask = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        return rows, seen, mask.repeat(query.shape[1] // self.layers[0][0].shape[1], 1)
+        return mask.repeat(query.shape[1] // self.layers[0][0].shape[1], 1)
 
 
 def attend(
@@ -114,6 +118,8 @@ def attend(
 ) -> tuple[Tensor, None]:
     if step.gives_way and step.gives_way():
         raise GiveWay
+    if step.loads:
+        step.loads.wait_for(module.layer_idx)
     keys, values = step.layers[module.layer_idx]
     if step.copies is None:
         keys.index_copy_(2, step.index, key)

@@ -10,7 +10,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prefetch_rag.errors import PrefetchRagError, describe
 
-DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "int8")}
+DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "int8")
+}
 
 
 def is_name(source: Any) -> bool:

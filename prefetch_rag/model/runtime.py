@@ -158,6 +158,7 @@ class Runtime:
         try:
             yield sequence
         finally:
+            sequence.loads.wait_for_all()  # a cancelled call may have left some under way
             self._spare = sequence
 
 

@@ -15,7 +15,9 @@ from prefetch_rag.events import Steps
 from prefetch_rag.model.attention import KERNELS, GiveWay, Step, attend
 from prefetch_rag.model.compiled.model import CompiledModel
 from prefetch_rag.model.gaze import gaze
+from prefetch_rag.model.graphs import RECORDERS, Graphs
 from prefetch_rag.model.inner import inner_state
+from prefetch_rag.model.loads import Loads
 from prefetch_rag.model.positions import longrope_switch, reset_dynamic_rope
 
 # A long read is cut into steps of this many rows, so that it can be cancelled in between.
@@ -41,6 +43,8 @@ class TunedSequence:
         self._is_outranked = is_outranked
         self._layers: list[tuple[Tensor, Tensor]] = []
         self._last: Step | None = None
+        self._graphs: Graphs | None = None
+        self.loads = Loads(model.device)
         self.windows: set[int | None] = set()
         self.kv = torch.empty(
             config.num_hidden_layers, 2, heads, 0, width, dtype=model.dtype, device=model.device
@@ -51,9 +55,17 @@ class TunedSequence:
         if length > capacity:
             roomy = length + length // 4
             grown = self.kv.new_empty(layers, 2, heads, roomy + -roomy % CAPACITY_UNIT, width)
+            self.loads.wait_for_all()
             grown[..., :capacity, :] = self.kv
             self.kv = grown
             self._layers = [(keys[None], values[None]) for keys, values in grown]
+            if grown.device.type in RECORDERS:
+                grown[..., capacity:, :] = 0
+                self._graphs = Graphs(partial(_through_modules, self._model), self._layers)
+
+    @property
+    def note(self) -> str | None:
+        return self._graphs.failure if self._graphs else None
 
     def step(
         self,
@@ -68,26 +80,19 @@ class TunedSequence:
         The model is told that each position is `shift` further on.
         """
         self.reserve(max(positions) + 1)
+        if self._graphs and keep == len(tokens) and copies is None and not shift:
+            self.loads.wait_for_all()
+            if replayed := self._graphs.replay(tokens, positions):
+                logits, self._last = replayed
+                return logits
         step = Step(self._layers, positions, self._is_outranked, copies, watched=keep)
         if isinstance(self._model, CompiledModel):
             logits = self._model.forward(tokens, step, shift)
         else:
-            logits = self._through_modules(tokens, step, shift)
+            step.loads, ids = self.loads, torch.tensor(tokens, device=self.kv.device)
+            logits = _through_modules(self._model, ids, step, shift)
         self.windows = step.windows
         self._last = step if keep else None
-        return logits
-
-    def _through_modules(self, tokens: list[int], step: Step, shift: int) -> Tensor:
-        inputs = {
-            "input_ids": torch.tensor([tokens], device=self.kv.device),
-            "position_ids": step.index[None] + shift,
-            "use_cache": False,
-            "step": step,
-        }
-        if not (keep := step.watched):
-            self._model.base_model(**inputs)
-            return torch.empty(0)
-        logits: Tensor = self._model(**inputs, logits_to_keep=keep).logits[0, -keep:].float()
         return logits
 
     def gaze(self, position: int) -> Tensor:
@@ -126,6 +131,16 @@ class TunedSequence:
                 self.step(tokens, positions, 0, copies)
                 return list(copies.split([len(text) for text in texts], dim=3))
             yield None
+
+
+def _through_modules(model: Any, ids: Tensor, step: Step, shift: int = 0) -> Tensor:
+    positions = step.index[None] + shift
+    inputs = {"input_ids": ids[None], "position_ids": positions, "use_cache": False, "step": step}
+    if not (keep := step.watched):
+        model.base_model(**inputs)
+        return torch.empty(0)
+    logits: Tensor = model(**inputs, logits_to_keep=keep).logits[0, -keep:].float()
+    return logits
 
 
 class PlainSequence:

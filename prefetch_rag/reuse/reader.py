@@ -53,6 +53,7 @@ class Reader:
         preamble = preamble_ids(runtime, writer)
         identity = f"{FORMAT} {runtime.fingerprint} {writer.fingerprint} {preamble}"
         self.shelf = store.shelf(content_hash(identity), half_cap)
+        self.shelf.refresh()  # now, so that no first token waits for a large store's names
         self.library: Library | None = None
         if runtime.rotation:
             self.library = Library(runtime, writer, store, self.shelf, settings.codec)
@@ -131,7 +132,7 @@ class Reader:
         assert self.library and self.library.drift
         drift, start = self.library.drift, placements[0][2].position
         reading = yield from self._read_exactly(sequence, ids[:start], kept, keep=0)
-        assemble(sequence.kv, placements, self._runtime, drift, question.is_first)
+        assemble(sequence, placements, self._runtime, drift, question.is_first)
         runs = [range(at, at + length) for _, _, (at, _, length) in placements]
         repairs = choose_repairs(self._writer, ids, runs, question.text, self.repair_share)
         untouched = set().union(*runs).difference(repairs)

@@ -28,15 +28,15 @@ def encode(kv: Tensor, codec: Codec) -> dict[str, Tensor]:
     return {"nibbles": nibbles, "fifth": fifth, "low": low, "step": step}
 
 
-def decode(tensors: dict[str, Tensor], layers: slice, rows: slice, device: torch.device) -> Tensor:
-    """A part of what was encoded, as a new fp32 tensor."""
+def decode(tensors: dict[str, Tensor], rows: slice) -> Tensor:
+    """Some rows of what was encoded, as a new fp32 tensor."""
 
     def part(name: str) -> Tensor:
-        return tensors[name][layers][..., rows, :].to(device)
+        return tensors[name][..., rows, :]
 
     if "kv" in tensors:
         return part("kv").clone(memory_format=torch.contiguous_format)
-    low, step = (tensors[name][layers].to(device).float() for name in ("low", "step"))
+    low, step = (tensors[name].float() for name in ("low", "step"))
     if "codes" in tensors:
         codes = part("codes")
     else:

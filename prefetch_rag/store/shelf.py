@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-import torch
 from torch import Tensor
 
 from prefetch_rag.config import Codec
 from prefetch_rag.files import list_dir, write_atomically
 from prefetch_rag.lru import Lru
-from prefetch_rag.store import codec
 from prefetch_rag.store.keys import ChunkKey, KeyIndex
 from prefetch_rag.store.sealed import SUFFIX, MissError, Sealed, read_sealed, write_sealed
 from prefetch_rag.store.space import Space, mark_used
@@ -46,9 +44,6 @@ class Entry:
     def codec(self) -> str:
         return self.content.facts["codec"]
 
-    def kv(self, layers: slice, rows: slice, device: torch.device) -> Tensor:
-        return codec.decode(self.content.tensors, layers, rows, device)
-
 
 def entry_path(shelf: Path, key: ChunkKey) -> Path:
     return shelf / "chunks" / key.digest[:2] / (key.name + SUFFIX)
@@ -78,10 +73,13 @@ class Shelf:
 
     def find(self, text: str) -> set[tuple[int, ChunkKey]]:
         """Where stored chunks stand in a text, those that other processes just wrote included."""
+        self.refresh()
+        return self._index.find(text)
+
+    def refresh(self) -> None:
         with self._listing:
             for folder in {*list_dir(self.path / "chunks"), *self._listed}:
                 self._relist(folder)
-        return self._index.find(text)
 
     def _relist(self, folder: Path) -> None:
         try:

@@ -23,12 +23,16 @@ INLINE void mix(const int vectors, vec *out, int outs, const vec *kept, const fl
     const int at_once = vectors == 1 ? 8 : 4;
     for (int first = 0; first < outs; first += at_once, out += at_once * vectors) {
         vec sums[8][TILE_VECTORS];
-        EACH(o, at_once) EACH(v, vectors) sums[o][v] = kept ? out[o * vectors + v] * kept[v] : splat(0);
+        EACH(o, at_once)
+            EACH(v, vectors) sums[o][v] = kept ? out[o * vectors + v] * kept[v] : splat(0);
         const float *scalar = scalars + first * out_stride;
         for (int t = 0; t < count; t++, scalar += term_stride)
-            EACH(o, at_once) EACH(v, vectors)
-                sums[o][v] = multiply_add(splat(scalar[o * out_stride]), terms[t * vectors + v], sums[o][v]);
-        EACH(o, at_once) EACH(v, vectors) out[o * vectors + v] = sums[o][v];
+            EACH(o, at_once)
+                EACH(v, vectors)
+                    sums[o][v] = multiply_add(splat(scalar[o * out_stride]), terms[t * vectors + v],
+                                              sums[o][v]);
+        EACH(o, at_once)
+            EACH(v, vectors) out[o * vectors + v] = sums[o][v];
     }
 }
 
@@ -36,7 +40,8 @@ INLINE void mix(const int vectors, vec *out, int outs, const vec *kept, const fl
 INLINE void widen_block(const bf16 *from, int keys, int width, float *block) {
     for (int at = 0; at < keys * width; at += 32) {
         __builtin_prefetch(from + BLOCK_KEYS * width + at, 0, 2);
-        EACH(part, 32 / LANES) store(block + at + part * LANES, load_bf16(from + at + part * LANES));
+        EACH(part, 32 / LANES)
+            store(block + at + part * LANES, load_bf16(from + at + part * LANES));
     }
     memset(block + keys * width, 0, (BLOCK_KEYS - keys) * width * sizeof(float));
 }
@@ -44,33 +49,39 @@ INLINE void widen_block(const bf16 *from, int keys, int width, float *block) {
 INLINE void attend_with(const int vectors, const Tile *tile) {
     int width = tile->width, window = tile->window ? tile->window : INT32_MAX;
     vec queries[MAX_WIDTH * TILE_VECTORS], sums[MAX_WIDTH * TILE_VECTORS];
-    vec weights[BLOCK_KEYS * TILE_VECTORS], peak[TILE_VECTORS], total[TILE_VECTORS], kept[TILE_VECTORS];
+    vec weights[BLOCK_KEYS * TILE_VECTORS], peak[TILE_VECTORS], total[TILE_VECTORS],
+        kept[TILE_VECTORS];
     ivec positions[TILE_VECTORS];
     float block[BLOCK_KEYS * MAX_WIDTH] __attribute__((aligned(64)));
     for (int lane = 0; lane < vectors * LANES; lane++) {
         int query = MIN(lane, tile->count - 1);
         positions[lane / LANES][lane % LANES] = tile->positions[query];
         for (int at = 0; at < width; at++)
-            queries[at * vectors + lane / LANES][lane % LANES] = tile->queries[query][at] * tile->scaling;
+            queries[at * vectors + lane / LANES][lane % LANES] =
+                tile->queries[query][at] * tile->scaling;
     }
     memset(sums, 0, width * vectors * sizeof(vec));
     EACH(v, vectors) peak[v] = splat(-1e30f), total[v] = splat(0);
 
     int lowest = tile->positions[0], highest = tile->positions[tile->count - 1];
     // Blocks begin at fixed positions, so that a query's result does not depend on the others.
-    for (int first = MAX(0, lowest - window + 1) / BLOCK_KEYS * BLOCK_KEYS; first <= highest; first += BLOCK_KEYS) {
+    for (int first = MAX(0, lowest - window + 1) / BLOCK_KEYS * BLOCK_KEYS; first <= highest;
+         first += BLOCK_KEYS) {
         int keys = MIN(BLOCK_KEYS, highest + 1 - first);
         widen_block(tile->keys + (long)first * width, keys, width, block);
         mix(vectors, weights, BLOCK_KEYS, NULL, block, width, 1, queries, width);
         if (first + BLOCK_KEYS - 1 > lowest || highest - first >= window)
-            for (int key = 0; key < BLOCK_KEYS; key++) EACH(v, vectors) {
-                ivec distance = positions[v] - (first + key), seen = (distance >= 0) & (distance < window);
-                vec *score = &weights[key * vectors + v];
-                *score = (vec)(((ivec)*score & seen) | ((ivec)splat(-2e30f) & ~seen));
-            }
+            for (int key = 0; key < BLOCK_KEYS; key++)
+                EACH(v, vectors) {
+                    ivec distance = positions[v] - (first + key),
+                         seen = (distance >= 0) & (distance < window);
+                    vec *score = &weights[key * vectors + v];
+                    *score = (vec)(((ivec)*score & seen) | ((ivec)splat(-2e30f) & ~seen));
+                }
         EACH(v, vectors) {
             vec top = peak[v], added = splat(0);
-            for (int key = 0; key < BLOCK_KEYS; key++) top = larger(top, weights[key * vectors + v]);
+            for (int key = 0; key < BLOCK_KEYS; key++)
+                top = larger(top, weights[key * vectors + v]);
             for (int key = 0; key < BLOCK_KEYS; key++)
                 added += weights[key * vectors + v] = exponential(weights[key * vectors + v] - top);
             kept[v] = exponential(peak[v] - top);
@@ -80,14 +91,18 @@ INLINE void attend_with(const int vectors, const Tile *tile) {
         widen_block(tile->values + (long)first * width, keys, width, block);
         mix(vectors, sums, width, kept, block, 1, width, weights, BLOCK_KEYS);
     }
-    for (int at = 0; at < width; at++) EACH(v, vectors) sums[at * vectors + v] /= total[v];
+    for (int at = 0; at < width; at++)
+        EACH(v, vectors) sums[at * vectors + v] /= total[v];
     for (int query = 0; query < tile->count; query++)
         for (int at = 0; at < width; at++)
             tile->queries[query][at] = sums[at * vectors + query / LANES][query % LANES];
 }
 
 static void attend(const Tile *tile) {
-    if (tile->count <= LANES) attend_with(1, tile);
-    else if (tile->count <= 2 * LANES) attend_with(2, tile);
-    else attend_with(3, tile);
+    if (tile->count <= LANES)
+        attend_with(1, tile);
+    else if (tile->count <= 2 * LANES)
+        attend_with(2, tile);
+    else
+        attend_with(3, tile);
 }

@@ -11,17 +11,20 @@ typedef struct {
 
 typedef struct {
     const int64_t *positions;
-    const float *cos, *sin;        // [count, width]
-    float *hidden;                 // [count, inputs], updated in place
+    const float *cos, *sin;          // [count, width]
+    float *hidden;                   // [count, inputs], updated in place
     float *packed, *first, *second;  // scratch, each with room for `count` of the widest rows
     int count, watched, capacity, threads;
 } Rows;
 
-static void normalise(const float *values, const float *weight, float epsilon, int count, float *out) {
+static void normalise(const float *values, const float *weight, float epsilon, int count,
+                      float *out) {
     vec squares = splat(0);
-    for (int at = 0; at < count; at += LANES) squares = multiply_add(load(values + at), load(values + at), squares);
+    for (int at = 0; at < count; at += LANES)
+        squares = multiply_add(load(values + at), load(values + at), squares);
     float scale = 1 / sqrtf(totals(squares, squares, squares, squares)[0] / count + epsilon);
-    for (int at = 0; at < count; at += LANES) store(out + at, load(values + at) * scale * load(weight + at));
+    for (int at = 0; at < count; at += LANES)
+        store(out + at, load(values + at) * scale * load(weight + at));
 }
 
 static void pack_rows(const Matrix *matrix, const float *values, int count, const float *norm,
@@ -45,7 +48,8 @@ static void position_heads(const Layer *layer, const Rows *rows, long row, float
 }
 
 // `kv` is [key or value, heads, capacity, width].
-static void write_kv(const Layer *layer, const Rows *rows, long row, bf16 *kv, long capacity, long position) {
+static void write_kv(const Layer *layer, const Rows *rows, long row, bf16 *kv, long capacity,
+                     long position) {
     int width = layer->width, size = layer->key.outputs;
     for (int plane = 0; plane < 2 * size / width; plane++) {
         long part = plane * width / size, head = plane * width % size;
@@ -64,10 +68,11 @@ static void attend_rows(const Layer *layer, const Rows *rows, const bf16 *kv, in
     for (int task = 0; task < heads * tiles; task++) {
         // The latest rows see the most keys, so they go first.
         int head = task / tiles, first = (tiles - 1 - task % tiles) * TILE_QUERIES;
-        Tile tile = {kv + head * plane, kv + (heads + head) * plane, width, layer->window,
-                     layer->scaling, MIN(TILE_QUERIES, queries - first), {0}, {0}};
+        Tile tile = {kv + head * plane, kv + (heads + head) * plane,        width, layer->window,
+                     layer->scaling,    MIN(TILE_QUERIES, queries - first), {0},   {0}};
         for (int query = 0; query < tile.count; query++) {
-            long row = start + (first + query) / group, own = head * group + (first + query) % group;
+            long row = start + (first + query) / group,
+                 own = head * group + (first + query) % group;
             tile.queries[query] = rows->first + row * layer->query.outputs + own * width;
             tile.positions[query] = rows->positions[row];
         }
@@ -76,12 +81,15 @@ static void attend_rows(const Layer *layer, const Rows *rows, const bf16 *kv, in
 }
 
 // Leaves the attention of the rows from `wanted` on in `rows->first`.
-static void self_attend(const Layer *layer, const Rows *rows, bf16 *kv, bf16 *copies, float *watched, int wanted) {
+static void self_attend(const Layer *layer, const Rows *rows, bf16 *kv, bf16 *copies,
+                        float *watched, int wanted) {
     int count = rows->count, size = layer->query.outputs;
-    pack_rows(&layer->query, rows->hidden, count, layer->attention_norm, layer->epsilon, rows->packed);
+    pack_rows(&layer->query, rows->hidden, count, layer->attention_norm, layer->epsilon,
+              rows->packed);
     multiply(&layer->query, rows->packed, count, rows->first, 0);
     multiply(&layer->key, rows->packed, count, rows->second, 0);
-    multiply(&layer->value, rows->packed, count, rows->second + (long)count * layer->key.outputs, 0);
+    multiply(&layer->value, rows->packed, count, rows->second + (long)count * layer->key.outputs,
+             0);
 #pragma omp barrier
     // Where the positions go back, another text begins, and overwrites the one before it.
     for (int start = 0, stop = 1; start < count; start = stop++) {
@@ -93,7 +101,8 @@ static void self_attend(const Layer *layer, const Rows *rows, bf16 *kv, bf16 *co
             write_kv(layer, rows, row, kv, rows->capacity, rows->positions[row]);
             if (copies) write_kv(layer, rows, row, copies, count, row);
             long place = row - (count - rows->watched);
-            if (place >= 0) memcpy(watched + place * size, rows->first + row * size, size * sizeof(float));
+            if (place >= 0)
+                memcpy(watched + place * size, rows->first + row * size, size * sizeof(float));
         }
         attend_rows(layer, rows, kv, MAX(start, wanted), stop);
     }
@@ -109,28 +118,31 @@ static void feed_forward(const Layer *layer, const Rows *rows, float *hidden, in
     for (long row = 0; row < count; row++) {
         float *gates = rows->first + row * size, *ups = rows->second + row * size;
         for (int at = 0; at < size; at += LANES)
-            store(gates + at, load(gates + at) / (1 + exponential(-load(gates + at))) * load(ups + at));
+            store(gates + at,
+                  load(gates + at) / (1 + exponential(-load(gates + at))) * load(ups + at));
         pack(&layer->down, gates, rows->packed, row);
     }
     multiply(&layer->down, rows->packed, count, hidden, 1);
 }
 
 // Rows before `wanted` only write their KV. `watched` gets the queries of the last rows.
-void run_layer(const Layer *layer, const Rows *rows, bf16 *kv, bf16 *copies, float *watched, int wanted) {
+void run_layer(const Layer *layer, const Rows *rows, bf16 *kv, bf16 *copies, float *watched,
+               int wanted) {
     int count = rows->count - wanted;
     float *hidden = rows->hidden + (long)wanted * layer->query.inputs;
 #pragma omp parallel num_threads(rows->threads)
     {
         self_attend(layer, rows, kv, copies, watched, wanted);
-        pack_rows(&layer->output, rows->first + (long)wanted * layer->query.outputs, count, NULL, 0, rows->packed);
+        pack_rows(&layer->output, rows->first + (long)wanted * layer->query.outputs, count, NULL, 0,
+                  rows->packed);
         multiply(&layer->output, rows->packed, count, hidden, 1);
 #pragma omp barrier
         feed_forward(layer, rows, hidden, count);
     }
 }
 
-void run_linear(const Matrix *matrix, const float *values, int count, const float *norm, float epsilon,
-                float *packed, float *out, int threads) {
+void run_linear(const Matrix *matrix, const float *values, int count, const float *norm,
+                float epsilon, float *packed, float *out, int threads) {
 #pragma omp parallel num_threads(threads)
     {
         pack_rows(matrix, values, count, norm, epsilon, packed);
@@ -139,13 +151,14 @@ void run_linear(const Matrix *matrix, const float *values, int count, const floa
 }
 
 // One row's `queries[heads, group, width]` against `count` keys of each head.
-void score_keys(const float *queries, const bf16 *keys, long head_stride, int heads, int group, int count,
-                int width, float *out, int threads) {
+void score_keys(const float *queries, const bf16 *keys, long head_stride, int heads, int group,
+                int count, int width, float *out, int threads) {
 #pragma omp parallel for num_threads(threads)
     for (long head = 0; head < heads; head++) {
         Matrix matrix = {(const char *)(keys + head * head_stride), NULL, NULL, count, width};
         float packed[(group / TILE_ROWS + 1) * tile_floats(&matrix)] __attribute__((aligned(64)));
-        for (int row = 0; row < group; row++) pack(&matrix, queries + (head * group + row) * width, packed, row);
+        for (int row = 0; row < group; row++)
+            pack(&matrix, queries + (head * group + row) * width, packed, row);
         multiply_part(&matrix, 0, count, packed, group, out + head * group * count, 0);
     }
 }

@@ -44,9 +44,12 @@ static void pack(const Matrix *matrix, const float *values, float *packed, long 
     for (int at = 0; at < inputs; at += STEP_INPUTS, to += TILE_ROWS * step_floats(is_int8))
         EACH(half, 2) {
             vec part = load(values + at + half * LANES);
-            if (is_int8) store_low_halves(to + half * LANES / 2, (uvec)rounded(part * (32767 / peak)));
-            else if (HAS_BF16) store_bf16((bf16 *)to + half * LANES, part);
-            else EACH(lane, LANES) to[half * LANES + lane] = values[at + 2 * lane + half];
+            if (is_int8)
+                store_low_halves(to + half * LANES / 2, (uvec)rounded(part * (32767 / peak)));
+            else if (HAS_BF16)
+                store_bf16((bf16 *)to + half * LANES, part);
+            else
+                EACH(lane, LANES) to[half * LANES + lane] = values[at + 2 * lane + half];
         }
 }
 
@@ -67,25 +70,30 @@ INLINE void add_step(const int is_int8, const int rows, vec sums[][4], const cha
     vec held[TILE_OUTPUTS];
     if (is_int8) {
         EACH(o, TILE_OUTPUTS) held[o] = (vec)SIMD(cvtepi8_epi16)(load_half(weights[o] + at));
-        EACH(r, rows) EACH(o, TILE_OUTPUTS) {
-            vec products;
-            __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
-                             : "+v"(sums[r][o]), "=&v"(products)
-                             : "v"(held[o]), "m"(*(const vec *)(inputs + r * LANES)));
-        }
+        EACH(r, rows)
+            EACH(o, TILE_OUTPUTS) {
+                vec products;
+                __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+                                 : "+v"(sums[r][o]), "=&v"(products)
+                                 : "v"(held[o]), "m"(*(const vec *)(inputs + r * LANES)));
+            }
     } else if (HAS_BF16) {
         EACH(o, TILE_OUTPUTS) held[o] = load(weights[o] + at);
-        EACH(r, rows) EACH(o, TILE_OUTPUTS)
-            ADD_PRODUCT("vdpbf16ps", sums[r][o], held[o], load(inputs + r * LANES));
-    } else EACH(is_odd, 2) {
-        __asm__ volatile("" ::: "memory");  // load the weights again: no register can keep them
-        EACH(o, TILE_OUTPUTS) {
-            uvec pairs = (uvec)load(weights[o] + at);
-            held[o] = (vec)(is_odd ? pairs & 0xffff0000 : pairs << 16);
+        EACH(r, rows)
+            EACH(o, TILE_OUTPUTS)
+                ADD_PRODUCT("vdpbf16ps", sums[r][o], held[o], load(inputs + r * LANES));
+    } else
+        EACH(is_odd, 2) {
+            __asm__ volatile("" ::: "memory");  // load the weights again: no register can keep them
+            EACH(o, TILE_OUTPUTS) {
+                uvec pairs = (uvec)load(weights[o] + at);
+                held[o] = (vec)(is_odd ? pairs & 0xffff0000 : pairs << 16);
+            }
+            EACH(r, rows)
+                EACH(o, TILE_OUTPUTS)
+                    ADD_PRODUCT("vfmadd231ps", sums[r][o], held[o],
+                                load(inputs + (2 * r + is_odd) * LANES));
         }
-        EACH(r, rows) EACH(o, TILE_OUTPUTS)
-            ADD_PRODUCT("vfmadd231ps", sums[r][o], held[o], load(inputs + (2 * r + is_odd) * LANES));
-    }
 }
 
 // Add to `out` what a span of steps gives, for a tile of rows and a block of outputs.
@@ -99,18 +107,22 @@ INLINE void add_tiles(const int is_int8, const int rows, const Matrix *matrix, i
         const char *weights[TILE_OUTPUTS];
         EACH(o, TILE_OUTPUTS) weights[o] = matrix->weights + MIN(first + o, stop - 1) * row_bytes;
         vec sums[TILE_ROWS][4];
-        EACH(r, rows) EACH(o, 4) sums[r][o] = splat(0);
+        EACH(r, rows)
+            EACH(o, 4) sums[r][o] = splat(0);
         const float *inputs = tile + start * floats;
         for (long at = start * bytes; at < end * bytes; at += bytes, inputs += floats) {
             EACH(line, fetches_a_step(is_int8)) __builtin_prefetch(fetch += pace, 0, 2);
             add_step(is_int8, rows, sums, weights, at, inputs);
         }
         EACH(r, rows) {
-            if (is_int8) EACH(o, 4) sums[r][o] = as_floats((ivec)sums[r][o]);
+            if (is_int8)
+                EACH(o, 4) sums[r][o] = as_floats((ivec)sums[r][o]);
             four total = totals(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
             float *to = out + (long)r * matrix->outputs + first;
-            EACH(o, TILE_OUTPUTS) if (first + o < stop)
-                to[o] = fmaf(total[o], is_int8 ? matrix->scales[first + o] * row_scales[r] : 1, to[o]);
+            EACH(o, TILE_OUTPUTS)
+                if (first + o < stop)
+                    to[o] = fmaf(total[o], is_int8 ? matrix->scales[first + o] * row_scales[r] : 1,
+                                 to[o]);
         }
     }
     ahead->at = fetch;
@@ -118,18 +130,26 @@ INLINE void add_tiles(const int is_int8, const int rows, const Matrix *matrix, i
 
 static void add_block(const Matrix *matrix, int first, int stop, const float *packed, int rows,
                       float *out, Lookahead ahead) {
-    int spans = (matrix->inputs + SPAN_INPUTS - 1) / SPAN_INPUTS, steps = matrix->inputs / STEP_INPUTS;
+    int spans = (matrix->inputs + SPAN_INPUTS - 1) / SPAN_INPUTS,
+        steps = matrix->inputs / STEP_INPUTS;
     for (int span = 0; span < spans; span++) {
         int start = steps * span / spans, end = steps * (span + 1) / spans;
         for (long row = 0; row < rows; row += TILE_ROWS) {
             const float *from = packed + row / TILE_ROWS * tile_floats(matrix);
             float *to = out + row * matrix->outputs;
-#define WITH_ROWS(count)                                                                 \
-    if (count <= TILE_ROWS && count == MIN(rows - row, TILE_ROWS)) {                     \
-        if (matrix->scales) add_tiles(1, count, matrix, first, stop, start, end, from, to, &ahead); \
-        else add_tiles(0, count, matrix, first, stop, start, end, from, to, &ahead);     \
+#define WITH_ROWS(count)                                                            \
+    if (count <= TILE_ROWS && count == MIN(rows - row, TILE_ROWS)) {                \
+        if (matrix->scales)                                                         \
+            add_tiles(1, count, matrix, first, stop, start, end, from, to, &ahead); \
+        else                                                                        \
+            add_tiles(0, count, matrix, first, stop, start, end, from, to, &ahead); \
     }
-            WITH_ROWS(1) WITH_ROWS(2) WITH_ROWS(3) WITH_ROWS(4) WITH_ROWS(5) WITH_ROWS(6)
+            WITH_ROWS(1);
+            WITH_ROWS(2);
+            WITH_ROWS(3);
+            WITH_ROWS(4);
+            WITH_ROWS(5);
+            WITH_ROWS(6);
         }
     }
 }
@@ -148,7 +168,8 @@ static void multiply_part(const Matrix *matrix, int first, int stop, const float
                 *to = (adds ? *to : 0) + (matrix->bias ? matrix->bias[o] : 0);
             }
         long fetched = next < stop ? next : first;
-        Lookahead ahead = {matrix->weights + fetched * matrix->inputs * (2 - is_int8), next < stop ? pace : 0};
+        Lookahead ahead = {matrix->weights + fetched * matrix->inputs * (2 - is_int8),
+                           next < stop ? pace : 0};
         add_block(matrix, first, next, packed, rows, out, ahead);
     }
 }
@@ -157,6 +178,7 @@ static void multiply_part(const Matrix *matrix, int first, int stop, const float
 static void multiply(const Matrix *matrix, const float *packed, int rows, float *out, int adds) {
     long tiles = (matrix->outputs + TILE_OUTPUTS - 1) / TILE_OUTPUTS;
     int thread = omp_get_thread_num(), threads = omp_get_num_threads();
-    int first = tiles * thread / threads * TILE_OUTPUTS, stop = tiles * (thread + 1) / threads * TILE_OUTPUTS;
+    int first = tiles * thread / threads * TILE_OUTPUTS,
+        stop = tiles * (thread + 1) / threads * TILE_OUTPUTS;
     multiply_part(matrix, first, MIN(stop, matrix->outputs), packed, rows, out, adds);
 }

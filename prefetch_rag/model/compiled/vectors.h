@@ -80,8 +80,8 @@ INLINE __m256 folded(vec values) {
 
 // The sum of each one's lanes.
 INLINE four totals(vec a, vec b, vec c, vec d) {
-    __m256 sums = _mm256_hadd_ps(_mm256_hadd_ps(folded(a), folded(b)),
-                                 _mm256_hadd_ps(folded(c), folded(d)));
+    __m256 sums =
+        _mm256_hadd_ps(_mm256_hadd_ps(folded(a), folded(b)), _mm256_hadd_ps(folded(c), folded(d)));
     return _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1);
 }
 

@@ -1,0 +1,96 @@
+"""Short steps replayed as CUDA graphs: a small model on a GPU otherwise waits for Python."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from prefetch_rag.errors import describe
+from prefetch_rag.model.attention import Step
+
+MAX_ROWS = 9
+MIN_SPAN = 1024
+TOLERANCE = 0.1
+
+Forward = Callable[[Tensor, Step], Tensor]
+Replay = Callable[[], Tensor]
+
+
+def record_on_cuda(work: Replay) -> Replay:
+    graph = torch.cuda.CUDAGraph()
+    # An embedder may be using the GPU from a fetch's thread.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        result = work()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return result
+
+    return replay
+
+
+RECORDERS = {"cuda": record_on_cuda}
+
+
+class FixedStep(Step):
+    """Sees a fixed span of the cache through a mask, so that only `index` differs between runs."""
+
+    span: int
+
+    def blocks(self, window: int | None, query: Tensor) -> list[tuple[slice, slice, Tensor | None]]:
+        if window not in self._blocks:
+            self.windows.add(window)
+            rows, seen = slice(None), slice(0, self.span)
+            self._blocks[window] = [(rows, seen, self._mask(rows, seen, window, query))]
+        return self._blocks[window]
+
+    def run(self, forward: Forward, tokens: Tensor) -> Tensor:
+        self._blocks.clear()
+        return forward(tokens, self)
+
+
+class _Graph(NamedTuple):
+    tokens: Tensor
+    step: FixedStep
+    replay: Replay
+
+
+class Graphs:
+    """The graphs of one cache, which must hold no NaN: a masked value is still multiplied."""
+
+    def __init__(self, forward: Forward, layers: list[tuple[Tensor, Tensor]]) -> None:
+        self.failure: str | None = None
+        self._forward = forward
+        self._layers = layers
+        self._graphs: dict[tuple[int, int], _Graph] = {}
+
+    def replay(self, tokens: list[int], positions: list[int]) -> tuple[Tensor, Step] | None:
+        """The logits of every row, and their step; or nothing, if it must run as usual."""
+        if self.failure or len(tokens) > MAX_ROWS:
+            return None
+        span = min(max(MIN_SPAN, 1 << positions[-1].bit_length()), self._layers[0][0].shape[2])
+        if (graph := self._graphs.get(shape := (len(tokens), span))) is None:
+            try:
+                graph = self._graphs[shape] = self._record(tokens, positions, span)
+            except RuntimeError as error:
+                self.failure = f"steps were not replayed as graphs: {describe(error)}"
+                return None
+        graph.tokens.copy_(torch.tensor(tokens))
+        graph.step.index.copy_(torch.tensor(positions))
+        graph.step.positions = positions
+        return graph.replay().clone(), graph.step
+
+    def _record(self, tokens: list[int], positions: list[int], span: int) -> _Graph:
+        usual, step = (
+            kind(self._layers, positions, None, watched=len(tokens)) for kind in (Step, FixedStep)
+        )
+        assert isinstance(step, FixedStep)
+        step.span, ids = span, torch.tensor(tokens, device=step.index.device)
+        expected, work = self._forward(ids, usual), partial(step.run, self._forward, ids)
+        work()  # what is set up at first use must not be recorded
+        replay = RECORDERS[ids.device.type](work)
+        if not (replay() - expected).norm() <= TOLERANCE * expected.norm():
+            raise RuntimeError("a graph's scores differ from the step's")
+        return _Graph(ids, step, replay)
