@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint cookbook
+.PHONY: demo test lint cookbook peers
 
 demo: $(INSTALLED)
 	$(BIN)/prefetch-rag demo
@@ -22,6 +22,12 @@ cookbook: $(INSTALLED)
 	PATH="$(CURDIR)/$(BIN):$$PATH" HF_HUB_DISABLE_PROGRESS_BARS=1 HF_HUB_VERBOSITY=error \
 	TRANSFORMERS_VERBOSITY=error PYTHONWARNINGS=ignore \
 	jupyter execute --inplace $(or $(NOTEBOOKS),cookbook/*.ipynb)
+
+# Builds llama.cpp for this CPU, then runs the benchmark: make peers ARGS="--quick"
+peers: $(INSTALLED)
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(BIN)/python -m pip install -q \
+	-c constraints.txt --no-binary llama-cpp-python -e ".[peers]"
+	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

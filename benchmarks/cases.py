@@ -13,7 +13,9 @@ from torch import Tensor
 
 from benchmarks.data import Question, Split, read_questions
 from benchmarks.divergence import divergence
-from benchmarks.pipeline import TOP_K, WORK, open_chroma
+from benchmarks.pipeline import TOP_K, WORK
+from benchmarks.task import TEMPLATE
+from benchmarks.vectors import open_chroma
 from prefetch_rag.chunk import Chunk, content_hash
 from prefetch_rag.config import Decoding, Settings
 from prefetch_rag.engine import Engine, Source
@@ -51,10 +53,7 @@ def _tagged(question: str, texts: list[str]) -> list[Message]:
 
 # Neither the calibration nor the choice of repairs was fitted on anything like "tagged".
 TEMPLATES = {
-    "context first": _filled(
-        "Answer the question based only on the following context:\n\n{context}\n\n"
-        "Question: {question}"
-    ),
+    "context first": _filled(TEMPLATE),
     "question first": _filled(
         "You answer questions from retrieved context. If it does not hold the answer, say that "
         "you do not know. Keep to three sentences at most.\nQuestion: {question}\n"

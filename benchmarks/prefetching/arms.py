@@ -4,10 +4,9 @@ import time
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from benchmarks.arms import Ours, Result, Retriever
+from benchmarks.arms import Ours, Retriever
 from prefetch_rag import PrefetchConfig
 from prefetch_rag.model.decoder import Decoder
-from prefetch_rag.prefetch.fetch import wait_for_fetches
 from prefetch_rag.prefetch.forecast import Forecast
 from prefetch_rag.prefetch.policy import Action, Moment, Policy, Rules
 from prefetch_rag.prefetch.prefetcher import Prefetcher
@@ -62,11 +61,6 @@ class Arm(Ours):
         self._is_interval = setup.arm == INTERVAL
         outfit: Any = self.engine.outfit
         self._make_prefetcher, outfit.prefetcher = outfit.prefetcher, self._prefetcher
-
-    def answer(self, question: str) -> Result:
-        result = super().answer(question)
-        wait_for_fetches(60)  # an unused fetch must not slow the next arm
-        return result
 
     def _prefetcher(self, *arguments: Any) -> Prefetcher:
         prefetcher: Prefetcher = self._make_prefetcher(*arguments)

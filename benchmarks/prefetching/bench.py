@@ -14,11 +14,12 @@ from langchain_chroma import Chroma
 from langchain_core.documents import Document
 from langchain_huggingface import HuggingFaceEmbeddings
 
-from benchmarks.arms import Result, Retriever
+from benchmarks.arms import Retriever
 from benchmarks.data import Question, read_corpus
 from benchmarks.prefetching.arms import Arm, Setup
 from benchmarks.prefetching.server import HOST, Proxy, slow_chroma
 from benchmarks.scoring import contains_gold
+from benchmarks.task import Result
 from prefetch_rag import Report
 from prefetch_rag.corpus.keywords import Keywords
 from prefetch_rag.corpus.manifest import EMBEDDER

@@ -7,7 +7,6 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from benchmarks.arms import Result
 from benchmarks.data import Split, read_questions
 from benchmarks.output import print_setup, print_table
 from benchmarks.pipeline import TOP_K
@@ -25,6 +24,7 @@ from benchmarks.prefetching.arms import (
 )
 from benchmarks.prefetching.bench import Bench, Results, open_bench, pool_of, reports_of
 from benchmarks.scoring import ratio_text
+from benchmarks.task import Result
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.prefetch.needs import HORIZON_TOKENS
 from prefetch_rag.report import RetrievalReport

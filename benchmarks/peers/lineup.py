@@ -1,0 +1,99 @@
+"""The arms, with each peer set up in the way that a trial finds fastest on this CPU."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+from langchain_core.documents import Document
+from pydantic import BaseModel
+
+from benchmarks.peers.job import Job
+from benchmarks.peers.processes import Process
+from benchmarks.pipeline import TOP_K, WORK
+from langchain_prefetch_rag import PredictivePrefetchLLM
+from prefetch_rag.model.cpu import cpu_identity
+from prefetch_rag.model.remember import remembered
+
+Options = dict[str, Any]
+STOCK, OURS, LIMIT = "ChatHuggingFace", "Ours: the default", "The limit"
+# Trials are scored as if each answer were this long.
+TRIAL_TOKENS = 36
+
+
+class Trial(BaseModel):
+    seconds: float
+
+
+@dataclass
+class Lineup:
+    base: Job
+    corpus: list[Document]
+    trials: list[str]
+    """Two questions: one to warm up, and one to time."""
+    is_quick: bool
+
+    def arms(self) -> dict[str, Callable[[], Job]]:
+        off, nothing = {"prefetch": {"mode": "off"}}, {"store": str(WORK / "kv-empty")}
+        return {
+            STOCK: lambda: self._job("langchain_stock", self._dtype),
+            "HuggingFaceLLM": lambda: self._job("llama_index_stock", self._dtype),
+            "transformers, tuned": self._tuned_transformers,
+            "llama.cpp, 16-bit": partial(self._llama_cpp, "F16", "BF16"),
+            "llama.cpp, Q8_0": partial(self._llama_cpp, "Q8_0"),
+            "Ours: the loop alone": partial(self._job, "ours", nothing | off | {"drafts": False}),
+            "Ours: with drafts": partial(self._job, "ours", nothing | off),
+            "Ours: drafts, prefetching": partial(self._job, "ours", nothing),
+            "Ours: drafts, stored KV": partial(self._stored, off),
+            OURS: partial(self._stored, {}),
+            "Ours: the default, int8": partial(self._stored, {"dtype": "int8"}),
+            LIMIT: partial(self._job, "limit", {}),
+        }
+
+    def _job(self, module: str, options: Options) -> Job:
+        return replace(self.base, module=module, options=options)
+
+    @cached_property
+    def _dtype(self) -> Options:
+        rivals = [{"dtype": "bfloat16"}, {"dtype": "float32"}]
+        return self._fastest("tuned_transformers", rivals).options
+
+    def _tuned_transformers(self) -> Job:
+        # transformers cannot look drafts up with a static cache.
+        static = {"cache_implementation": "static"}
+        ways: list[Options] = [
+            {},
+            {"prompt_lookup_num_tokens": 3},
+            {"prompt_lookup_num_tokens": 10},
+        ]
+        ways += [] if self.is_quick else [static, static | {"compile": True}]
+        return self._fastest("tuned_transformers", [self._dtype | way for way in ways])
+
+    def _llama_cpp(self, *kinds: str) -> Job:
+        from benchmarks.peers.gguf_file import gguf_of
+
+        files = [str(gguf_of(self.base.model, kind)) for kind in kinds]
+        rivals = [{"model_path": file, "flash_attn": on} for file in files for on in (False, True)]
+        return self._fastest("llama_cpp_native", rivals)
+
+    def _stored(self, options: Options) -> Job:
+        llm = PredictivePrefetchLLM(model=self.base.model, store=WORK / "kv", **options)
+        llm.prebuild(self.corpus)
+        return self._job("ours", options)
+
+    def _fastest(self, module: str, rivals: list[Options]) -> Job:
+        def seconds(job: Job) -> float:
+            subject = f"{replace(job, port=0)} {self.trials} {cpu_identity()}"
+            return remembered(Trial, subject, partial(self._try, job)).seconds
+
+        return min((self._job(module, options) for options in rivals), key=seconds)
+
+    def _try(self, job: Job) -> Trial:
+        with closing(Process(job)) as process:
+            # A compiled step must have met its longest cache before it is timed.
+            process.answer(self.trials[0], 2 * TOP_K if job.options.get("compile") else 1)
+            result = process.answer(self.trials[1], TOP_K)
+        seconds = result.first_token_s + TRIAL_TOKENS * result.token_s
+        print(f"Trial of {job.module} {job.options}: {seconds:.1f} s", flush=True)
+        return Trial(seconds=seconds)
