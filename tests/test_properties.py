@@ -88,10 +88,10 @@ def test_a_codec_is_within_half_a_step(name, steps, tokens, width, scale, offset
     noise = torch.randn(2, 2, 2, tokens, width, generator=torch.Generator().manual_seed(tokens))
     kv = noise * scale + offset
     encoded = codec.encode(kv, name)
-    decoded = codec.decode(encoded, slice(None), slice(None), kv.device)
+    decoded = codec.decode(encoded, slice(None))
     low, high = kv.aminmax(dim=3, keepdim=True)
     spread = high - low + low.abs() / 64 + 1e-20
     allowed = 0.52 * spread / torch.tensor(steps).view(2, 1, 1, 1) if steps else 0
     assert ((decoded - kv).abs() <= allowed).all()
-    part = codec.decode(encoded, slice(1, 2), slice(tokens // 2, None), kv.device)
+    part = codec.decode({name: it[1:2] for name, it in encoded.items()}, slice(tokens // 2, None))
     assert torch.equal(part, decoded[1:, :, :, tokens // 2 :])
