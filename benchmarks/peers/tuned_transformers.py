@@ -4,21 +4,10 @@ import time
 from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig
-from transformers.generation.streamers import BaseStreamer
 
 from benchmarks.peers.job import Job
 from benchmarks.task import Result
-
-
-class _Clock(BaseStreamer):
-    def __init__(self) -> None:
-        self.ticks: list[float] = []
-
-    def put(self, value: Any) -> None:
-        self.ticks.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
+from prefetch_rag.cli.clock import Clock
 
 
 class Arm:
@@ -33,7 +22,7 @@ class Arm:
             config._compile_all_devices = True  # by default it compiles only for a GPU
 
     def answer(self, question: str) -> Result:
-        start, clock = time.perf_counter(), _Clock()
+        start, clock = time.perf_counter(), Clock()
         inputs = self._tokenizer.apply_chat_template(
             self._job.messages(question), add_generation_prompt=True, return_tensors="pt"
         )

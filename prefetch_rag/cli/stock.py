@@ -5,23 +5,12 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.generation.streamers import BaseStreamer
 
+from prefetch_rag.cli.clock import Clock
 from prefetch_rag.comparison import Timed
 from prefetch_rag.engine import Engine
 from prefetch_rag.model.chat import Message
 from prefetch_rag.model.cpu import cpu_name
-
-
-class _Clock(BaseStreamer):
-    def __init__(self) -> None:
-        self.ticks: list[float] = []
-
-    def put(self, value: Any) -> None:
-        self.ticks.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
 
 
 class Stock:
@@ -38,7 +27,7 @@ class Stock:
         self.model = min(trials, key=lambda timed: timed[0])[1]
 
     def answer(self, messages: list[Message], max_new_tokens: int) -> Timed:
-        start, clock = time.perf_counter(), _Clock()
+        start, clock = time.perf_counter(), Clock()
         inputs = self._tokenizer.apply_chat_template(
             [message.as_dict() for message in messages],
             add_generation_prompt=True,

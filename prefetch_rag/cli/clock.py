@@ -1,0 +1,17 @@
+"""Timing the tokens of `generate`. The first tick is the prompt's."""
+
+import time
+from typing import Any
+
+from transformers.generation.streamers import BaseStreamer
+
+
+class Clock(BaseStreamer):
+    def __init__(self) -> None:
+        self.ticks: list[float] = []
+
+    def put(self, value: Any) -> None:
+        self.ticks.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
