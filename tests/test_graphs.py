@@ -18,7 +18,7 @@ class Recording(TorchDispatchMode):
 
     replays = 0
 
-    def __init__(self, work):
+    def __init__(self, work, device):
         super().__init__()
         self.operations = []
         with self:
@@ -54,15 +54,22 @@ def test_replayed_steps_write_stocks_answer(make_llm, monkeypatch, name, device)
     assert device == "cuda" or Recording.replays - before > 30
 
 
-def refusing(work):
+def refusing(work, device):
     raise RuntimeError("operation not permitted when stream is capturing")
 
 
-def wrong(work):
+def wrong(work, device):
     return lambda: -work()
 
 
-@pytest.mark.parametrize(("recorder", "cause"), [(refusing, "not permitted"), (wrong, "differ")])
+def empty(work, device):
+    result = work()
+    return lambda: result
+
+
+@pytest.mark.parametrize(
+    ("recorder", "cause"), [(refusing, "not permitted"), (wrong, "differ"), (empty, "differ")]
+)
 def test_a_step_that_cannot_be_replayed_runs_as_usual(make_llm, monkeypatch, recorder, cause):
     monkeypatch.setitem(RECORDERS, "cpu", recorder)
     model = reference("llama")

@@ -186,6 +186,28 @@ def test_int8_weights_keep_their_own_kv(make_llm, store):
     assert [hit for _, hit in hits(ask(llm, PROMPT)[1])] == [True]
 
 
+def test_weights_that_have_moved_are_not_read_at_their_old_address(make_llm):
+    model = bf16_model()
+    llm = make_llm(model, dtype=None, reuse="off")
+    text = ask(llm, PROMPT)[0]
+    model.share_memory()
+    with pytest.raises(PrefetchRagError, match="weights have changed"):
+        ask(llm, PROMPT)
+    assert ask(make_llm(model, dtype=None, reuse="off"), PROMPT)[0] == text
+
+
+def test_a_window_that_is_only_in_the_config_does_not_stop_a_longer_call(make_llm):
+    text, report = ask(make_llm(bf16_model(sliding_window=30), dtype=None), PROMPT)
+    assert text
+    assert "sliding window" in report.notes[0]
+
+
+def pruned():
+    model = bf16_model()
+    model.model.layers[0].mlp = bf16_model(intermediate_size=64).model.layers[0].mlp
+    return model
+
+
 def hooked():
     model = bf16_model()
     model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: 2 * output)
@@ -196,6 +218,7 @@ def hooked():
     ("make", "cause"),
     [
         (hooked, "layers.1.mlp"),
+        (pruned, "sizes that its config"),
         (lambda: with_adapter(bf16_model()), "wrapped"),
         (lambda: bf16_model(hidden_act="gelu"), "gelu"),
         (lambda: bf16_model(head_dim=16), "multiples"),

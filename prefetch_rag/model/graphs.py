@@ -1,14 +1,16 @@
 """Short steps replayed as CUDA graphs: a small model on a GPU otherwise waits for Python."""
 
+import threading
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from prefetch_rag.errors import describe
 from prefetch_rag.model.attention import Step
+from prefetch_rag.model.positions import UNLIMITED, fixed_rope_length
 
 MAX_ROWS = 9
 MIN_SPAN = 1024
@@ -18,20 +20,36 @@ Forward = Callable[[Tensor, Step], Tensor]
 Replay = Callable[[], Tensor]
 
 
-def record_on_cuda(work: Replay) -> Replay:
-    graph = torch.cuda.CUDAGraph()
-    # An embedder may be using the GPU from a fetch's thread.
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+_recording = threading.Lock()
+
+
+def record_on_cuda(work: Replay, device: torch.device) -> Replay:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    with (
+        _recording,
+        torch.cuda.device(device),
+        torch.cuda.stream(stream),  # restores the thread's stream even if the recording fails
+        # An embedder may be using the GPU from a fetch's thread.
+        torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+    ):
         result = work()
 
     def replay() -> Tensor:
-        graph.replay()
+        with torch.cuda.device(device):
+            graph.replay()
         return result
 
     return replay
 
 
 RECORDERS = {"cuda": record_on_cuda}
+
+
+def can_record(model: Any) -> bool:
+    """Experts and changing positions read values on the host, which no graph can hold."""
+    has_experts = any("experts" in name for name, _ in model.named_modules())
+    is_static = not has_experts and fixed_rope_length(model.config) == UNLIMITED
+    return is_static and model.device.type in RECORDERS
 
 
 class FixedStep(Step):
@@ -90,7 +108,8 @@ class Graphs:
         step.span, ids = span, torch.tensor(tokens, device=step.index.device)
         expected, work = self._forward(ids, usual), partial(step.run, self._forward, ids)
         work()  # what is set up at first use must not be recorded
-        replay = RECORDERS[ids.device.type](work)
+        replay = RECORDERS[ids.device.type](work, ids.device)
+        replay().zero_()  # a graph that recorded nothing must not pass on what was left there
         if not (replay() - expected).norm() <= TOLERANCE * expected.norm():
             raise RuntimeError("a graph's scores differ from the step's")
         return _Graph(ids, step, replay)

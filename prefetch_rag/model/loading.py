@@ -75,13 +75,22 @@ def load_pretrained(auto_class: Any, name: Any, **options: Any) -> Any:
         raise PrefetchRagError(f"cannot load {os.fspath(name)!r}: {describe(error)}") from error
 
 
+def addresses(weights: Iterable[torch.Tensor]) -> tuple[int, ...]:
+    """Kernels and graphs hold these, so weights that have moved count as changed."""
+    return tuple(weight.data_ptr() for weight in weights)
+
+
 def watch_weights(parameters: Iterable[torch.Tensor]) -> Callable[[], None]:
     """A check that raises once the weights, which we share and have named, are written to."""
-    weights = [weight for weight in parameters if not weight.is_inference()]
-    versions = [weight._version for weight in weights]
+    weights = list(parameters)
+
+    def state() -> object:
+        return addresses(weights), [it._version for it in weights if not it.is_inference()]
+
+    first = state()
 
     def check() -> None:
-        if versions != [weight._version for weight in weights]:
+        if state() != first:
             raise PrefetchRagError("the model's weights have changed: make a new LLM object for it")
 
     return check

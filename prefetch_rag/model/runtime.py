@@ -20,7 +20,7 @@ from prefetch_rag.model.cpu import cpu_flags, cpu_identity
 from prefetch_rag.model.fingerprint import fingerprint
 from prefetch_rag.model.inner import watch_hidden_states
 from prefetch_rag.model.linears import pack_linears
-from prefetch_rag.model.loading import DTYPES, make_twin
+from prefetch_rag.model.loading import DTYPES, addresses, make_twin
 from prefetch_rag.model.positions import Rotation, context_window
 from prefetch_rag.model.probe import COMPILED, Arithmetic, Verdict, choose_arithmetic, judge_kernels
 from prefetch_rag.model.remember import remembered
@@ -97,6 +97,8 @@ class Runtime:
         )
         if abilities.plain_reason:
             raise KernelError(f"with them, {abilities.plain_reason}")
+        if abilities.tuned_length < self.window:  # they have no plain path for longer texts
+            raise KernelError("its config names a sliding window that no layer has")
         self.model, self.abilities, self.kernels = compiled, abilities, kernels
         self.arithmetic = Arithmetic(dtype="int8" if is_int8 else "bfloat16", backend=COMPILED)
 
@@ -158,7 +160,7 @@ class Runtime:
         try:
             yield sequence
         finally:
-            sequence.loads.wait_for_all()  # a cancelled call may have left some under way
+            sequence.release()
             self._spare = sequence
 
 
@@ -171,7 +173,13 @@ def shared_runtime(
 ) -> Runtime:
     name = fingerprint(model) + (" int8" if dtype == torch.int8 else "")
     # A user may change their model later, so it never lends its weights to another one's LLM.
-    key = (name, None if is_ours else id(model), model.dtype, device, dtype)
+    key = (
+        name,
+        None if is_ours else (id(model), addresses(model.parameters())),
+        model.dtype,
+        device,
+        dtype,
+    )
     with _loading:
         if (runtime := _runtimes.get(key)) is None:
             runtime = _runtimes[key] = Runtime(model, name, device, dtype, sample)

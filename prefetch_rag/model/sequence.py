@@ -15,7 +15,7 @@ from prefetch_rag.events import Steps
 from prefetch_rag.model.attention import KERNELS, GiveWay, Step, attend
 from prefetch_rag.model.compiled.model import CompiledModel
 from prefetch_rag.model.gaze import gaze
-from prefetch_rag.model.graphs import RECORDERS, Graphs
+from prefetch_rag.model.graphs import Graphs, can_record
 from prefetch_rag.model.inner import inner_state
 from prefetch_rag.model.loads import Loads
 from prefetch_rag.model.positions import longrope_switch, reset_dynamic_rope
@@ -59,9 +59,15 @@ class TunedSequence:
             grown[..., :capacity, :] = self.kv
             self.kv = grown
             self._layers = [(keys[None], values[None]) for keys, values in grown]
-            if grown.device.type in RECORDERS:
+            if can_record(self._model) and not self.note:
                 grown[..., capacity:, :] = 0
                 self._graphs = Graphs(partial(_through_modules, self._model), self._layers)
+
+    def release(self) -> None:
+        """Leave nothing that could reach the next request: a load under way, or a NaN."""
+        self.loads.wait_for_all()
+        if self._graphs:
+            self.kv.nan_to_num_()
 
     @property
     def note(self) -> str | None:

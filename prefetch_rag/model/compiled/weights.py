@@ -29,6 +29,8 @@ def why_unsuited(model: Any) -> str | None:
     sizes = (width, config.hidden_size, config.intermediate_size)
     if any(size % SIZE_UNIT for size in sizes) or width > MAX_HEAD_WIDTH:
         return f"its sizes {sizes} are not multiples of {SIZE_UNIT}, or its heads are too wide"
+    if not _is_as_configured(model, width):
+        return "its layers are not of the number and sizes that its config gives"
     if config.hidden_act != "silu":
         return f"its activation is {config.hidden_act}"
     if fixed_rope_length(config) < context_window(config):
@@ -36,6 +38,22 @@ def why_unsuited(model: Any) -> str | None:
     if not all(weight.is_cpu and weight.is_floating_point() for weight in model.parameters()):
         return "its weights are not all floats in the CPU's memory"
     return None
+
+
+def _is_as_configured(model: Any, width: int) -> bool:
+    """C takes every size on trust, and pruning changes them behind the config's back."""
+    config, layers = model.config, model.model.layers
+    hidden, inner = config.hidden_size, config.intermediate_size
+    queries, keys = width * config.num_attention_heads, width * config.num_key_value_heads
+    expected = {
+        "query": (queries, hidden),
+        **dict.fromkeys(("key", "value"), (keys, hidden)),
+        **dict.fromkeys(("gate", "up"), (inner, hidden)),
+        "output": (hidden, queries),
+        "down": (hidden, inner),
+    }
+    shapes = ({name: it.weight.shape for name, it in _linears(layer).items()} for layer in layers)
+    return len(layers) == config.num_hidden_layers and all(each == expected for each in shapes)
 
 
 def as_matrix(linear: nn.Linear, is_int8: bool) -> Matrix:
@@ -67,9 +85,9 @@ def norm_weight(norm: Any) -> Tensor | None:
     return None if norm is None else norm.weight.detach().float().contiguous()
 
 
-def as_layer(layer: Any, is_int8: bool) -> Layer:
-    attention, mlp, config = layer.self_attn, layer.mlp, layer.self_attn.config
-    linears = {
+def _linears(layer: Any) -> dict[str, nn.Linear]:
+    attention, mlp = layer.self_attn, layer.mlp
+    return {
         "query": attention.q_proj,
         "key": attention.k_proj,
         "value": attention.v_proj,
@@ -78,9 +96,13 @@ def as_layer(layer: Any, is_int8: bool) -> Layer:
         "up": mlp.up_proj,
         "down": mlp.down_proj,
     }
+
+
+def as_layer(layer: Any, is_int8: bool) -> Layer:
+    attention, config = layer.self_attn, layer.self_attn.config
     windowed = config if config.model_type == "mistral" else attention
     return Layer(
-        **{name: as_matrix(linear, is_int8) for name, linear in linears.items()},
+        **{name: as_matrix(linear, is_int8) for name, linear in _linears(layer).items()},
         attention_norm=norm_weight(layer.input_layernorm),
         mlp_norm=norm_weight(layer.post_attention_layernorm),
         query_norm=norm_weight(getattr(attention, "q_norm", None)),
