@@ -96,7 +96,8 @@ def make_engine(model: str, cases: list[Case], store: str = "kv", **settings: An
     """An engine that has stored every chunk of these cases."""
     engine = Engine(Settings(model=model, store=WORK / store, build_misses=False, **settings))
     chunks = list(dict.fromkeys(chunk for case in cases for chunk in case.chunks))
-    engine.prebuild(chunks, len(chunks))
+    if chunks:
+        engine.prebuild(chunks, len(chunks))
     return engine
 
 
@@ -121,7 +122,8 @@ class Reference:
 
 
 def reference(engine: Engine, case: Case) -> Reference:
-    identity = [engine.runtime.fingerprint, str(engine.runtime.arithmetic), case.messages]
+    messages = [message.as_dict() for message in case.messages]
+    identity = [engine.runtime.fingerprint, str(engine.runtime.arithmetic), messages]
     path = WORK / "references" / f"{content_hash(json.dumps(identity))}.safetensors"
     with suppress(MissError):
         saved = read_sealed(path)
@@ -138,4 +140,4 @@ def _full_prefill(engine: Engine, case: Case) -> Steps[Tensor]:
         yield from write_greedily(
             sequence, ids, engine.end_tokens, MAX_NEW_TOKENS, lambda it: rows.append(it.logits)
         )
-        return torch.stack(rows).to("cpu", sequence.kv.dtype)
+        return torch.stack(rows).cpu()

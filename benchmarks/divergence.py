@@ -31,8 +31,12 @@ def divergence(engine: Engine, messages: list[Message], question: str, reference
 def measure(engine: Engine, messages: list[Message], question: str, reference: Tensor) -> Measured:
     answer = reference.argmax(-1).tolist()
     ours, *costs = engine.runtime.worker.run(_score(engine, messages, question, answer))
-    expected, actual = reference.float().log_softmax(-1), ours.cpu().log_softmax(-1)
-    return Measured(float((expected.exp() * (expected - actual)).sum(-1).mean()), *costs)
+    return Measured(kl(reference, ours), *costs)
+
+
+def kl(reference: Tensor, logits: Tensor) -> float:
+    expected, actual = (each.cpu().float().log_softmax(-1) for each in (reference, logits))
+    return float((expected.exp() * (expected - actual)).sum(-1).mean())
 
 
 def _score(

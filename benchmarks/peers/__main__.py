@@ -75,7 +75,7 @@ def main(
     settings = {arm: job.options for arm, job in jobs.items()}
     whole = {"setup": title, "settings": settings, "start_s": starts, "chunks": figures}
     (out / "peers.json").write_text(json.dumps(whole, indent=1))
-    draw(rounds, title, out / "peers.png")
+    draw(figures, title, out / "peers.png")
 
 
 def _take_turns(processes: dict[str, Process], round: Round) -> None:
