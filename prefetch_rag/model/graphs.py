@@ -47,9 +47,11 @@ RECORDERS = {"cuda": record_on_cuda}
 
 def can_record(model: Any) -> bool:
     """Experts and changing positions read values on the host, which no graph can hold."""
-    has_experts = any("experts" in name for name, _ in model.named_modules())
-    is_static = not has_experts and fixed_rope_length(model.config) == UNLIMITED
-    return is_static and model.device.type in RECORDERS
+    return (
+        model.device.type in RECORDERS
+        and fixed_rope_length(model.config) == UNLIMITED
+        and not any("experts" in name for name, _ in model.named_modules())
+    )
 
 
 class FixedStep(Step):
@@ -101,10 +103,8 @@ class Graphs:
         return graph.replay().clone(), graph.step
 
     def _record(self, tokens: list[int], positions: list[int], span: int) -> _Graph:
-        usual, step = (
-            kind(self._layers, positions, None, watched=len(tokens)) for kind in (Step, FixedStep)
-        )
-        assert isinstance(step, FixedStep)
+        usual = Step(self._layers, positions, None, watched=len(tokens))
+        step = FixedStep(self._layers, positions, None, watched=len(tokens))
         step.span, ids = span, torch.tensor(tokens, device=step.index.device)
         expected, work = self._forward(ids, usual), partial(step.run, self._forward, ids)
         work()  # what is set up at first use must not be recorded

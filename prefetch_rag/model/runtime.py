@@ -75,13 +75,16 @@ class Runtime:
             self.rotation = self.abilities.rotation(self.model)
 
     def _may_compile(self, model: Any, device: torch.device, dtype: torch.dtype | None) -> bool:
-        reason = why_unsuited(model)
-        if device.type != "cpu" or "avx2" not in cpu_flags():
+        is_bf16 = model.dtype == torch.bfloat16 and dtype in (None, torch.bfloat16)
+        if not (is_bf16 or dtype == torch.int8):
+            return False
+        if device.type == "cpu" and "avx2" in cpu_flags():
+            reason = why_unsuited(model)
+        else:
             reason = "they run only on x86 CPUs with AVX2, under Linux"
         if reason and dtype == torch.int8:
             raise PrefetchRagError(f"{NEEDS_KERNELS}, which cannot run this model: {reason}")
-        is_bf16 = model.dtype == torch.bfloat16 and dtype in (None, torch.bfloat16)
-        return not reason and (is_bf16 or dtype == torch.int8)
+        return not reason
 
     def _compile(self, model: Any, is_int8: bool, sample: list[int]) -> None:
         kernels = load_kernels()

@@ -21,9 +21,8 @@ MAX_ORDER = 6
 
 def place_features(offsets: range, order: int, question_first: bool) -> Tensor:
     """`[tokens, features]` for the tokens at `offsets` in the prompt's chunk number `order`."""
-    return (offset_features(offsets)[:, :, None] * _order_features(order, question_first)).flatten(
-        1
-    )
+    in_chunk, in_prompt = offset_features(offsets), _order_features(order, question_first)
+    return (in_chunk[:, :, None] * in_prompt).flatten(1)
 
 
 def offset_features(offsets: range) -> Tensor:

@@ -57,11 +57,10 @@ def _is_as_configured(model: Any, width: int) -> bool:
 
 
 def as_matrix(linear: nn.Linear, is_int8: bool) -> Matrix:
-    weights, scales = linear.weight.detach(), None
-    if is_int8:
-        weights, scales = quantise(weights)
+    source = linear.weight.detach()
+    weights, scales = quantise(source) if is_int8 else (source.bfloat16().contiguous(), None)
     return Matrix(
-        weights=weights if is_int8 else weights.bfloat16().contiguous(),
+        weights=weights,
         scales=scales,
         bias=None if linear.bias is None else linear.bias.detach().float().contiguous(),
         outputs=linear.weight.shape[0],
