@@ -92,12 +92,15 @@ def make_cases(data: Path, split: Split, count: int) -> list[Case]:
     return cases
 
 
+def open_engine(model: str, store: str = "kv", **settings: Any) -> Engine:
+    return Engine(Settings(model=model, store=WORK / store, build_misses=False, **settings))
+
+
 def make_engine(model: str, cases: list[Case], store: str = "kv", **settings: Any) -> Engine:
-    """An engine that has stored every chunk of these cases."""
-    engine = Engine(Settings(model=model, store=WORK / store, build_misses=False, **settings))
+    """A calibrated engine that has stored every chunk of these cases."""
+    engine = open_engine(model, store, **settings)
     chunks = list(dict.fromkeys(chunk for case in cases for chunk in case.chunks))
-    if chunks:
-        engine.prebuild(chunks, len(chunks))
+    engine.prebuild(chunks, len(chunks))
     return engine
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.cases import make_cases, make_engine, reference
+from benchmarks.cases import make_cases, open_engine, reference
 from benchmarks.divergence import kl
 from benchmarks.output import print_setup, print_table, run
 from benchmarks.scoring import contains_gold
@@ -22,7 +22,7 @@ def main(data: Path, model: str = DEFAULT_MODEL, questions: int = 12) -> None:
     plain: Any = AutoModelForCausalLM.from_pretrained(model, dtype="float32")
     cases, rows = make_cases(data, "test", questions), []
     for dtype in (None, "int8"):
-        engine = make_engine(model, [], dtype=dtype, reuse="off")
+        engine = open_engine(model, dtype=dtype, reuse="off")
         kls, agreed, golds = [], [], []
         for case in cases:
             ours = reference(engine, case)

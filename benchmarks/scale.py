@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks.cases import answer, make_cases, make_engine
+from benchmarks.cases import answer, make_cases, make_engine, open_engine
 from benchmarks.output import print_setup, print_table, run
 from benchmarks.pipeline import WORK
 from benchmarks.scoring import ratio_text
@@ -34,7 +34,7 @@ def main(data: Path, model: str = DEFAULT_MODEL, questions: int = 12) -> None:
                 entry_path(built.reader.shelf.path, key).read_bytes() if key in real else b""
             )
         began = time.perf_counter()
-        engines.append(make_engine(model, [], store=f"kv-{size}"))
+        engines.append(open_engine(model, store=f"kv-{size}"))
         opening_s.append(time.perf_counter() - began)
 
     answer(built, cases[0], 1)  # warm up the model that they share
