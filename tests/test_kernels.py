@@ -94,14 +94,34 @@ def test_a_product_is_torchs(rows, outputs, inputs, is_int8):
         weights = codes * scales[:, None]
     expected = values @ weights.T + (0 if linear.bias is None else linear.bias.float())
     actual = load_kernels().multiply(as_matrix(linear, is_int8), values)
-    torch.testing.assert_close(actual, expected, atol=3e-4 if is_int8 else 1e-5, rtol=1e-4)
+    # Less than rounding the inputs to bf16 would cost, as stock transformers does.
+    rounding = 2**-9 * values.norm(dim=1, keepdim=True) * weights.norm(dim=1) / inputs**0.5
+    assert ((actual - expected).abs() < 2 * rounding).all()
+    assert ((actual - expected) / rounding).square().mean() < 0.5
 
 
-def test_the_largest_int8_products_do_not_overflow():
-    linear = torch.nn.Linear(16384, 1, bias=False)
-    linear.weight.fill_(1)
-    total = load_kernels().multiply(as_matrix(linear, True), torch.ones(1, 16384))
-    assert float(total) == pytest.approx(16384, rel=1e-5)
+@settings(max_examples=80)
+@given(
+    size=st.floats(1e-9, 1e9),
+    nonzero=st.sampled_from([1, 2, 5, 1024, 16384]),
+    is_int8=st.booleans(),
+)
+def test_the_largest_products_do_not_overflow(size, nonzero, is_int8):
+    linear = torch.nn.Linear(16384, 2, bias=False).bfloat16()
+    linear.weight.zero_()[0, :nonzero] = -size
+    row = linear.weight[:1].float()
+    largest, nothing = load_kernels().multiply(as_matrix(linear, is_int8), row)[0].tolist()
+    assert largest == pytest.approx(float(row.square().sum()), rel=0.002, abs=0)
+    assert nothing == 0
+
+
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_a_row_that_is_not_finite_spoils_its_own_result_alone(fault):
+    values = torch.ones(2, 64)
+    values[0, 9] = fault
+    spoilt, sound = load_kernels().multiply(as_matrix(torch.nn.Linear(64, 3), False), values)
+    assert not spoilt.isfinite().any()
+    assert sound.isfinite().all()
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -27,7 +27,10 @@ def address(value: Any) -> Any:
 
 
 class Matrix(Struct):
-    _fields_ = (*_fields(c_void_p, "weights scales bias"), *_fields(c_int, "outputs inputs"))
+    _fields_ = (
+        *_fields(c_void_p, "weights scales bias"),
+        *_fields(c_int, "outputs inputs is_int8"),
+    )
 
 
 class Layer(Struct):
@@ -92,8 +95,8 @@ class Kernels:
 
 
 def packed_floats(rows: int, width: int) -> int:
-    """Room for the rows in whole tiles of any CPU, with their scales."""
-    return (rows + 5) * (width + 16)
+    """Room for the rows in whole tiles, with their scales."""
+    return (rows + 5) * (width // 2 + 16)
 
 
 _kernels_from = cache(Kernels)

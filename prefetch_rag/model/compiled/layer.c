@@ -22,7 +22,7 @@ static void normalise(const float *values, const float *weight, float epsilon, i
     vec squares = splat(0);
     for (int at = 0; at < count; at += LANES)
         squares = multiply_add(load(values + at), load(values + at), squares);
-    float scale = 1 / sqrtf(totals(squares, squares, squares, squares)[0] / count + epsilon);
+    float scale = 1 / sqrtf(total(squares) / count + epsilon);
     for (int at = 0; at < count; at += LANES)
         store(out + at, load(values + at) * scale * load(weight + at));
 }
@@ -154,11 +154,15 @@ void run_linear(const Matrix *matrix, const float *values, int count, const floa
 void score_keys(const float *queries, const bf16 *keys, long head_stride, int heads, int group,
                 int count, int width, float *out, int threads) {
 #pragma omp parallel for num_threads(threads)
-    for (long head = 0; head < heads; head++) {
-        Matrix matrix = {(const char *)(keys + head * head_stride), NULL, NULL, count, width};
-        float packed[(group / TILE_ROWS + 1) * tile_floats(&matrix)] __attribute__((aligned(64)));
-        for (int row = 0; row < group; row++)
-            pack(&matrix, queries + (head * group + row) * width, packed, row);
-        multiply_part(&matrix, 0, count, packed, group, out + head * group * count, 0);
-    }
+    for (long head = 0; head < heads; head++)
+        for (long key = 0; key < count; key++) {
+            const bf16 *own = keys + head * head_stride + key * width;
+            for (long query = head * group; query < (head + 1) * group; query++) {
+                vec sums = splat(0);
+                for (int at = 0; at < width; at += LANES)
+                    sums = multiply_add(load_bf16(own + at), load(queries + query * width + at),
+                                        sums);
+                out[query * count + key] = total(sums);
+            }
+        }
 }

@@ -57,7 +57,8 @@ class CompiledModel(nn.Module):
         return self.kernels.multiply(self._head, hidden[-keep:], self._norm, first.epsilon)
 
     def _rows(self, hidden: Tensor, step: Step, shift: int) -> Rows:
-        if (floats := packed_floats(len(hidden), self._widest)) > self._scratch.shape[1]:
+        floats = max(packed_floats(len(hidden), self._widest), len(hidden) * self._widest)
+        if floats > self._scratch.shape[1]:
             self._scratch = hidden.new_empty(3, floats)
         cos, sin = (table.contiguous() for table in self.rotary(hidden, step.index[None] + shift))
         packed, first, second = self._scratch

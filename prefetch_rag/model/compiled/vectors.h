@@ -70,19 +70,50 @@ INLINE void store_bf16(bf16 *to, vec values) {
     store_low_halves(to, (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-INLINE __m256 folded(vec values) {
-#if LANES == 16
-    return _mm512_castps512_ps256(values) + _mm512_extractf32x8_ps(values, 1);
+// 2 * LANES of them, times a factor, as 16-bit integers in the same order.
+INLINE ivec bf16_as_shorts(const void *from, vec factor) {
+    whole_bits bits = (whole_bits)load(from), zero = {0};
+    vec low = (vec)SIMD(unpacklo_epi16)(zero, bits), high = (vec)SIMD(unpackhi_epi16)(zero, bits);
+    return (ivec)SIMD(packs_epi32)((whole_bits)rounded(low * factor),
+                                   (whole_bits)rounded(high * factor));
+}
+
+// Each lane of `sum` gains two products of 16-bit integers. Spelled out, because compilers reorder
+// these until the sums no longer fit the registers.
+#if LANES == 16 && defined(__AVX512VNNI__)
+#define ADD_SHORT_PRODUCTS(sum, a, b) \
+    __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #else
-    return values;
+#define ADD_SHORT_PRODUCTS(sum, a, b)                            \
+    do {                                                         \
+        ivec products;                                           \
+        __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" \
+                         : "+v"(sum), "=&v"(products)            \
+                         : "v"(a), "v"(b));                      \
+    } while (0)
+#endif
+
+INLINE float total(vec values) {
+    four sums = {0};
+    EACH(part, LANES / 4) sums += ((const four *)&values)[part];
+    return sums[0] + sums[1] + (sums[2] + sums[3]);
+}
+
+INLINE __m256i folded(ivec values) {
+#if LANES == 16
+    return _mm256_add_epi32(_mm512_castsi512_si256((__m512i)values),
+                            _mm512_extracti64x4_epi64((__m512i)values, 1));
+#else
+    return (__m256i)values;
 #endif
 }
 
-// The sum of each one's lanes.
-INLINE four totals(vec a, vec b, vec c, vec d) {
-    __m256 sums =
-        _mm256_hadd_ps(_mm256_hadd_ps(folded(a), folded(b)), _mm256_hadd_ps(folded(c), folded(d)));
-    return _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1);
+// The sum of the lanes of each of four vectors.
+INLINE four whole_totals(const ivec *of) {
+    __m256i sums = _mm256_hadd_epi32(_mm256_hadd_epi32(folded(of[0]), folded(of[1])),
+                                     _mm256_hadd_epi32(folded(of[2]), folded(of[3])));
+    return _mm_cvtepi32_ps(
+        _mm_add_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1)));
 }
 
 // Exactly 0 below -87, so that a masked key adds nothing.

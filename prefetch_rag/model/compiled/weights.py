@@ -12,6 +12,8 @@ from prefetch_rag.model.positions import context_window, fixed_rope_length
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 SIZE_UNIT = 32
 MAX_HEAD_WIDTH = 256
+# As integers. With what rounding adds, it stays under the bound in `linear.h`.
+MAX_OUTPUT_NORM = 32_000
 _VALUES_AT_ONCE = 2**20
 
 
@@ -58,14 +60,21 @@ def _is_as_configured(model: Any, width: int) -> bool:
 
 def as_matrix(linear: nn.Linear, is_int8: bool) -> Matrix:
     source = linear.weight.detach()
-    weights, scales = quantise(source) if is_int8 else (source.bfloat16().contiguous(), None)
+    weights, scales = quantise(source) if is_int8 else _with_scales(source.bfloat16().contiguous())
     return Matrix(
         weights=weights,
         scales=scales,
         bias=None if linear.bias is None else linear.bias.detach().float().contiguous(),
         outputs=linear.weight.shape[0],
         inputs=linear.weight.shape[1],
+        is_int8=is_int8,
     )
+
+
+def _with_scales(weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Each is a power of two, so that all but an output's smallest weights convert exactly."""
+    norms = torch.linalg.vector_norm(weights, dim=1).float().clamp_min(1e-30)
+    return weights, (norms / MAX_OUTPUT_NORM).log2().ceil().exp2()
 
 
 def quantise(weights: Tensor) -> tuple[Tensor, Tensor]:
