@@ -21,6 +21,7 @@ IS_RARE = 0.4
 ECHOES_EARLIER_TEXT = 0.6
 FOLLOWS_AN_ECHO = 0.8
 
+FULL_SHARE_TOKENS = 800
 OPENING_TOKENS = 30
 REACH_BEFORE, REACH_AFTER = 8, 12
 # Tokenizers number their tokens from common to rare.
@@ -54,7 +55,14 @@ def choose_repairs(
             )
             after_echo += 0.4 * (echo - after_echo)
             in_run.add(words[at])
-    return heapq.nlargest(math.ceil(share * len(scores)), scores, key=scores.__getitem__)
+    return heapq.nlargest(_budget(share, len(scores)), scores, key=scores.__getitem__)
+
+
+def _budget(share: float, stored: int) -> int:
+    """More chunks hardly spread an answer's attention wider, so this grows with about the root
+    of their length. A share of 1 is still every token."""
+    thinning = (FULL_SHARE_TOKENS / max(stored, FULL_SHARE_TOKENS)) ** ((1 - share) / 2)
+    return math.ceil(share * thinning * stored)
 
 
 def _rarity(id: int) -> float:
