@@ -12,7 +12,7 @@ from benchmarks.pipeline import WORK, make_chain
 from benchmarks.task import Result
 from langchain_prefetch_rag import AsyncPrefetchRetriever, PredictivePrefetchLLM
 from prefetch_rag import collect_reports
-from prefetch_rag.prefetch.fetch import wait_for_fetches
+from prefetch_rag.threads import wait_for_background
 
 Retriever = Runnable[str, list[Document]]
 
@@ -36,7 +36,7 @@ class Ours:
             start = time.perf_counter()
             pieces = [(time.perf_counter(), piece) for piece in self._chain.stream(question)]
             end = time.perf_counter()
-        wait_for_fetches(60)  # an unused fetch must not slow the next arm
+        wait_for_background(60)  # an unused fetch must not slow the next arm
         (report,) = reports
         tokens = report.output_tokens + (report.finish_reason == "stop")
         text = "".join(piece for _, piece in pieces)

@@ -8,10 +8,15 @@ from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from prefetch_rag.errors import describe
+from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.events import Notice, Steps, Text, Wait
+from prefetch_rag.model.runtime import Runtime
 from prefetch_rag.report import FinishReason, Report, current_collectors
-from prefetch_rag.worker import Priority, Worker
+from prefetch_rag.room import Room
+from prefetch_rag.worker import Priority
+
+# A stream that nobody has read for this long gives its KV up to a call that waits for room.
+UNREAD_S = 60.0
 
 
 @dataclass
@@ -31,10 +36,14 @@ class Answer:
     """
 
     def __init__(
-        self, worker: Worker, write: Callable[[Report, float], Steps[FinishReason]]
+        self,
+        runtime: Runtime,
+        write: Callable[[Report, float], Steps[FinishReason]],
+        max_calls: int,
     ) -> None:
         self.report = Report()
-        self._worker = worker
+        self._runtime = runtime
+        self._max_calls = max_calls
         self._write = write
         self._collectors = current_collectors()
         self._started = 0.0
@@ -72,8 +81,12 @@ class Answer:
 
     def _start(self, deliver: Callable[[_Piece | None], None]) -> Future[FinishReason]:
         self._started = time.perf_counter()
-        steps = _paced(self._write(self.report, self._started), deliver)
-        outcome = self._worker.submit(steps, Priority.ANSWER)
+        steps = _paced(self._write(self.report, self._started), deliver, self._runtime.room)
+        try:
+            outcome = self._runtime.worker.submit(steps, Priority.ANSWER, self._max_calls)
+        except PrefetchRagError as refusal:  # it is read and reported as any failure is
+            outcome = Future()
+            outcome.set_exception(refusal)
         outcome.add_done_callback(lambda _: deliver(None))
         return outcome
 
@@ -87,7 +100,9 @@ class Answer:
             reports.append(self.report)
 
 
-def _paced(steps: Steps[FinishReason], deliver: Callable[[_Piece], None]) -> Steps[FinishReason]:
+def _paced(
+    steps: Steps[FinishReason], deliver: Callable[[_Piece], None], room: Room
+) -> Steps[FinishReason]:
     """Deliver the text, and stay at most one step ahead of its reader.
 
     A framework may drop a cancelled stream without closing it. Such a job then waits for the
@@ -108,6 +123,11 @@ def _paced(steps: Steps[FinishReason], deliver: Callable[[_Piece], None]) -> Ste
                 deliver(_Piece(event))
                 continue
             yield event
-            if due and not due.taken.done():
-                yield Wait(due.taken)
+            while due and not due.taken.done():
+                yield Wait(due.taken, time.monotonic() + UNREAD_S)
+                if room.is_wanted() and not due.taken.done():
+                    raise PrefetchRagError(
+                        f"this answer was not read for {UNREAD_S:g} s, and other calls needed "
+                        f"its part of working_kv_mb"
+                    )
             due = newest

@@ -42,7 +42,7 @@ class Context:
         self._max_prompt_tokens = max_prompt_tokens
         self._report = report
         self._why_plain = sequence.reason if isinstance(sequence, PlainSequence) else None
-        self._drafts = drafts and not self._why_plain
+        self._drafts = drafts
         self._late = LateRepair(writer, reader.repair_share)
         self._counted = len(prompt.ids)
         self.has_forgotten = reader.store.watch_forgetting()
@@ -167,7 +167,7 @@ class Context:
     def _read(self, answer: list[int], kept: int) -> Steps[Reading]:
         if isinstance(self._sequence, PlainSequence):
             ids = self._prompt.ids + answer
-            return Reading(self._sequence.step(ids, list(range(len(ids))), keep=1)[0])
+            return Reading((yield from self._sequence.compute(ids, range(len(ids)), keep=1))[0])
         reading = yield from self._reader.read(
             self._sequence, self._prompt, self.chunks, self.question, answer, kept
         )

@@ -3,6 +3,7 @@
 import contextvars
 import copy
 import logging
+import time
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from prefetch_rag.chunk import Chunk
 from prefetch_rag.config import Decoding, Settings
 from prefetch_rag.context import Context
 from prefetch_rag.errors import ContextWindowError, PrefetchRagError, describe
-from prefetch_rag.events import Steps
+from prefetch_rag.events import Steps, Wait
 from prefetch_rag.loop import Loop
 from prefetch_rag.model import loading
 from prefetch_rag.model.fingerprint import signature
@@ -38,6 +39,7 @@ from prefetch_rag.reuse.reader import Reader
 from prefetch_rag.reuse.retrieved import Retrieved
 from prefetch_rag.store.folder import Store
 from prefetch_rag.store.keys import ChunkKey
+from prefetch_rag.threads import Stragglers
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +56,8 @@ class Source:
     search: Search | None
     """`None` where the LLM is only told what was retrieved, and fetches nothing itself."""
     retrieved: Retrieved | None = None
+    identity: int = 0
+    """The same for every call to one retriever."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,10 @@ class _Call:
     grammar: str | None
     decoding: Decoding
     caller: contextvars.Context
+
+    @property
+    def retrieved(self) -> Retrieved | None:
+        return self.source.retrieved if self.source else None
 
 
 class Engine:
@@ -84,6 +92,8 @@ class Engine:
         if settings.build_misses and (library := self.reader.library_in_use()):
             self.builder = BackgroundBuilder(library)
             weakref.finalize(self, self.builder.stop)
+        self._max_calls, self._working_kv_mb = settings.max_calls, settings.working_kv_mb
+        self._stragglers = Stragglers()
         self._generation = copy.deepcopy(model.generation_config)
         self.end_tokens = end_tokens(self._generation, tokenizer)
         self.signature = signature(model)
@@ -124,16 +134,26 @@ class Engine:
     ) -> Answer:
         self._check_weights()
         call = _Call(request, source, grammar, decoding, contextvars.copy_context())
-        return Answer(self.runtime.worker, partial(self._write, call))
+        return Answer(self.runtime, partial(self._admit, call), self._max_calls)
 
-    def _write(self, call: _Call, report: Report, started: float) -> Steps[FinishReason]:
-        budget, runtime = call.decoding.max_new_tokens, self.runtime
-        retrieved = call.source.retrieved if call.source else None
-        prompt = self._checked(self._prompt(call.request, retrieved), budget)
-        constraint = Constraint(self._vocabulary, call.grammar, report) if call.grammar else None
+    def _admit(self, call: _Call, report: Report, started: float) -> Steps[FinishReason]:
+        budget = call.decoding.max_new_tokens
+        prompt = self._checked(self._prompt(call.request, call.retrieved), budget)
         report.prompt_tokens = len(prompt.ids)
+        size = self.runtime.kv_bytes(len(prompt.ids) + budget)
+        with self.runtime.room.place(size, self._working_kv_mb) as granted:
+            if not granted.done():
+                yield Wait(granted)
+                report.queued_s = time.perf_counter() - started
+            return (yield from self._write(call, prompt, report, started))
+
+    def _write(
+        self, call: _Call, prompt: Prompt, report: Report, started: float
+    ) -> Steps[FinishReason]:
+        budget, runtime = call.decoding.max_new_tokens, self.runtime
+        constraint = Constraint(self._vocabulary, call.grammar, report) if call.grammar else None
         report.note(runtime.note)
-        with runtime.sequence(len(prompt.ids) + budget) as sequence:
+        with runtime.call_sequence(len(prompt.ids) + budget) as sequence:
             is_tuned = isinstance(sequence, TunedSequence)
             room = (runtime.abilities.tuned_length if is_tuned else runtime.window) - budget
             context = Context(
@@ -141,7 +161,7 @@ class Engine:
                 self.reader,
                 sequence,
                 prompt,
-                retrieved,
+                call.retrieved,
                 room,
                 call.decoding.drafts,
                 report,
@@ -207,7 +227,7 @@ class Engine:
         if call.caller.get(IS_FETCHING):
             report.note("nothing was fetched, because this call was made by a fetch")
             return None
-        searcher = Searcher(partial(self._search_and_load, call.source.search), call.caller)
+        searcher = Searcher(partial(self._search_and_load, call.source), call.caller)
         question, budget = context.question.text, call.decoding.max_new_tokens
         if self.outfit.config.eager_start and not context.chunks:
             question = context.user_turn()
@@ -215,8 +235,10 @@ class Engine:
             searcher, question, bool(context.chunks), is_tuned, budget, report
         )
 
-    def _search_and_load(self, search: Search, query: str) -> list[Chunk]:
-        chunks = search(query)
+    def _search_and_load(self, source: Source, query: str) -> list[Chunk]:
+        assert source.search
+        with self._stragglers.watch(source.identity, self.outfit.config.timeout_s):
+            chunks = source.search(query)
         if library := self.reader.library_in_use():
             library.preload([ChunkKey.of(chunk.text) for chunk in chunks])
         return chunks

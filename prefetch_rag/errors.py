@@ -11,6 +11,10 @@ class ContextWindowError(PrefetchRagError):
     """The prompt and the answer's budget do not fit in the model's window."""
 
 
+class BusyError(PrefetchRagError):
+    """The model has too many calls. The same call may succeed later."""
+
+
 def require_extra(module: str, extra: str) -> None:
     # Asking for a submodule imports its parent.
     if not (find_spec(module.partition(".")[0]) and find_spec(module)):

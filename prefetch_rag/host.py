@@ -4,6 +4,7 @@ import operator
 import uuid
 from abc import abstractmethod
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Self
 
 from pydantic import BaseModel, Field, PrivateAttr, ValidationError
@@ -105,7 +106,9 @@ class EngineHost(Settings):
         return {"model": self._engine.name, "weights": self._engine.runtime.fingerprint, **settings}
 
     def _source(self) -> Source | None:
-        return None if self.retriever is None else self._as_source(self.retriever)
+        if self.retriever is None:
+            return None
+        return replace(self._as_source(self.retriever), identity=id(self.retriever))
 
     def _answer(
         self, request: Request, overrides: dict[str, Any], grammar: str | None = None

@@ -61,6 +61,8 @@ class Report(BaseModel):
     """When the first token was picked with a known chunk in the prompt."""
     total_s: float = 0.0
     retrieval_wait_s: float = 0.0
+    queued_s: float = 0.0
+    """How long the call waited for room under `working_kv_mb`."""
     chunks: list[ChunkReport] = []
     retrievals: list[RetrievalReport] = []
     predictor: Literal["trained", "rule"] | None = None

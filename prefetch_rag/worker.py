@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.errors import BusyError, PrefetchRagError
 from prefetch_rag.events import Steps, Wait
 from prefetch_rag.openmp import dismiss_team
 
@@ -39,7 +39,7 @@ class _Job:
 
 
 class Worker:
-    """Runs the oldest ready job of the highest priority; one that waits gives up its turn."""
+    """Advances every ready answer in turn, or with none, the oldest ready build."""
 
     def __init__(self) -> None:
         self._jobs: list[_Job] = []
@@ -51,7 +51,7 @@ class Worker:
         # A daemon thread that is inside torch when the interpreter ends aborts the process.
         atexit.register(self._stop_and_join)
 
-    def submit(self, steps: Steps[T], priority: Priority) -> Future[T]:
+    def submit(self, steps: Steps[T], priority: Priority, max_jobs: float = inf) -> Future[T]:
         """Queue a job. Cancelling the future ends it after its current step."""
         dismiss_team()
         job = _Job(steps, priority)
@@ -59,6 +59,12 @@ class Worker:
             if not self._thread.is_alive():
                 raise PrefetchRagError(
                     "the model's thread is gone: create the LLM after a fork, not before it"
+                )
+            alike = (each for each in self._jobs if each.priority == priority)
+            if sum(not each.outcome.cancelled() for each in alike) >= max_jobs:
+                raise BusyError(
+                    f"the model already has max_calls={max_jobs} calls running or waiting: try "
+                    f"again later, or raise that"
                 )
             self._jobs.append(job)
             self._changed.notify()
@@ -93,23 +99,25 @@ class Worker:
 
     def _run(self) -> None:
         with torch.inference_mode():
-            while job := self._next_job():
-                self._running = job.priority
-                self._advance(job)
-                del job  # an idle thread must not keep the model alive
+            while jobs := self._next_round():
+                self._running = jobs[-1].priority
+                while jobs and not self._stopped:  # an idle thread must keep no job alive
+                    self._advance(jobs.pop())
         for job in self._jobs:
             job.outcome.cancel()
 
-    def _next_job(self) -> _Job | None:
+    def _next_round(self) -> list[_Job]:
+        """The oldest last."""
         with self._changed:
             while not self._stopped:
                 if ready := [job for job in self._jobs if job.is_ready()]:
-                    return min(ready, key=lambda job: job.priority)
+                    answers = [job for job in ready if job.priority is Priority.ANSWER]
+                    return answers[::-1] or ready[:1]
                 if not self._jobs:
                     dismiss_team()
                 soonest = min((job.wait.deadline for job in self._jobs if job.wait), default=inf)
                 self._changed.wait(min(soonest - time.monotonic(), threading.TIMEOUT_MAX))
-        return None
+        return []
 
     def _advance(self, job: _Job) -> None:
         try:

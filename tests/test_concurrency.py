@@ -111,7 +111,7 @@ async def test_the_event_loop_runs_during_the_retrieval_and_every_step_of_aquery
     retriever = llama_index_prefetch_rag.AsyncPrefetchRetriever(retriever=Blocking())
     steps.start(ticker.wait)
     await ticker.beside(RetrieverQueryEngine.from_args(retriever, llm=llm).aquery("Why?"))
-    assert ticker.waits == [True] * 5
+    assert len(ticker.waits) >= 5 and all(ticker.waits)
 
 
 @pytest.mark.parametrize("is_async", [False, True], ids=["threads", "event loops"])

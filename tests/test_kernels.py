@@ -53,7 +53,7 @@ def bf16_model(name="llama", **more):
     model = tiny_model(family, **SIZES | overrides | more)
     for weight in model.parameters():
         if weight.dim() == 1:  # norms start as ones and biases as zeros, which would hide faults
-            weight += 0.3 * torch.randn_like(weight)
+            weight.data += 0.3 * torch.randn_like(weight)
         weight.data = weight.bfloat16()
     return model
 

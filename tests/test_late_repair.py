@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.divergence import divergence
-from prefetch_rag.model import decoder
+from prefetch_rag.model import batch, decoder
 from prefetch_rag.model.chat import Message
 from prefetch_rag.reuse import late_repair
 from prefetch_rag.reuse.look_alikes import look_alike_positions
@@ -78,11 +78,12 @@ def test_drafts_change_no_token_of_it(make_llm, chunks, monkeypatch, picked):
     assert (text, report.repaired_tokens) == (plain, undrafted.repaired_tokens)
 
 
-@pytest.mark.parametrize("step_rows", [512, 16], ids=["one step", "several"])
+@pytest.mark.parametrize("step_rows", [512, 40], ids=["one step", "several"])
 def test_a_look_alike_is_computed_in_full_and_the_report_says_so(
     make_llm, computed, monkeypatch, step_rows
 ):
-    monkeypatch.setattr(decoder, "MAX_STEP_ROWS", step_rows)
+    monkeypatch.setattr(batch, "MAX_STEP_ROWS", 2 * step_rows)
+    monkeypatch.setattr(batch, "SHORT_ROWS", 16)
     llm = make_llm()
     llm.prebuild([A, LIKE_A])
     computed.clear()

@@ -1,5 +1,6 @@
 """The engine as a LangChain text model."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, closing
 from typing import Any
@@ -8,6 +9,7 @@ from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackMana
 from langchain_core.language_models import BaseLLM
 from langchain_core.outputs import Generation, GenerationChunk, LLMResult
 from langchain_core.runnables import Runnable
+from langchain_core.runnables.config import get_executor_for_config
 from pydantic import ConfigDict
 
 from langchain_prefetch_rag.host import (
@@ -39,7 +41,11 @@ class PredictivePrefetchTextLLM(LangChainHost, BaseLLM):
     ) -> LLMResult:
         run_manager = run_manager if len(prompts) == 1 else None
         streams = (self._stream(prompt, stop, run_manager, **kwargs) for prompt in prompts)
-        return LLMResult(generations=[[_whole(list(stream))] for stream in streams])
+        if len(prompts) == 1:
+            return LLMResult(generations=[[_whole(list(stream))] for stream in streams])
+        with get_executor_for_config(None) as threads:
+            answers: Iterator[list[GenerationChunk]] = threads.map(list, list(streams))
+            return LLMResult(generations=[[_whole(chunks)] for chunks in answers])
 
     async def _agenerate(
         self,
@@ -49,8 +55,11 @@ class PredictivePrefetchTextLLM(LangChainHost, BaseLLM):
         **kwargs: Any,
     ) -> LLMResult:
         run_manager = run_manager if len(prompts) == 1 else None
-        streams = (self._astream(prompt, stop, run_manager, **kwargs) for prompt in prompts)
-        return LLMResult(generations=[[_whole([it async for it in each])] for each in streams])
+
+        async def answer(prompt: str) -> list[Generation]:
+            return [_whole([it async for it in self._astream(prompt, stop, run_manager, **kwargs)])]
+
+        return LLMResult(generations=await asyncio.gather(*map(answer, prompts)))
 
     def _stream(
         self,

@@ -3,9 +3,9 @@
 Query heads that share a KV head are stacked as extra rows, so no key or value is ever repeated.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +35,7 @@ class Queries(NamedTuple):
 
 
 class Step:
-    """One forward pass. It reaches `attend` through the model's keyword arguments.
+    """One sequence's part in a forward pass. It reaches `attend` in a keyword argument.
 
     Where the positions go back, another text begins, and overwrites the one before it in the
     cache. `copies`, laid out as the cache but with a place for each row, keeps the KV of all.
@@ -101,6 +101,17 @@ class Step:
         return mask.repeat(query.shape[1] // self.layers[0][0].shape[1], 1)
 
 
+def watched_rows(steps: list[Step]) -> list[int]:
+    """Among the rows of all these steps, one after another."""
+    ends = accumulate(len(step.positions) for step in steps)
+    pairs = zip(steps, ends, strict=True)
+    return [row for step, end in pairs for row in range(end - step.watched, end)]
+
+
+def by_step(steps: list[Step], rows: Tensor) -> Sequence[Tensor]:
+    return rows.split([len(step.positions) for step in steps], -2) if len(steps) > 1 else [rows]
+
+
 def attend(
     module: Any,
     query: Tensor,
@@ -108,14 +119,28 @@ def attend(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    kernel: Kernel,
+    steps: list[Step],
+    **options: Any,
+) -> tuple[Tensor, None]:
+    parts = zip(steps, *(by_step(steps, each) for each in (query, key, value)), strict=True)
+    outputs = [output for part in parts for output in _attend(module, *part, **options)]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1), None
+
+
+def _attend(
+    module: Any,
     step: Step,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    kernel: Kernel,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **_: Any,
-) -> tuple[Tensor, None]:
+) -> list[Tensor]:
     if step.gives_way and step.gives_way():
         raise GiveWay
     if step.loads:
@@ -144,7 +169,7 @@ def attend(
         else:
             output = (kernel if stacked.shape[2] >= MIN_MATMUL_ROWS else _fused)(*operands)
         outputs.append(output.reshape(1, heads, -1, width).transpose(1, 2))
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1), None
+    return outputs
 
 
 def _fused(

@@ -8,7 +8,7 @@ from torch import Tensor
 from prefetch_rag.events import Steps
 from prefetch_rag.model.drafts import Drafter
 from prefetch_rag.model.sampling import entropy
-from prefetch_rag.model.sequence import MAX_STEP_ROWS, PlainSequence, TunedSequence
+from prefetch_rag.model.sequence import PlainSequence, TunedSequence
 
 
 class Decoder:
@@ -41,30 +41,25 @@ class Decoder:
         if self._checked and self._checked[0][0] == token:
             self.logits = self._checked.popleft()[1]
             return True
-        yield None
-        self._step([], self.draft(remaining - 1, []))
+        yield from self._step([], self.draft(remaining - 1, []))
         return False
 
     def redo(self, earlier: list[int], remaining: int) -> Steps[None]:
         """Score the next token, in a step that first computes these earlier positions again."""
-        yield None
-        if len(earlier) > MAX_STEP_ROWS:
-            assert isinstance(self._sequence, TunedSequence)
-            yield from self._sequence.compute(self.ids, earlier)
-            earlier = []
         # The best token seldom changes, so this step usually does the next one's work too.
-        self._step(earlier, self.draft(remaining - 1, [int(self.logits.argmax())]))
+        yield from self._step(earlier, self.draft(remaining - 1, [int(self.logits.argmax())]))
 
-    def _step(self, earlier: list[int], draft: list[int]) -> None:
+    def _step(self, earlier: list[int], draft: list[int]) -> Steps[None]:
         # A wrong draft's KV needs no undoing: the next step overwrites those positions.
-        known = [*earlier, len(self.ids) - 1]
-        tokens = [*(self.ids[at] for at in known), *draft]
-        positions = [*known, *range(len(self.ids), len(self.ids) + len(draft))]
-        self.logits, *later = self._sequence.step(tokens, positions, 1 + len(draft))
+        ids = self.ids + draft
+        positions = [*earlier, *range(len(self.ids) - 1, len(ids))]
+        self.logits, *later = yield from self._sequence.compute(ids, positions, 1 + len(draft))
         self._checked = deque(zip(draft, later, strict=True))
 
     def draft(self, limit: int, likely: list[int]) -> list[int]:
-        return self.drafter.draft(limit, likely) if self._drafts else []
+        if not (self._drafts and isinstance(self._sequence, TunedSequence)):
+            return []
+        return self.drafter.draft(limit, likely, self._sequence.batch.is_crowded)
 
     def gaze(self) -> Tensor:
         """How much the row that gave `logits` attends to each token of `ids`."""
@@ -85,11 +80,8 @@ def write_greedily(
     watch: Callable[[Decoder], None],
 ) -> Steps[list[int]]:
     """An answer after a full prefill, with the token that ends it. `watch` sees each choice."""
-    if is_tuned := isinstance(sequence, TunedSequence):
-        logits = yield from sequence.compute(prompt, range(len(prompt)), keep=1)
-    else:
-        logits = sequence.step(prompt, list(range(len(prompt))), keep=1)
-    decoder, answer = Decoder(sequence, prompt, logits[0], drafts=is_tuned), []
+    logits = yield from sequence.compute(prompt, range(len(prompt)), keep=1)
+    decoder, answer = Decoder(sequence, prompt, logits[0], drafts=True), []
     while True:
         watch(decoder)
         answer.append(int(decoder.logits.argmax()))

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 # Length of the match -> length of the draft. A longer match is likelier to go on.
 DRAFT_LENGTHS = {4: 7, 3: 7, 2: 5, 1: 3}
+# Where every row costs its full price, only the likeliest tokens are worth one.
+SPARING_LENGTHS = {4: 3, 3: 2, 2: 1}
 
 
 class Drafter:
@@ -14,10 +16,11 @@ class Drafter:
         self._follows: dict[tuple[int, ...], int] = {}
         self._indexed = 0
 
-    def draft(self, limit: int, likely: Sequence[int] = ()) -> list[int]:
+    def draft(self, limit: int, likely: Sequence[int] = (), sparingly: bool = False) -> list[int]:
         """The tokens that are known to be `likely` next, and a guess at what follows them."""
         size, start = self.match(likely)
-        return [*likely, *self._ids[start : start + DRAFT_LENGTHS.get(size, 0)]][:limit]
+        length = (SPARING_LENGTHS if sparingly else DRAFT_LENGTHS).get(size, 0)
+        return [*likely, *self._ids[start : start + length]][:limit]
 
     def match(self, likely: Sequence[int]) -> tuple[int, int]:
         """How many of the last tokens stand earlier too, and where what followed them begins."""

@@ -16,7 +16,7 @@ MAX_ROWS = 9
 MIN_SPAN = 1024
 TOLERANCE = 0.1
 
-Forward = Callable[[Tensor, Step], Tensor]
+Forward = Callable[[Tensor, list[Step]], Tensor]
 Replay = Callable[[], Tensor]
 
 
@@ -68,7 +68,7 @@ class FixedStep(Step):
 
     def run(self, forward: Forward, tokens: Tensor) -> Tensor:
         self._blocks.clear()
-        return forward(tokens, self)
+        return forward(tokens, [self])
 
 
 class _Graph(NamedTuple):
@@ -106,7 +106,7 @@ class Graphs:
         usual = Step(self._layers, positions, None, watched=len(tokens))
         step = FixedStep(self._layers, positions, None, watched=len(tokens))
         step.span, ids = span, torch.tensor(tokens, device=step.index.device)
-        expected, work = self._forward(ids, usual), partial(step.run, self._forward, ids)
+        expected, work = self._forward(ids, [usual]), partial(step.run, self._forward, ids)
         work()  # what is set up at first use must not be recorded
         replay = RECORDERS[ids.device.type](work, ids.device)
         replay().zero_()  # a graph that recorded nothing must not pass on what was left there

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prefetch_rag.model.attention import Step
+from prefetch_rag.model.attention import Step, by_step
 from prefetch_rag.model.gaze import attention_of
 
 RECENT_KEYS = 16
@@ -27,9 +27,11 @@ def watch_hidden_states(twin: Any) -> None:
 
 
 def _keep(layer: int, _module: Any, _inputs: Any, options: dict[str, Any], output: Any) -> None:
-    if (step := options.get("step")) and step.watched:
-        hidden = output[0] if isinstance(output, tuple) else output
-        step.hidden[layer] = step.watched_rows(hidden.flatten(0, -2))
+    if steps := options.get("steps"):
+        hidden = (output[0] if isinstance(output, tuple) else output).flatten(0, -2)
+        for step, rows in zip(steps, by_step(steps, hidden), strict=True):
+            if step.watched:
+                step.hidden[layer] = step.watched_rows(rows)
 
 
 def inner_state(step: Step, position: int) -> Tensor:

@@ -1,10 +1,11 @@
 """A loaded model, ready to step, shared by every LLM object that runs it."""
 
 import logging
+import math
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 
 from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.events import Steps
+from prefetch_rag.model.batch import Batch
 from prefetch_rag.model.compiled.binding import Kernels, load_kernels
 from prefetch_rag.model.compiled.build import KernelError
 from prefetch_rag.model.compiled.model import CompiledModel
@@ -25,7 +27,14 @@ from prefetch_rag.model.positions import Rotation, context_window
 from prefetch_rag.model.probe import COMPILED, Arithmetic, Verdict, choose_arithmetic, judge_kernels
 from prefetch_rag.model.remember import remembered
 from prefetch_rag.model.selfcheck import Abilities, check
-from prefetch_rag.model.sequence import PlainSequence, TunedSequence, use_tuned_attention
+from prefetch_rag.model.sequence import (
+    PlainSequence,
+    TunedSequence,
+    kv_heads,
+    step_together,
+    use_tuned_attention,
+)
+from prefetch_rag.room import Room
 from prefetch_rag.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -55,6 +64,8 @@ class Runtime:
         self.note: str | None = None
         self._plain_attention = model.config._attn_implementation
         self._spare: TunedSequence | None = None
+        self._batch = Batch(step_together, device.type == "cpu")
+        self.room = Room()
         self.worker = Worker()
         weakref.finalize(self, self.worker.stop)
         self.worker.run(self._tune(model, device, dtype, sample))
@@ -154,6 +165,22 @@ class Runtime:
         else:
             with self.tuned_sequence() as sequence:
                 yield sequence
+
+    @contextmanager
+    def call_sequence(self, length: int) -> Iterator[TunedSequence | PlainSequence]:
+        """A `sequence` that shares its steps with those of the other calls."""
+        with self.sequence(length) as sequence, ExitStack() as stack:
+            if isinstance(sequence, TunedSequence):
+                stack.enter_context(sequence.sharing(self._batch))
+            yield sequence
+
+    def kv_bytes(self, tokens: int) -> int:
+        config = self.model.config.get_text_config()
+        # A model on the plain path may have no heads. Its KV is no wider than its hidden state.
+        plain = self.abilities.plain_reason
+        width = getattr(config, "hidden_size", 0) if plain else math.prod(kv_heads(config))
+        layers = getattr(config, "num_hidden_layers", 0)
+        return int(2 * tokens * layers * width * self.model.dtype.itemsize)
 
     @contextmanager
     def tuned_sequence(self) -> Iterator[TunedSequence]:

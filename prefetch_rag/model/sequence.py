@@ -1,8 +1,8 @@
 """One request's working KV, and the step that fills it."""
 
 import inspect
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,8 @@ from transformers import AttentionInterface
 
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.events import Steps
-from prefetch_rag.model.attention import KERNELS, GiveWay, Step, attend
+from prefetch_rag.model.attention import KERNELS, GiveWay, Step, attend, watched_rows
+from prefetch_rag.model.batch import Batch, Rows
 from prefetch_rag.model.compiled.model import CompiledModel
 from prefetch_rag.model.gaze import gaze
 from prefetch_rag.model.graphs import Graphs, can_record
@@ -20,10 +21,15 @@ from prefetch_rag.model.inner import inner_state
 from prefetch_rag.model.loads import Loads
 from prefetch_rag.model.positions import longrope_switch, reset_dynamic_rope
 
-# A long read is cut into steps of this many rows, so that it can be cancelled in between.
-MAX_STEP_ROWS = 512
 # Capacity grows in these units, so that the next request usually fits the same buffer.
 CAPACITY_UNIT = 256
+
+
+def kv_heads(config: Any) -> tuple[int, int]:
+    """How many there are, and their width."""
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return heads, width
 
 
 class TunedSequence:
@@ -35,15 +41,13 @@ class TunedSequence:
 
     def __init__(self, model: Any, is_outranked: Callable[[], bool] | None = None) -> None:
         config = model.config.get_text_config()
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        width = (
-            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        )
+        heads, width = kv_heads(config)
         self._model = model
         self._is_outranked = is_outranked
         self._layers: list[tuple[Tensor, Tensor]] = []
         self._last: Step | None = None
         self._graphs: Graphs | None = None
+        self.batch = Batch(step_together, model.device.type == "cpu")
         self.loads = Loads(model.device)
         self.windows: set[int | None] = set()
         self.kv = torch.empty(
@@ -62,6 +66,16 @@ class TunedSequence:
             if can_record(self._model) and not self.note:
                 grown[..., capacity:, :] = 0
                 self._graphs = Graphs(partial(_through_modules, self._model), self._layers)
+
+    @contextmanager
+    def sharing(self, batch: Batch[Tensor]) -> Iterator[None]:
+        own, self.batch = self.batch, batch
+        batch.calls += 1
+        try:
+            yield
+        finally:
+            batch.calls -= 1
+            self.batch = own
 
     def release(self) -> None:
         """Leave nothing that could reach the next request: a load under way, or a NaN."""
@@ -91,15 +105,13 @@ class TunedSequence:
             if replayed := self._graphs.replay(tokens, positions):
                 logits, self._last = replayed
                 return logits
+        return _forward(self._model, tokens, [self._begin(positions, keep, copies)], shift)
+
+    def _begin(self, positions: list[int], keep: int, copies: Tensor | None = None) -> Step:
+        self.reserve(max(positions) + 1)
         step = Step(self._layers, positions, self._is_outranked, copies, watched=keep)
-        if isinstance(self._model, CompiledModel):
-            logits = self._model.forward(tokens, step, shift)
-        else:
-            step.loads, ids = self.loads, torch.tensor(tokens, device=self.kv.device)
-            logits = _through_modules(self._model, ids, step, shift)
-        self.windows = step.windows
-        self._last = step if keep else None
-        return logits
+        step.loads, self.windows, self._last = self.loads, step.windows, step if keep else None
+        return step
 
     def gaze(self, position: int) -> Tensor:
         """How much a row that the last step scored attends to each position up to its own."""
@@ -114,18 +126,11 @@ class TunedSequence:
         return inner_state(self._last, position)
 
     def compute(self, ids: list[int], positions: Iterable[int], keep: int = 0) -> Steps[Tensor]:
-        """`step` over any number of the positions of `ids`."""
-        remaining, logits = list(positions), torch.empty(0)
-        while remaining:
-            # Even parts, so that the last is never a small step that reads all weights again.
-            parts = -(-len(remaining) // MAX_STEP_ROWS)
-            size = len(remaining) // parts
-            part, rest = remaining[:size], remaining[size:]
-            with suppress(GiveWay):
-                logits = self.step([ids[at] for at in part], part, 0 if rest else keep)
-                remaining = rest
-            yield None
-        return logits
+        """Any number of the positions of `ids`, in steps that other calls may share."""
+        if not (positions := list(positions)):
+            return torch.empty(0)
+        rows = Rows(self, [ids[at] for at in positions], positions, keep)
+        return (yield from self.batch.compute(rows))
 
     def compute_each(self, texts: list[list[int]], start: int) -> Steps[list[Tensor]]:
         """The KV of several texts, each as if it alone stood at `start`, from one step."""
@@ -139,14 +144,33 @@ class TunedSequence:
             yield None
 
 
-def _through_modules(model: Any, ids: Tensor, step: Step, shift: int = 0) -> Tensor:
-    positions = step.index[None] + shift
-    inputs = {"input_ids": ids[None], "position_ids": positions, "use_cache": False, "step": step}
-    if not (keep := step.watched):
+def step_together(parts: list[Rows]) -> list[Tensor]:
+    """One pass for the rows of several sequences. Returns each one's logits."""
+    if len(parts) == 1:
+        return [parts[0].sequence.step(*parts[0][1:])]
+    steps = [part.sequence._begin(part.positions, part.keep) for part in parts]
+    tokens = [token for part in parts for token in part.tokens]
+    logits = _forward(parts[0].sequence._model, tokens, steps)
+    return list(logits.split([part.keep for part in parts]))
+
+
+def _forward(model: Any, tokens: list[int], steps: list[Step], shift: int = 0) -> Tensor:
+    if isinstance(model, CompiledModel):
+        return model.forward(tokens, steps, shift)
+    return _through_modules(model, torch.tensor(tokens, device=model.device), steps, shift)
+
+
+def _through_modules(model: Any, ids: Tensor, steps: list[Step], shift: int = 0) -> Tensor:
+    positions = torch.cat([step.index for step in steps])[None] + shift
+    inputs = {"input_ids": ids[None], "position_ids": positions, "use_cache": False, "steps": steps}
+    if not (watched := watched_rows(steps)):
         model.base_model(**inputs)
         return torch.empty(0)
-    logits: Tensor = model(**inputs, logits_to_keep=keep).logits[0, -keep:].float()
-    return logits
+    kept = len(watched) if len(steps) == 1 else torch.tensor(watched, device=ids.device)
+    logits: Tensor = model(**inputs, logits_to_keep=kept).logits[0].float()
+    if len(logits) == len(watched):
+        return logits
+    return logits[-kept:] if isinstance(kept, int) else logits[kept]  # it scores every row
 
 
 class PlainSequence:
@@ -161,7 +185,13 @@ class PlainSequence:
         self._ids: list[int] = []
         self._cache: Any = None
 
-    def step(self, tokens: list[int], positions: list[int], keep: int) -> Tensor:
+    def compute(self, ids: list[int], positions: Iterable[int], keep: int) -> Steps[Tensor]:
+        """In one step, which it shares with no other call."""
+        yield None
+        positions = list(positions)
+        return self._step([ids[at] for at in positions], positions, keep)
+
+    def _step(self, tokens: list[int], positions: list[int], keep: int) -> Tensor:
         start = positions[0]
         rescaled = start <= self._switch <= positions[-1]  # LongRoPE now turns every key anew
         if start != len(self._ids) or rescaled:

@@ -1,38 +1,22 @@
 """One fetch: writing its queries and retrieving for them, off the model's thread."""
 
-import atexit
 import contextvars
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import cache, partial
+from functools import partial
 from itertools import zip_longest
 from typing import TypeVar
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.errors import describe
 from prefetch_rag.report import RetrievalReport
+from prefetch_rag.threads import in_background
 
 T = TypeVar("T")
 Search = Callable[[str], list[Chunk]]
 # A retriever may call the LLM that it is bound to. Such a call must not fetch in its turn.
 IS_FETCHING = contextvars.ContextVar("is_fetching", default=False)
-THREAD_NAME = "prefetch-rag fetch"
-EXIT_GRACE_S = 1.0
-
-
-def wait_for_fetches(timeout_s: float) -> None:
-    deadline = time.monotonic() + timeout_s
-    for thread in threading.enumerate():
-        if thread.name == THREAD_NAME and thread.is_alive():
-            thread.join(max(0, deadline - time.monotonic()))
-
-
-@cache
-def _give_fetches_grace_at_exit() -> None:
-    """A thread that is inside torch when the interpreter ends, such as an embedder, aborts it."""
-    atexit.register(wait_for_fetches, EXIT_GRACE_S)
 
 
 class Searcher:
@@ -42,23 +26,13 @@ class Searcher:
         self._search = search
         self._caller = caller
         self._found: dict[str, list[Chunk]] = {}
-        _give_fetches_grace_at_exit()
 
     def in_background(self, work: Callable[[], T]) -> Future[T]:
-        result: Future[T] = Future()
-
-        def run() -> None:
+        def run() -> T:
             IS_FETCHING.set(True)
-            try:
-                result.set_result(work())
-            except BaseException as error:
-                result.set_exception(error)
+            return work()
 
-        # A daemon of its own: a retriever that never returns must not hold up others, or exit.
-        threading.Thread(
-            target=self._caller.copy().run, args=(run,), name=THREAD_NAME, daemon=True
-        ).start()
-        return result
+        return in_background(run, self._caller)
 
     def search(self, query: str, fired_at: int) -> tuple[RetrievalReport, list[Chunk]]:
         record = RetrievalReport(query=query, fired_at=fired_at, cached=query in self._found)

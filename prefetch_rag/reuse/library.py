@@ -1,8 +1,8 @@
 """The stored chunks of one model: building them, and looking them up for a prompt."""
 
 import logging
-import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ from prefetch_rag.store.folder import Store
 from prefetch_rag.store.keys import MIN_CHARACTERS, ChunkKey
 from prefetch_rag.store.sealed import AbsentError, MissError
 from prefetch_rag.store.shelf import DRIFT, Entry, Shelf, read_calibration, write_calibration
+from prefetch_rag.threads import in_background
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ class Library:
                     self._read(key)
 
     def start_preload(self, keys: list[ChunkKey]) -> None:
-        threading.Thread(target=self.preload, args=(keys,), name="prefetch-rag preload").start()
+        in_background(partial(self.preload, keys))
 
     def _read(self, key: ChunkKey) -> Entry:
         entry = self.shelf.read(key)

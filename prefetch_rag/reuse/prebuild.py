@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.model.sequence import MAX_STEP_ROWS
+from prefetch_rag.model.batch import MAX_STEP_ROWS
 from prefetch_rag.progress import progress
 from prefetch_rag.report import BuildReport
 from prefetch_rag.reuse.library import Library, Tokenised

@@ -38,14 +38,14 @@ class Layer(Struct):
         *_fields(Matrix, "query key value output gate up down"),
         *_fields(c_void_p, "attention_norm mlp_norm query_norm key_norm"),
         *_fields(c_float, "epsilon scaling"),
-        *_fields(c_int, "width window is_rotary"),
+        *_fields(c_int, "number width window is_rotary"),
     )
 
 
 class Rows(Struct):
     _fields_ = (
-        *_fields(c_void_p, "positions cos sin hidden packed first second"),
-        *_fields(c_int, "count watched capacity threads"),
+        *_fields(c_void_p, "positions capacities caches cos sin hidden packed first second"),
+        *_fields(c_int, "count watched threads"),
     )
 
 
@@ -64,7 +64,7 @@ class Kernels:
         self.name, library = load_library(compiler)
         at = c_void_p
         signatures = {
-            "run_layer": (POINTER(Layer), POINTER(Rows), at, at, at, c_int),
+            "run_layer": (POINTER(Layer), POINTER(Rows), at, at, c_int),
             "run_linear": (POINTER(Matrix), at, c_int, at, c_float, at, at, c_int),
             "score_keys": (at, at, c_long, c_int, c_int, c_int, c_int, at, c_int),
             "place": (POINTER(Placing),),

@@ -6,15 +6,16 @@ typedef struct {
     Matrix query, key, value, output, gate, up, down;
     const float *attention_norm, *mlp_norm, *query_norm, *key_norm;
     float epsilon, scaling;
-    int width, window, is_rotary;
+    int number, width, window, is_rotary;
 } Layer;
 
 typedef struct {
-    const int64_t *positions;
+    const int64_t *positions, *capacities;
+    bf16 *const *caches;             // each row's: [layers, key or value, heads, capacity, width]
     const float *cos, *sin;          // [count, width]
     float *hidden;                   // [count, inputs], updated in place
     float *packed, *first, *second;  // scratch, each with room for `count` of the widest rows
-    int count, watched, capacity, threads;
+    int count, watched, threads;
 } Rows;
 
 static void normalise(const float *values, const float *weight, float epsilon, int count,
@@ -59,12 +60,18 @@ static void write_kv(const Layer *layer, const Rows *rows, long row, bf16 *kv, l
     }
 }
 
-static void attend_rows(const Layer *layer, const Rows *rows, const bf16 *kv, int start, int stop) {
+INLINE bf16 *kv_of(const Layer *layer, const Rows *rows, long row) {
+    return rows->caches[row] + 2 * rows->capacities[row] * layer->number * layer->key.outputs;
+}
+
+// Of rows that share a cache. No barrier follows.
+static void attend_rows(const Layer *layer, const Rows *rows, int start, int stop) {
+    const bf16 *kv = kv_of(layer, rows, start);
     int width = layer->width, heads = layer->key.outputs / width;
-    int group = layer->query.outputs / layer->key.outputs, queries = MAX(0, stop - start) * group;
+    int group = layer->query.outputs / layer->key.outputs, queries = (stop - start) * group;
     int tiles = (queries + TILE_QUERIES - 1) / TILE_QUERIES;
-    long plane = (long)rows->capacity * width;
-#pragma omp for schedule(dynamic)
+    long plane = rows->capacities[start] * width;
+#pragma omp for schedule(dynamic) nowait
     for (int task = 0; task < heads * tiles; task++) {
         // The latest rows see the most keys, so they go first.
         int head = task / tiles, first = (tiles - 1 - task % tiles) * TILE_QUERIES;
@@ -81,8 +88,8 @@ static void attend_rows(const Layer *layer, const Rows *rows, const bf16 *kv, in
 }
 
 // Leaves the attention of the rows from `wanted` on in `rows->first`.
-static void self_attend(const Layer *layer, const Rows *rows, bf16 *kv, bf16 *copies,
-                        float *watched, int wanted) {
+static void self_attend(const Layer *layer, const Rows *rows, bf16 *copies, float *watched,
+                        int wanted) {
     int count = rows->count, size = layer->query.outputs;
     pack_rows(&layer->query, rows->hidden, count, layer->attention_norm, layer->epsilon,
               rows->packed);
@@ -91,20 +98,27 @@ static void self_attend(const Layer *layer, const Rows *rows, bf16 *kv, bf16 *co
     multiply(&layer->value, rows->packed, count, rows->second + (long)count * layer->key.outputs,
              0);
 #pragma omp barrier
-    // Where the positions go back, another text begins, and overwrites the one before it.
+    // Where a cache's positions go back, another text begins, and overwrites the one before it.
     for (int start = 0, stop = 1; start < count; start = stop++) {
-        while (stop < count && rows->positions[stop] > rows->positions[stop - 1]) stop++;
+        while (stop < count && (rows->caches[stop] != rows->caches[stop - 1] ||
+                                rows->positions[stop] > rows->positions[stop - 1]))
+            stop++;
 #pragma omp for
         for (long row = start; row < stop; row++) {
             position_heads(layer, rows, row, rows->first, size, layer->query_norm);
             position_heads(layer, rows, row, rows->second, layer->key.outputs, layer->key_norm);
-            write_kv(layer, rows, row, kv, rows->capacity, rows->positions[row]);
+            write_kv(layer, rows, row, kv_of(layer, rows, row), rows->capacities[row],
+                     rows->positions[row]);
             if (copies) write_kv(layer, rows, row, copies, count, row);
             long place = row - (count - rows->watched);
             if (place >= 0)
                 memcpy(watched + place * size, rows->first + row * size, size * sizeof(float));
         }
-        attend_rows(layer, rows, kv, MAX(start, wanted), stop);
+        for (int first = MAX(start, wanted), next = first + 1; first < stop; first = next++) {
+            while (next < stop && rows->caches[next] == rows->caches[first]) next++;
+            attend_rows(layer, rows, first, next);
+        }
+#pragma omp barrier
     }
 }
 
@@ -126,13 +140,12 @@ static void feed_forward(const Layer *layer, const Rows *rows, float *hidden, in
 }
 
 // Rows before `wanted` only write their KV. `watched` gets the queries of the last rows.
-void run_layer(const Layer *layer, const Rows *rows, bf16 *kv, bf16 *copies, float *watched,
-               int wanted) {
+void run_layer(const Layer *layer, const Rows *rows, bf16 *copies, float *watched, int wanted) {
     int count = rows->count - wanted;
     float *hidden = rows->hidden + (long)wanted * layer->query.inputs;
 #pragma omp parallel num_threads(rows->threads)
     {
-        self_attend(layer, rows, kv, copies, watched, wanted);
+        self_attend(layer, rows, copies, watched, wanted);
         pack_rows(&layer->output, rows->first + (long)wanted * layer->query.outputs, count, NULL, 0,
                   rows->packed);
         multiply(&layer->output, rows->packed, count, hidden, 1);
@@ -160,8 +173,8 @@ void score_keys(const float *queries, const bf16 *keys, long head_stride, int he
             for (long query = head * group; query < (head + 1) * group; query++) {
                 vec sums = splat(0);
                 for (int at = 0; at < width; at += LANES)
-                    sums = multiply_add(load_bf16(own + at), load(queries + query * width + at),
-                                        sums);
+                    sums =
+                        multiply_add(load_bf16(own + at), load(queries + query * width + at), sums);
                 out[query * count + key] = total(sums);
             }
         }

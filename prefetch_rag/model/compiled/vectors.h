@@ -84,12 +84,12 @@ INLINE ivec bf16_as_shorts(const void *from, vec factor) {
 #define ADD_SHORT_PRODUCTS(sum, a, b) \
     __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #else
-#define ADD_SHORT_PRODUCTS(sum, a, b)                            \
-    do {                                                         \
-        ivec products;                                           \
+#define ADD_SHORT_PRODUCTS(sum, a, b)                             \
+    do {                                                          \
+        ivec products;                                            \
         __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" \
-                         : "+v"(sum), "=&v"(products)            \
-                         : "v"(a), "v"(b));                      \
+                         : "+v"(sum), "=&v"(products)             \
+                         : "v"(a), "v"(b));                       \
     } while (0)
 #endif
 

@@ -106,7 +106,7 @@ def _linears(layer: Any) -> dict[str, nn.Linear]:
     }
 
 
-def as_layer(layer: Any, is_int8: bool) -> Layer:
+def as_layer(number: int, layer: Any, is_int8: bool) -> Layer:
     attention, config = layer.self_attn, layer.self_attn.config
     windowed = config if config.model_type == "mistral" else attention
     return Layer(
@@ -117,6 +117,7 @@ def as_layer(layer: Any, is_int8: bool) -> Layer:
         key_norm=norm_weight(getattr(attention, "k_norm", None)),
         epsilon=config.rms_norm_eps,
         scaling=attention.scaling,
+        number=number,
         width=attention.head_dim,
         window=getattr(windowed, "sliding_window", None) or 0,
         is_rotary=bool(getattr(attention, "use_rope", True)),

@@ -1,0 +1,66 @@
+"""Work that may never return, such as a retriever's: it must hold up neither others nor exit."""
+
+import atexit
+import contextvars
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import cache
+from typing import TypeVar
+
+from prefetch_rag.errors import PrefetchRagError
+
+T = TypeVar("T")
+
+THREAD_NAME = "prefetch-rag background"
+EXIT_GRACE_S = 1.0
+MAX_OVERDUE = 32
+
+
+def in_background(work: Callable[[], T], context: contextvars.Context | None = None) -> Future[T]:
+    _give_grace_at_exit()
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    own = context.copy() if context is not None else contextvars.Context()
+    threading.Thread(target=own.run, args=(run,), name=THREAD_NAME, daemon=True).start()
+    return result
+
+
+def wait_for_background(timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    for thread in threading.enumerate():
+        if thread.name == THREAD_NAME and thread.is_alive():
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+@cache
+def _give_grace_at_exit() -> None:
+    """A thread that is inside torch when the interpreter ends, such as an embedder, aborts it."""
+    atexit.register(wait_for_background, EXIT_GRACE_S)
+
+
+class Stragglers:
+    """A thread cannot be ended from outside. So what has kept too many is not called again."""
+
+    def __init__(self) -> None:
+        self._calls: dict[object, tuple[Hashable, float]] = {}
+
+    @contextmanager
+    def watch(self, callee: Hashable, timeout_s: float) -> Iterator[None]:
+        now, call = time.monotonic(), object()
+        overdue = sum(own == callee and due < now for own, due in self._calls.copy().values())
+        if overdue >= MAX_OVERDUE:
+            raise PrefetchRagError(f"it was not called: {overdue} earlier calls have not returned")
+        self._calls[call] = callee, now + timeout_s
+        try:
+            yield
+        finally:
+            del self._calls[call]
