@@ -2,20 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint cookbook peers
+.PHONY: demo test lint cookbook peers s3
 
 demo: $(INSTALLED)
 	$(BIN)/prefetch-rag demo
 
 # Two processes of one thread are quicker than one of two.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -rsfE
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The S3 server that some tests start. Without it, they are skipped.
+s3: .venv/s3/bin/minio
+.venv/s3/bin/minio: | $(INSTALLED)
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/s3" --channel conda-forge minio-server
 
 # Runs the notebooks and saves their outputs.
 cookbook: $(INSTALLED)
@@ -31,5 +36,5 @@ peers: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -c constraints.txt -e ".[langchain,llama-index,dev]"
+	$(BIN)/python -m pip install -c constraints.txt -e ".[langchain,llama-index,s3,ray,serve,dev]"
 	touch $@

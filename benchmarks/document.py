@@ -18,9 +18,9 @@ from prefetch_rag.cli.indexing import add_documents
 from prefetch_rag.cli.lookup import best_of, look_up, make_prompt
 from prefetch_rag.cli.stock import Stock
 from prefetch_rag.config import Decoding, Settings
+from prefetch_rag.corpus.chunking import Document
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.manifest import STORE
-from prefetch_rag.corpus.reading import Document
 from prefetch_rag.engine import Engine
 from prefetch_rag.store.upkeep import summarise
 

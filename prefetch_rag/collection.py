@@ -16,9 +16,6 @@ PAGE = 500
 class CollectionChunks:
     collection: Any
 
-    def __length_hint__(self) -> int:
-        return int(self.collection.count())
-
     def __iter__(self) -> Iterator[Chunk]:
         for offset in range(0, self.collection.count(), PAGE):
             page = self.collection.get(include=["documents"], limit=PAGE, offset=offset)

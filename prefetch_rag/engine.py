@@ -37,8 +37,8 @@ from prefetch_rag.reuse.background import BackgroundBuilder
 from prefetch_rag.reuse.prebuild import prebuild
 from prefetch_rag.reuse.reader import Reader
 from prefetch_rag.reuse.retrieved import Retrieved
-from prefetch_rag.store.folder import Store
 from prefetch_rag.store.keys import ChunkKey
+from prefetch_rag.store.shared import open_store
 from prefetch_rag.threads import Stragglers
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ class _Call:
 
 class Engine:
     def __init__(self, settings: Settings) -> None:
-        self.store = Store(settings.store, settings.disk_cap_mb)
+        self.store = open_store(settings)
         dtype = loading.parse_dtype(settings.dtype)
         device = loading.parse_device(settings.device, settings.model)
         model = loading.load_model(settings.model, dtype)
@@ -145,6 +145,7 @@ class Engine:
             if not granted.done():
                 yield Wait(granted)
                 report.queued_s = time.perf_counter() - started
+            report.note((yield from self.reader.gather(prompt, call.retrieved)))
             return (yield from self._write(call, prompt, report, started))
 
     def _write(
@@ -253,7 +254,7 @@ class Engine:
             self.reader.shelf.introduce(self.name)
             return prebuild(library, chunks, total)
         except OSError as error:
-            raise PrefetchRagError(f"cannot build {self.store.path}: {describe(error)}") from error
+            raise PrefetchRagError(f"cannot build {self.store.name}: {describe(error)}") from error
 
     def forget(self, ids: Iterable[str], source: Source | None = None) -> int:
         # A chunk may be known to the caller only by the id that its retriever gave it.

@@ -15,6 +15,10 @@ class BusyError(PrefetchRagError):
     """The model has too many calls. The same call may succeed later."""
 
 
+class UnreachableError(PrefetchRagError):
+    """A server that this call needs did not answer."""
+
+
 def require_extra(module: str, extra: str) -> None:
     # Asking for a submodule imports its parent.
     if not (find_spec(module.partition(".")[0]) and find_spec(module)):

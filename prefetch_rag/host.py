@@ -11,12 +11,14 @@ from pydantic import BaseModel, Field, PrivateAttr, ValidationError
 
 from prefetch_rag.answer import Answer
 from prefetch_rag.chunk import Chunk
+from prefetch_rag.cluster.building import is_dataset, prebuild_on_ray
 from prefetch_rag.collection import CollectionChunks, is_collection
 from prefetch_rag.config import Decoding, Settings
 from prefetch_rag.engine import Engine, Source
 from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.model.prompt import Request
 from prefetch_rag.report import BuildReport
+from prefetch_rag.urls import without_secrets
 
 REPORT_KEY = "prefetch_rag"
 _DOCUMENT_MARKS = ("page_content", "get_content")
@@ -64,13 +66,24 @@ class EngineHost(Settings):
             self._bound = bound = self.retriever, engine, uuid.uuid4().hex
         return bound[2]
 
-    def prebuild(self, documents: Any) -> BuildReport:
+    def prebuild(self, documents: Any, workers: int | None = None) -> BuildReport:
         """Store the KV of documents, nodes or strings, or of all that a vector store, an index or
-        a Chroma collection holds. Returns when all of them are on disk."""
-        documents = self._contents(documents)
+        a Chroma collection holds. Returns when all of them are on disk.
+
+        With `workers`, or for a Ray dataset of `text` and `id`, it runs on Ray Data.
+        """
+        settings = Settings(**{name: getattr(self, name) for name in _ENGINE_FIELDS})
+        if is_dataset(documents):
+            return prebuild_on_ray(self._engine, settings, documents, workers)
+        chunks, total = self._chunks(self._contents(documents))
+        if workers is not None:
+            return prebuild_on_ray(self._engine, settings, chunks, workers)
+        return self._engine.prebuild(chunks, total)
+
+    def _chunks(self, documents: Any) -> tuple[Iterable[Chunk], int | None]:
+        """With their number, if that is known."""
         if is_collection(documents):
-            chunks = CollectionChunks(documents)
-            return self._engine.prebuild(chunks, operator.length_hint(chunks))
+            return CollectionChunks(documents), int(documents.count())
         if isinstance(documents, str) or any(hasattr(documents, it) for it in _DOCUMENT_MARKS):
             documents = [documents]
         if isinstance(documents, BaseModel) or not isinstance(documents, Iterable):
@@ -78,7 +91,7 @@ class EngineHost(Settings):
                 f"cannot list what a {type(documents).__name__} holds: pass its documents"
             )
         each = (Chunk.of(it) if isinstance(it, str) else self._as_chunk(it) for it in documents)
-        return self._engine.prebuild(each, operator.length_hint(documents) or None)
+        return each, operator.length_hint(documents) or None
 
     def forget(self, ids: Iterable[str]) -> int:
         """Delete every version stored under these node ids. Returns how many files that was."""
@@ -99,6 +112,7 @@ class EngineHost(Settings):
         """The settings as plain data, for tracers and for the keys of answer caches."""
         checked = Settings(**{name: getattr(self, name) for name in Settings.model_fields})
         settings = checked.model_dump(mode="json")
+        settings["store"] = settings["store"] and without_secrets(settings["store"])
         if self.retriever is not None and checked.prefetch.mode != "off":
             settings["retriever"] = (
                 self._binding()

@@ -103,6 +103,12 @@ class BuildReport(BaseModel):
     skipped: dict[str, str] = {}
     """The reason, by chunk id."""
 
+    def _add(self, other: "BuildReport") -> None:
+        self.built += other.built
+        self.already_stored += other.already_stored
+        self.evicted += other.evicted
+        self.skipped |= other.skipped
+
 
 _collectors: ContextVar[tuple[list[Report], ...]] = ContextVar("report_collectors", default=())
 

@@ -5,7 +5,7 @@ import contextvars
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
@@ -22,6 +22,7 @@ MAX_OVERDUE = 32
 def in_background(work: Callable[[], T], context: contextvars.Context | None = None) -> Future[T]:
     _give_grace_at_exit()
     result: Future[T] = Future()
+    result.set_running_or_notify_cancel()  # so that nobody can cancel it
 
     def run() -> None:
         try:
@@ -64,3 +65,12 @@ class Stragglers:
             yield
         finally:
             del self._calls[call]
+
+    def call(self, work: Callable[[], T], timeout_s: float) -> T:
+        def watched() -> T:
+            with self.watch(None, timeout_s):
+                return work()
+
+        if not wait([result := in_background(watched)], timeout_s).done:
+            raise TimeoutError(f"no answer within {timeout_s:g} s")
+        return result.result()

@@ -1,5 +1,7 @@
 """Small things that many tests need."""
 
+import time
+
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
 
@@ -15,6 +17,13 @@ COUNTABLE = {
     "max_new_tokens": 4,
     "prefetch": {"mode": "off"},
 }
+
+
+def until(is_true, patience_s=PATIENCE_S):
+    deadline = time.monotonic() + patience_s
+    while not is_true():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
 
 
 def ask(llm, prompt, **options):

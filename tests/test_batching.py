@@ -18,7 +18,7 @@ from prefetch_rag import BusyError, PrefetchRagError, answer, collect_reports, t
 from prefetch_rag.model import batch, runtime, sequence
 from prefetch_rag.model.probe import Verdict
 from prefetch_rag.worker import Priority
-from tests.helpers import PATIENCE_S, ask, rag_prompt, retriever_of
+from tests.helpers import PATIENCE_S, ask, rag_prompt, retriever_of, until
 from tests.test_families import reference
 from tests.test_kernels import bf16_model
 from tests.tiny import A, B, C, ids_of, scripted_model, stock_text, tiny_tokenizer
@@ -38,13 +38,6 @@ def steps(monkeypatch):
 
     monkeypatch.setattr(sequence, "_forward", noting)
     return sizes
-
-
-def until(is_true):
-    deadline = time.monotonic() + PATIENCE_S
-    while not is_true():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from prefetch_rag import Report
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
+from prefetch_rag.corpus.manifest import Manifest
 from tests.helpers import SMALL_MODEL, entries, snapshot
 from tests.tiny import ROWS, A, B
 
@@ -143,7 +144,7 @@ def test_store_shows_verifies_and_prunes(cli, make_llm, store):
 def test_a_rare_word_is_located_although_its_meaning_is_unknown(tmp_path):
     codes = [f"zq{number}x{number * 7}" for number in range(100, 160)]
     passages = [Passage(Chunk(code, f"{A[:120]} Ref {code}."), "", code) for code in codes]
-    index = Index.create(tmp_path, "any model")
+    index = Index.create(tmp_path, Manifest(model="any model"))
     index.update([], passages)
     shutil.rmtree(tmp_path / "bm25")  # as a killed run leaves it
     for each in (index, Index.open(tmp_path)):

@@ -1,11 +1,18 @@
 """Files as people really save them."""
 
+import csv
 import json
 
+import docx
 import pytest
+from fpdf import FPDF
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
 
 from prefetch_rag import PrefetchRagError
-from prefetch_rag.corpus.reading import Document, read_file
+from prefetch_rag.corpus.chunking import Document
+from prefetch_rag.corpus.reading import read_file
 
 TEXT = "The café in Zürich took €1,200 on “market day”.\n\nIts owner was très content."
 RECORDS = [{"id": 7, "title": "Café", "text": TEXT}, {"id": "b", "text": "Second"}]
@@ -33,3 +40,108 @@ def test_a_bad_record_is_named_by_its_line(tmp_path, line, cause):
     path.write_text(f'{{"text": "fine"}}\n{line}\n')
     with pytest.raises(PrefetchRagError, match=f"corpus.jsonl, line 2: .*{cause}"):
         read_file(path)
+
+
+def text_of(path):
+    (document,) = read_file(path)
+    return document.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_html_is_read_as_it_is_shown(tmp_path, encoding):
+    (path := tmp_path / "PAGE.HTM").write_text(
+        """<meta charset="iso-8859-1"><title>Café</title><style>p {}</style><script>x()</script>
+        <header>Menu</header><main>One<!-- unseen --></main><h2>Prices</h2>
+        <p>It took €1,200
+        on <b>mar</b>ket_day &amp; <a href="x">more</a><p>Next
+        <table><tr><td>Tea<td>3<tr><td>Milk<td>4</table>""",
+        encoding,
+    )
+    (document,) = read_file(path)
+    assert document.title == "Café"
+    assert document.text.split("\n\n") == [
+        *("Menu", "One", "## Prices", "It took €1,200 on market_day & more", "Next"),
+        "| Tea | 3 |\n| --- | --- |\n| Milk | 4 |",
+    ]
+
+
+def test_docx_keeps_its_headings_and_tables_in_order(tmp_path):
+    document = docx.Document()
+    document.add_heading("Prices")
+    for cell, text in zip(document.add_table(1, 2).rows[0].cells, ["Thé", "€3"], strict=True):
+        cell.text = text
+    document.add_paragraph("Less than <b> & more.")
+    document.save(path := tmp_path / "a.DOCX")
+    assert text_of(path) == "# Prices\n\n| Thé | €3 |\n| --- | --- |\n\nLess than <b> & more."
+
+
+def pdf_of(*pages, **passwords):
+    pdf = FPDF()
+    pdf.set_font("helvetica")
+    if passwords:
+        pdf.set_encryption(**passwords)
+    for text in pages:
+        pdf.add_page()
+        pdf.cell(text=text) if text else pdf.image(Image.new("L", (50, 50)))
+    return bytes(pdf.output())
+
+
+def test_a_pdf_is_read_and_its_scanned_pages_are_named(tmp_path, caplog):
+    (path := tmp_path / "a.pdf").write_bytes(pdf_of("Café", None, "Last", owner_password="x"))
+    assert text_of(path) == "Café\n\nLast"
+    assert caplog.messages[-1].endswith("may be scans: 2")
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "cause"),
+    [
+        ("a.pdf", lambda: pdf_of(None), "scanned"),
+        ("a.pdf", lambda: pdf_of("x", owner_password="a", user_password="b"), "password"),
+        ("a.pdf", lambda: pdf_of("x")[:200], "damaged, or not PDF"),
+        ("a.docx", lambda: b"Plain text", "damaged, or not DOCX"),
+        ("a.docx", lambda: b"\xd0\xcf\x11\xe0", "password"),
+        ("a.html", lambda: b"<script>write()</script>", "no text"),
+        ("a.csv", lambda: bytes(range(256)), "not a text file"),
+        ("a.csv", lambda: b'a,b\n1,2\n3,"open\n5,6\n', "line 3: a quote"),
+        ("a.exe", lambda: b"MZ", "not .exe"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_named_with_the_cause(tmp_path, name, make, cause):
+    (tmp_path / name).write_bytes(make())
+    with pytest.raises(PrefetchRagError, match=f"{name}.*{cause}"):
+        read_file(tmp_path / name)
+
+
+@pytest.mark.parametrize(("name", "megabytes"), [("a.txt", 512), ("a.pdf", 512), ("a.html", 64)])
+def test_a_file_past_the_limit_is_refused(tmp_path, name, megabytes):
+    with (tmp_path / name).open("wb") as file:
+        file.truncate(megabytes * 2**20 + 1)
+    with pytest.raises(PrefetchRagError, match=f"larger than {megabytes} MB"):
+        read_file(tmp_path / name)
+
+
+CELLS = st.text('aé1,;|\t"\n ', min_size=1, max_size=8).map(lambda text: f"x{text}y")
+
+
+@given(
+    rows=st.lists(st.lists(CELLS, min_size=3, max_size=3), min_size=1, max_size=6),
+    separator=st.sampled_from(",;\t|"),
+    above=st.sampled_from(["", "\r\n", "Prices\r\n\r\n", "Prices{0}{0}\r\n", "sep={0}\r\n"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_a_table_reads_alike_however_it_is_saved(
+    tmp_path_factory, rows, separator, above, encoding
+):
+    path, header = tmp_path_factory.getbasetemp() / "a.CSV", ["Name", "Town", "Note"]
+    with path.open("w", encoding=encoding, newline="") as file:
+        file.write(above.format(separator))
+        csv.writer(file, delimiter=separator).writerows([header, *rows, ["", "", ""]])
+    expected = ["\n".join(map("{}: {}".format, header, row)) for row in rows]
+    assert [document.text for document in read_file(path)] == expected
+
+
+def test_a_table_of_id_title_and_text_is_read_as_records_are(tmp_path):
+    (path := tmp_path / "a.csv").write_text(f'ID;Title;Text\n7;Café;"{TEXT}"\nb;;{"x" * 200_000}')
+    assert read_file(path) == [Document("7", "Café", TEXT), Document("b", "", "x" * 200_000)]
+    path.write_text('text\n"One, two"\nThree; four\n')
+    assert [document.text for document in read_file(path)] == ["One, two", "Three; four"]

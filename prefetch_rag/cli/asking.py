@@ -13,22 +13,26 @@ from prefetch_rag.cli.terminal import warn
 from prefetch_rag.config import Decoding, Reuse, Settings
 from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
-from prefetch_rag.corpus.manifest import STORE
 from prefetch_rag.engine import Engine
 from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.escapes import printable
 
 
 def ask_index(
-    folder: Path, question: str | None, top_k: int, max_new_tokens: int, reuse: Reuse, as_json: bool
+    folder: Path,
+    chroma: str | None,
+    question: str | None,
+    top_k: int,
+    max_new_tokens: int,
+    reuse: Reuse,
+    as_json: bool,
 ) -> bool:
     """Without a question, it reads them from standard input. Says whether all got an answer."""
     if question is not None and not question.strip():
         raise PrefetchRagError("the question is empty")
-    index = Index.open(folder)
-    if not index.search("any", 1):
-        raise PrefetchRagError(f"the index in {folder} is empty")
-    engine = Engine(Settings(model=index.manifest.model, store=folder / STORE, reuse=reuse))
+    index = Index.open(folder, chroma)
+    store = index.manifest.store_for(folder)
+    engine = Engine(Settings(model=index.manifest.model, store=store, reuse=reuse))
     answer = partial(
         _answer, engine, index, top_k, Decoding(max_new_tokens=max_new_tokens), as_json
     )

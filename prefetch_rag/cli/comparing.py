@@ -8,7 +8,6 @@ from prefetch_rag.cli.stock import Stock, describe_setup
 from prefetch_rag.comparison import WARM_UP, Timed, compare
 from prefetch_rag.config import Decoding, Reuse, Settings
 from prefetch_rag.corpus.index import Index
-from prefetch_rag.corpus.manifest import STORE
 from prefetch_rag.engine import Engine
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.training.questions import read_question_file
@@ -27,11 +26,10 @@ def compare_on_index(
         raise PrefetchRagError("there are no questions: give some, or --questions FILE")
     index = Index.open(folder)
     found = {question: index.search(question, top_k) for question in [WARM_UP, *asked]}
-    if not found[WARM_UP]:
-        raise PrefetchRagError(f"the index in {folder} is empty")
     model, decoding = index.manifest.model, Decoding(max_new_tokens=max_new_tokens)
     # A build in the background would slow the stock model.
-    engine = Engine(Settings(model=model, store=folder / STORE, reuse=reuse, build_misses=False))
+    store = index.manifest.store_for(folder)
+    engine = Engine(Settings(model=model, store=store, reuse=reuse, build_misses=False))
     stock = Stock(model, engine.runtime.model.device, make_prompt(WARM_UP, found[WARM_UP][:1]))
 
     def theirs(question: str) -> Timed:

@@ -1,83 +1,139 @@
 """`prefetch-rag index`."""
 
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from prefetch_rag.chunk import Chunk
 from prefetch_rag.cli import DEFAULT_MODEL
+from prefetch_rag.cli.own_ray import running_ray
 from prefetch_rag.cli.terminal import warn
+from prefetch_rag.cluster.building import prebuild_on_ray
 from prefetch_rag.config import Settings
-from prefetch_rag.corpus.chunking import Passage, split
+from prefetch_rag.corpus.chunking import Document, Passage, split
 from prefetch_rag.corpus.index import Index
-from prefetch_rag.corpus.manifest import PARTS, STORE, read_manifest
-from prefetch_rag.corpus.reading import Document, is_readable_kind, list_files, read_file
+from prefetch_rag.corpus.manifest import LEDGER, PARTS, Manifest, read_manifest
+from prefetch_rag.corpus.reading import KINDS
+from prefetch_rag.corpus.scan import Scan, read_ledger, write_ledger
 from prefetch_rag.engine import Engine
-from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.escapes import printable
+from prefetch_rag.errors import PrefetchRagError, require_extra
 from prefetch_rag.files import make_private_dir
+from prefetch_rag.report import BuildReport
 from prefetch_rag.store.keys import ChunkKey
+from prefetch_rag.urls import is_url
 
 
-def index_files(paths: list[Path], folder: Path, model: str | None) -> bool:
+def index_files(
+    paths: list[Path],
+    folder: Path,
+    model: str | None,
+    chroma: str | None,
+    store: str | None,
+    workers: int | None,
+) -> bool:
     """Index what can be read, and name what cannot. Says whether everything could."""
-    documents, is_whole = read_documents(paths, [folder / part for part in PARTS])
-    manifest = read_manifest(folder)
-    model = model or (manifest.model if manifest else DEFAULT_MODEL)
-    if Path(model).is_dir():
-        model = str(Path(model).resolve())  # `ask` may run from elsewhere
-    engine = Engine(Settings(model=model, store=folder / STORE))
-    print(printable(add_documents(documents, folder, engine)))
+    if workers:
+        require_extra("ray", "ray")
+    with ExitStack() as stack:
+        if old := read_manifest(folder):
+            stack.enter_context(_only_indexer(folder))
+        manifest = _revised(old, model, chroma, store)
+        if old and manifest.chroma and not old.chroma:
+            raise PrefetchRagError(f"{folder} has its own Chroma: for a server, make a new index")
+        index = Index(folder, manifest, creates=True) if old else None
+        held = list(index.everything()) if index is not None else []
+        leave_out = [*(folder / part for part in PARTS), Path(manifest.store_for(folder))]
+        scan = Scan(paths, leave_out, held, read_ledger(folder / LEDGER))
+        is_whole = name_problems(scan, may_be_empty=bool(held))
+        settings = Settings(model=manifest.model, store=manifest.store_for(folder))
+        engine = Engine(settings)
+        if not old:
+            stack.enter_context(_only_indexer(folder))
+        index = Index.create(folder, manifest) if index is None else index.saved()
+        wanted = scan.passages + scan.others
+        changes = _update(index, engine, held, wanted)
+        write_ledger(folder / LEDGER, scan.ledger)
+
+        lacking = _lacking(engine, wanted)
+        if workers and lacking:
+            with running_ray():
+                built = prebuild_on_ray(engine, settings, lacking, workers)
+        else:
+            built = engine.prebuild(lacking, len(lacking))
+    print(_summary(scan.passages, changes, built, len(wanted) - len(lacking)))
     return is_whole
 
 
-def read_documents(paths: list[Path], leave_out: list[Path]) -> tuple[list[Document], bool]:
-    """Names each file that cannot be read, and says whether there was none."""
-    files = list_files(paths, [path.resolve() for path in leave_out])
-    others = {file for file in files if file not in paths and not is_readable_kind(file)}
-    documents, problems = _read([file for file in files if file not in others])
-    if not any(document.text.strip() for document in documents):
-        raise PrefetchRagError("; ".join(problems[:3]) or "there is no text in these paths")
-    for problem in problems:
-        warn(f"error: {problem}")
-    for file in sorted(others):
-        warn(f"skipped {file}: only text, Markdown and JSONL are read")
-    return documents, not problems
-
-
-def _read(files: list[Path]) -> tuple[list[Document], list[str]]:
-    documents: dict[str, Document] = {}
-    problems = []
-    for file in files:
-        try:
-            for document in read_file(file):
-                if documents.setdefault(document.id, document) != document:
-                    problems.append(f"{file}: the id {document.id!r} is taken by another document")
-        except PrefetchRagError as error:
-            problems.append(str(error))
-    return list(documents.values()), problems
-
-
 def add_documents(documents: list[Document], folder: Path, engine: Engine) -> str:
-    """Make the index hold today's text of these documents. Returns a line that sums it up."""
+    """Make an index hold these documents alone. Returns a line that sums it up."""
     passages = [passage for document in documents for passage in split(document)]
+    with _only_indexer(folder):
+        index = Index.create(folder, Manifest(model=engine.name))
+        changes = _update(index, engine, list(index.everything()), passages)
+        built = engine.prebuild((each.chunk for each in passages), len(passages))
+    return _summary(passages, changes, built, 0)
+
+
+def name_problems(scan: Scan, may_be_empty: bool = False) -> bool:
+    """Says whether there was none."""
+    if not (scan.passages or may_be_empty):
+        raise PrefetchRagError("; ".join(scan.problems) or "there is no text in these paths")
+    for problem in scan.problems:
+        warn(f"error: {problem}")
+    for file in scan.skipped:
+        warn(f"skipped {file}: {KINDS}")
+    return not scan.problems
+
+
+@contextmanager
+def _only_indexer(folder: Path) -> Iterator[None]:
     make_private_dir(folder)
     try:
-        # Embedded Chroma is not safe across processes.
-        with FileLock(folder / ".indexing", timeout=0):
-            _update(Index.create(folder, engine.name), engine, documents, passages)
-            built = engine.prebuild((passage.chunk for passage in passages), len(passages))
+        held = FileLock(folder / ".indexing").acquire(timeout=0)
     except Timeout:
         raise PrefetchRagError(f"another process is indexing {folder}") from None
+    with held:
+        yield
+
+
+def _revised(
+    old: Manifest | None, model: str | None, chroma: str | None, store: str | None
+) -> Manifest:
+    """Folders are named in full, because `ask` may run from elsewhere."""
+    manifest = old.model_copy() if old else Manifest(model=DEFAULT_MODEL)
+    if model:
+        manifest.model = str(Path(model).resolve()) if Path(model).is_dir() else model
+    if store:
+        manifest.store = store if is_url(store) else str(Path(store).expanduser().resolve())
+    if chroma and not old:  # a server may hold many indexes
+        manifest.collection = f"prefetch-rag-{uuid.uuid4().hex}"
+    manifest.chroma = chroma or manifest.chroma
+    return manifest
+
+
+def _update(index: Index, engine: Engine, held: list[Passage], wanted: list[Passage]) -> str:
+    """Chroma changes after the store, so that a killed run still sees what is outdated."""
+    outdated = [passage.chunk.id for passage in set(held).difference(wanted)]
+    new = list(set(wanted).difference(held))
+    if outdated:
+        engine.store.release(outdated, keep={ChunkKey.of(each.chunk.text) for each in wanted})
+    index.update(outdated, sorted(new, key=lambda passage: passage.chunk.id))
+    return f"{len(new)} added, {len(outdated)} removed"
+
+
+def _lacking(engine: Engine, passages: list[Passage]) -> list[Chunk]:
+    chunks, library = [passage.chunk for passage in passages], engine.reader.library
+    if not (library and library.has_calibration()):
+        return chunks
+    return [chunk for chunk in chunks if not library.holds(chunk)]
+
+
+def _summary(passages: list[Passage], changes: str, built: BuildReport, present: int) -> str:
+    documents = len({passage.document_id for passage in passages})
     return (
-        f"Indexed {len(documents)} documents as {len(passages)} chunks. KV: {built.built} built, "
-        f"{built.already_stored} already stored, {len(built.skipped)} skipped."
+        f"Indexed {documents} documents as {len(passages)} chunks: {changes}. KV: {built.built} "
+        f"built, {built.already_stored + present} already stored, {len(built.skipped)} skipped."
     )
-
-
-def _update(
-    index: Index, engine: Engine, documents: list[Document], passages: list[Passage]
-) -> None:
-    before = index.passages_of([document.id for document in documents])
-    outdated = [passage.chunk.id for passage in before.difference(passages)]
-    engine.store.release(outdated, keep={ChunkKey.of(each.chunk.text) for each in passages})
-    index.update(outdated, [passage for passage in passages if passage not in before])

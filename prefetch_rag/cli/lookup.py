@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from prefetch_rag.answer import Answer
 from prefetch_rag.comparison import Timed
 from prefetch_rag.config import Decoding
-from prefetch_rag.corpus.chunking import Passage
+from prefetch_rag.corpus.chunking import Passage, as_task
 from prefetch_rag.engine import Engine, Source
 from prefetch_rag.model.chat import Message
 from prefetch_rag.prefetch.fetch import Search
@@ -24,14 +24,8 @@ class Attempt:
     verdict: Verdict
 
 
-def _shown(passage: Passage) -> str:
-    return passage.titled_text.strip()
-
-
 def make_prompt(question: str, passages: list[Passage]) -> list[Message]:
-    context = "\n\n".join(map(_shown, passages))
-    task = f"Answer the question using only these passages.\n\n{context}\n\nQuestion: {question}"
-    return [Message("user", task)]
+    return [Message("user", as_task(question, passages))]
 
 
 def answer_from(
@@ -68,7 +62,7 @@ def look_up(
         for piece in answer.stream():
             show(piece)
             text += piece
-        sources, last_word = list(map(_shown, passages)), (text.split() or [""])[-1]
+        sources, last_word = [each.titled_text for each in passages], (text.split() or [""])[-1]
         # The budget may have cut the last name or figure in two.
         is_cut = answer.report.finish_reason == "length" and last_word in "\n".join(sources)
         verdict = verify(text.removesuffix(last_word) if is_cut else text, sources, question)

@@ -21,6 +21,9 @@ IndexFolder = Annotated[Path, typer.Option("--index", help="The folder of the in
 TopK = Annotated[int, typer.Option(min=1, help="How many chunks to read.")]
 MAX_NEW_TOKENS = Decoding().max_new_tokens
 MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer.")]
+Chroma = Annotated[
+    str | None, typer.Option(metavar="URL", help="A Chroma server. By default the index's own.")
+]
 ReuseMode = Annotated[Reuse, typer.Option(help="Which stored KV may be used.")]
 
 
@@ -37,18 +40,25 @@ def demo(
 @app.command()
 def index(
     paths: Annotated[
-        list[Path], typer.Argument(help="Files, folders, or JSONL of {id, title, text}.")
+        list[Path], typer.Argument(help="Text, Markdown, HTML, PDF, DOCX, CSV, JSONL; or folders.")
     ],
     folder: IndexFolder,
     model: Annotated[
         str | None,
         typer.Option(help=f"A hub id or a folder. By default the index's own, or {DEFAULT_MODEL}."),
     ] = None,
+    chroma: Chroma = None,
+    store: Annotated[
+        str | None, typer.Option(help="A folder or an fsspec URL for the KV, outside the index.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Store the KV on this many Ray workers.")
+    ] = None,
 ) -> None:
-    """Add documents to an index, and store their KV."""
+    """Bring an index up to date with these files, and store their KV."""
     from prefetch_rag.cli.indexing import index_files
 
-    if not index_files(paths, folder, model):
+    if not index_files(paths, folder, model, chroma, store, workers):
         raise typer.Exit(1)
 
 
@@ -62,12 +72,30 @@ def ask(
     max_new_tokens: MaxNewTokens = MAX_NEW_TOKENS,
     reuse: ReuseMode = "repair",
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    chroma: Chroma = None,
 ) -> None:
     """Answer a question from an index."""
     from prefetch_rag.cli.asking import ask_index
 
-    if not ask_index(folder, question, top_k, max_new_tokens, reuse, as_json):
+    if not ask_index(folder, chroma, question, top_k, max_new_tokens, reuse, as_json):
         raise typer.Exit(1)
+
+
+@app.command()
+def serve(
+    folder: IndexFolder,
+    chroma: Chroma = None,
+    replicas: Annotated[int, typer.Option(min=1, help="Several need a Chroma server.")] = 1,
+    host: Annotated[
+        str, typer.Option(help="Any but loopback needs a key in PREFETCH_RAG_API_KEY.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 8080,
+    top_k: TopK = 5,
+) -> None:
+    """Answer from an index over the OpenAI chat protocol, on Ray Serve."""
+    from prefetch_rag.cli.serving import serve_index
+
+    serve_index(folder, chroma, replicas, host, port, top_k)
 
 
 @app.command()

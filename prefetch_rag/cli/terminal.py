@@ -1,6 +1,7 @@
 """Writing to a terminal that documents must not be able to control."""
 
 import io
+import logging
 import os
 import sys
 
@@ -11,6 +12,11 @@ def warn(message: str) -> None:
     print(printable(" ".join(message.split("\n"))), file=sys.stderr)
 
 
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn(record.getMessage())
+
+
 def escape_what_the_locale_lacks() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -18,6 +24,8 @@ def escape_what_the_locale_lacks() -> None:
 
 def quiet_libraries() -> None:
     """Keep stderr for our own lines. Download bars stay where someone is watching."""
+    logging.lastResort = _Warnings(logging.WARNING)  # a library may quote a document
+    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it names each flaw that it mends
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():

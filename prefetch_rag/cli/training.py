@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from prefetch_rag.cli.indexing import read_documents
+from prefetch_rag.cli.indexing import name_problems
 from prefetch_rag.cli.terminal import warn
 from prefetch_rag.config import PrefetchConfig, Settings
-from prefetch_rag.corpus.chunking import split
+from prefetch_rag.corpus.scan import Scan
 from prefetch_rag.engine import Engine
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.escapes import printable
@@ -28,8 +28,9 @@ def train_parts(
             f"training needs at least {MIN_QUESTIONS} questions, and hundreds to be of use; "
             f"got {len(questions)}"
         )
-    documents, is_whole = read_documents(corpus, [*question_files, out])
-    known = {document.id for document in documents}
+    scan = Scan(corpus, leave_out=[*question_files, out])
+    passages, is_whole = scan.passages, name_problems(scan)
+    known = {passage.document_id for passage in passages}
     if unknown := sorted({id for each in questions for id in each.gold_ids} - known):
         warn(f"warning: {len(unknown)} gold_ids are not in the corpus, such as {unknown[0]!r}")
     make_private_dir(out)
@@ -37,7 +38,6 @@ def train_parts(
         raise PrefetchRagError(f"cannot write to {out}")
 
     engine = Engine(Settings(model=model, reuse="off", prefetch=PrefetchConfig(mode="off")))
-    passages = [passage for document in documents for passage in split(document)]
     summary = _summary(train(engine, passages, questions, out))
     write_atomically(out / FIGURES, summary.encode())
     print(printable(f"{summary}\nUse them with PrefetchConfig(predictor={str(out)!r})."))

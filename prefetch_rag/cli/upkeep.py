@@ -3,18 +3,22 @@
 import json
 from pathlib import Path
 
-from prefetch_rag.corpus.manifest import MANIFEST, STORE
+from prefetch_rag.corpus.manifest import read_manifest
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.escapes import printable
 from prefetch_rag.store.folder import Store
+from prefetch_rag.store.shared import cache_of
 from prefetch_rag.store.upkeep import Problem, abandoned_files, summarise, verify
+from prefetch_rag.urls import is_url
 
 
 def tend_store(
     path: Path | None, check: bool, prune: bool, max_mb: float | None, as_json: bool
 ) -> bool:
     """Says whether the store is left without a known problem."""
-    store = Store(path / STORE if path and (path / MANIFEST).is_file() else path)
+    manifest = read_manifest(path) if path else None
+    place = manifest.store_for(path) if path and manifest else path
+    store = Store(cache_of(str(place)) if is_url(place) else place)
     if not store.root.is_dir():
         raise PrefetchRagError(f"there is no store in {store.path}")
     problems: list[Problem] = []

@@ -1,57 +1,65 @@
-"""An index folder: embedded Chroma, BM25, a KV store, and a manifest that names their models."""
+"""An index: Chroma, BM25, a KV store, and a manifest that names their places and models."""
 
-import shutil
+import logging
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import count as count_from
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import chromadb
-from chromadb.config import Settings as ChromaSettings
-
 from prefetch_rag.chunk import Chunk
+from prefetch_rag.corpus.chroma import Collection
 from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.keywords import Keywords
-from prefetch_rag.corpus.manifest import CHROMA, KEYWORDS, MANIFEST, Manifest, read_manifest
+from prefetch_rag.corpus.manifest import KEYWORDS, MANIFEST, Manifest, read_manifest
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.files import make_private_dir, write_atomically
+from prefetch_rag.files import write_atomically
 from prefetch_rag.progress import progress
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 BATCH = 64
+PAGE = 5000
 FUSION_DEPTH = 30
 # Small, so that the top hit of either ranking is not outvoted by middling ones.
 FUSION_OFFSET = 10
+_FACTS = ("title", "document_id", "source")
 
 
 class Index:
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, creates: bool = False) -> None:
         self.manifest = manifest
         self._folder = folder
-        make_private_dir(folder / CHROMA)
-        client = chromadb.PersistentClient(
-            folder / CHROMA, ChromaSettings(anonymized_telemetry=False)
-        )
-        self._collection = client.get_or_create_collection(
-            "chunks", configuration={"hnsw": {"space": "cosine"}}, embedding_function=None
-        )
+        self._chroma = Collection(folder, manifest, creates)
+        self._keywords: tuple[str, Keywords] | None = None
+        self._loading, self._embedding = threading.Lock(), threading.Lock()
 
     @classmethod
-    def open(cls, folder: Path) -> Self:
+    def open(cls, folder: Path, chroma: str | None = None) -> Self:
+        """An index that holds something. `chroma` is where its server is now."""
         if (manifest := read_manifest(folder)) is None:
             raise PrefetchRagError(f"there is no index in {folder}: run `prefetch-rag index` first")
-        return cls(folder, manifest)
+        manifest.chroma = chroma or manifest.chroma
+        if not len(index := cls(folder, manifest)):
+            raise PrefetchRagError(f"the index in {folder} is empty")
+        return index
 
     @classmethod
-    def create(cls, folder: Path, model: str) -> Self:
-        """Open an index to add to it, and make `model` the one that answers from it."""
-        manifest = read_manifest(folder) or Manifest(model=model)
-        manifest.model = model
-        make_private_dir(folder)
-        write_atomically(folder / MANIFEST, manifest.model_dump_json(indent=2).encode())
-        return cls(folder, manifest)
+    def create(cls, folder: Path, manifest: Manifest) -> Self:
+        """Open an index to change it."""
+        return cls(folder, manifest, creates=True).saved()
+
+    def saved(self) -> Self:
+        write_atomically(self._folder / MANIFEST, self.manifest.model_dump_json(indent=2).encode())
+        return self
+
+    def __len__(self) -> int:
+        with self._chroma.reading():
+            return int(self._chroma.call("count"))
 
     @cached_property
     def _embedder(self) -> Any:
@@ -60,49 +68,50 @@ class Index:
         return SentenceTransformer(self.manifest.embedder)
 
     def _embed(self, texts: list[str]) -> Any:
-        return self._embedder.encode(texts, normalize_embeddings=True, show_progress_bar=False)
+        with self._embedding:  # its tokenizer serves one thread at a time
+            return self._embedder.encode(texts, normalize_embeddings=True, show_progress_bar=False)
+
+    def everything(self) -> Iterator[Passage]:
+        for offset in count_from(0, PAGE):
+            page = self._chroma.call("get", limit=PAGE, offset=offset)
+            yield from _as_passages(page)
+            if len(page["ids"]) < PAGE:
+                return
 
     def passages_of(self, document_ids: list[str]) -> set[Passage]:
-        passages: set[Passage] = set()
-        for ids in _batches(document_ids):
-            passages.update(self._get(where={"document_id": {"$in": list(ids)}}))
-        return passages
+        selections = ({"document_id": {"$in": list(ids)}} for ids in _batches(document_ids))
+        return {
+            it for each in selections for it in _as_passages(self._chroma.call("get", where=each))
+        }
 
     def update(self, removed: list[str], added: list[Passage]) -> None:
         if removed or added:
-            # First, so that a killed run leaves no keywords rather than old ones.
-            shutil.rmtree(self._folder / KEYWORDS, ignore_errors=True)
-        for batch in _batches(removed):
-            self._collection.delete(list(batch))
-        self._add(added)
-        if not Keywords.load(self._folder / KEYWORDS):
-            Keywords.build(self._texts()).save(self._folder / KEYWORDS)
+            with self._chroma.writing():
+                for batch in _batches(removed):
+                    self._chroma.call("delete", ids=list(batch))
+                self._add(added)
+        with self._chroma.reading() as revision:
+            if not Keywords.load(self._folder / KEYWORDS, revision):
+                self._keywords_of(revision).save(self._folder / KEYWORDS, revision)
 
-    def _texts(self) -> Iterator[tuple[str, str]]:
-        for ids in _batches(self._collection.get(include=[])["ids"]):
-            for passage in self._get(ids=list(ids)):
-                yield passage.chunk.id, passage.titled_text
-
-    def _get(self, **selection: Any) -> list[Passage]:
-        found: Any = self._collection.get(**selection)
-        rows = zip(found["ids"], found["documents"], found["metadatas"], strict=True)
-        return [Passage(Chunk(id, text), it["title"], it["document_id"]) for id, text, it in rows]
-
-    @cached_property
-    def _keywords(self) -> Keywords:
-        return Keywords.load(self._folder / KEYWORDS) or Keywords.build(self._texts())
+    def _keywords_of(self, revision: str) -> Keywords:
+        with self._loading:
+            if not self._keywords or self._keywords[0] != revision:
+                texts = ((each.chunk.id, each.titled_text) for each in self.everything())
+                saved = Keywords.load(self._folder / KEYWORDS, revision)
+                self._keywords = revision, saved or Keywords.build(texts)
+            return self._keywords[1]
 
     def _add(self, passages: list[Passage]) -> None:
-        if not passages:
-            return
         # A batch is padded to its longest text.
         batches = list(_batches(sorted(passages, key=lambda each: len(each.titled_text))))
         with progress("Embedding", len(batches)) as advance:
             for batch in batches:
-                self._collection.upsert(
+                self._chroma.call(
+                    "upsert",
                     ids=[each.chunk.id for each in batch],
                     documents=[each.chunk.text for each in batch],
-                    metadatas=[{"title": p.title, "document_id": p.document_id} for p in batch],
+                    metadatas=[{name: getattr(each, name) for name in _FACTS} for each in batch],
                     embeddings=self._embed([each.titled_text for each in batch]),
                 )
                 advance()
@@ -111,18 +120,29 @@ class Index:
         return self.passages(self.rank([query], count)[0])
 
     def passages(self, ids: list[str]) -> list[Passage]:
-        found = self._get(ids=ids) if ids else []
+        found = _as_passages(self._chroma.call("get", ids=ids)) if ids else ()
         return sorted(found, key=lambda passage: ids.index(passage.chunk.id))
 
     def rank(self, queries: list[str], count: int) -> list[list[str]]:
         """For each query, the best ids by meaning and by words, fused by reciprocal rank."""
-        if not (queries and (depth := min(max(count, FUSION_DEPTH), self._collection.count()))):
-            return [[] for _ in queries]
-        by_meaning = self._collection.query(self._embed(queries), n_results=depth, include=[])
+        if not queries:
+            return []
+        depth, vectors = max(count, FUSION_DEPTH), self._embed(queries)
+        with self._chroma.reading() as revision:
+            near = self._chroma.call("query", query_embeddings=vectors, n_results=depth, include=[])
+            keywords = self._keywords_of(revision)
         return [
-            _fuse(ids, self._keywords.search(query, depth))[:count]
-            for query, ids in zip(queries, by_meaning["ids"], strict=True)
+            _fuse(ids, keywords.search(query, depth))[:count]
+            for query, ids in zip(queries, near["ids"], strict=True)
         ]
+
+
+def _as_passages(found: Any) -> Iterator[Passage]:
+    for id, text, facts in zip(found["ids"], found["documents"], found["metadatas"], strict=True):
+        if text is None:
+            logger.warning("record %r has no text, and was skipped", id)
+        else:
+            yield Passage(Chunk(id, text), *((facts or {}).get(name, "") for name in _FACTS))
 
 
 def _fuse(*rankings: list[str]) -> list[str]:

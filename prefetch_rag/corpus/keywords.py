@@ -36,22 +36,23 @@ class Keywords:
         return cls(list(words), scorer)
 
     @classmethod
-    def load(cls, folder: Path) -> Self | None:
+    def load(cls, folder: Path, revision: str) -> Self | None:
         try:
             saved = json.loads((folder / _IDS).read_bytes())
-            if saved["format"] == FORMAT:
+            if (saved["format"], saved["revision"]) == (FORMAT, revision):
                 return cls(saved["ids"], bm25s.BM25.load(folder, show_progress=False))
         except (OSError, ValueError, KeyError, TypeError, EOFError):
             pass
         return None
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, revision: str) -> None:
         unfinished = folder.with_name(TEMPORARY_PREFIX + folder.name)
+        shutil.rmtree(folder, ignore_errors=True)
         if self._ids:
             make_private_dir(unfinished)
             self._scorer.save(unfinished, show_progress=False)
-            (unfinished / _IDS).write_text(json.dumps({"format": FORMAT, "ids": self._ids}))
-            shutil.rmtree(folder, ignore_errors=True)
+            about = {"format": FORMAT, "revision": revision, "ids": self._ids}
+            (unfinished / _IDS).write_text(json.dumps(about))
             unfinished.rename(folder)
 
     def search(self, query: str, count: int) -> list[str]:

@@ -8,13 +8,22 @@ from prefetch_rag.errors import PrefetchRagError
 
 FORMAT = 1
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-MANIFEST, CHROMA, KEYWORDS, STORE = PARTS = ("index.json", "chroma", "bm25", "kv")
+PARTS = ("index.json", "chroma", "bm25", "kv", "files.json")
+MANIFEST, CHROMA, KEYWORDS, STORE, LEDGER = PARTS
 
 
 class Manifest(BaseModel):
     format: int = FORMAT
     model: str
     embedder: str = EMBEDDER
+    chroma: str | None = None
+    """A server's URL. Without one, Chroma is embedded in the folder."""
+    collection: str = "chunks"
+    store: str | None = None
+    """Another folder, or a URL, in place of the index's own store."""
+
+    def store_for(self, folder: Path) -> str | Path:
+        return self.store or folder / STORE
 
 
 def read_manifest(folder: Path) -> Manifest | None:

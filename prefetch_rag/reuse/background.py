@@ -80,5 +80,6 @@ class BackgroundBuilder:
             return
         require_room(library.store.path)
         self._drift = self._drift or library.calibrated()
+        library.share_name(chunk)
         if library.is_wanted(chunk) and not self._stopped.is_set():
             library.build([tokenised], self._drift)

@@ -1,6 +1,7 @@
 """The stored chunks of one model: building them, and looking them up for a prompt."""
 
 import logging
+from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -26,7 +27,15 @@ from prefetch_rag.store.codec import encode
 from prefetch_rag.store.folder import Store
 from prefetch_rag.store.keys import MIN_CHARACTERS, ChunkKey
 from prefetch_rag.store.sealed import AbsentError, MissError
-from prefetch_rag.store.shelf import DRIFT, Entry, Shelf, read_calibration, write_calibration
+from prefetch_rag.store.shared_shelf import SharedShelf
+from prefetch_rag.store.shelf import (
+    DRIFT,
+    Entry,
+    Shelf,
+    entry_path,
+    read_calibration,
+    write_calibration,
+)
 from prefetch_rag.threads import in_background
 
 logger = logging.getLogger(__name__)
@@ -61,6 +70,9 @@ class Library:
             chunk.reason = "its text has changed since it was stored" if is_edited else str(miss)
 
     def preload(self, keys: list[ChunkKey]) -> None:
+        if isinstance(self.shelf, SharedShelf):
+            # Half, so that a fetch that waits for this still brings its chunks in time.
+            wait(self.shelf.pull(keys), self.shelf.timeout_s / 2)
         if self.shelf.hot.capacity:
             for key in keys:
                 with suppress(MissError):  # reported by the call that needs the chunk
@@ -92,12 +104,22 @@ class Library:
         """Record a chunk's id. That comes before its build, so `forget` reaches every entry."""
         self.store.aliases.add(chunk.id, ChunkKey.of(chunk.text))
 
+    def holds(self, chunk: Chunk) -> bool:
+        """Whether a chunk is stored under its id. That is quick, and does not notice damage."""
+        key = ChunkKey.of(chunk.text)
+        return self.store.records.has(chunk.id, key) and self.shelf.holds(key)
+
+    def share_name(self, chunk: Chunk) -> None:
+        self.store.share_name(chunk.id, ChunkKey.of(chunk.text))
+
     def is_wanted(self, chunk: Chunk) -> bool:
         """Whether a named chunk is neither stored nor forgotten."""
-        key = ChunkKey.of(chunk.text)
-        with suppress(MissError):
-            if self._read(key).codec == self._codec:
+        if self.shelf.holds(key := ChunkKey.of(chunk.text)):
+            if not entry_path(self.shelf.path, key).exists():  # only another machine has read it
                 return False
+            with suppress(MissError):
+                if self._read(key).codec == self._codec:
+                    return False
         return self.store.aliases.has(chunk.id, key)
 
     def build(self, batch: list[Tokenised], drift: Drift) -> list[int]:
@@ -106,9 +128,9 @@ class Library:
         label, sizes = {"codec": self._codec, "calibration": drift.name}, []
         for (chunk, _, _), tensors in zip(batch, entries, strict=True):
             # `forget` may have run while the chunk waited, or may run during the write.
-            if self.store.aliases.has(chunk.id, key := ChunkKey.of(chunk.text)):
+            if self.store.records.has(chunk.id, key := ChunkKey.of(chunk.text)):
                 self.shelf.write(chunk.text, tensors, label)
-                if self.store.aliases.has(chunk.id, key):
+                if self.store.records.has(chunk.id, key):
                     sizes.append(sum(tensor.nbytes for tensor in tensors.values()))
                 else:
                     self.store.delete_chunks({key})
@@ -124,14 +146,21 @@ class Library:
             entries.append(entry)
         return entries
 
+    def has_calibration(self) -> bool:
+        self.shelf.agree_on_calibration()
+        return self._read_drift(self._drift_path) is not None
+
     def calibrated(self) -> Drift:
         """The store's drift correction for this model, fitted now if no store has needed it."""
+        self.shelf.agree_on_calibration()
         if not (drift := self._read_drift(self._drift_path)):
             make_private_dir(self.shelf.path)
             with FileLock(self.shelf.path / ".calibrating", mode=0o600):
                 if not (drift := self._read_drift(self._drift_path)):
                     drift = self._remembered_or_fitted()
                     write_calibration(self._drift_path, self.shelf.path.name, drift.content)
+                    self.shelf.agree_on_calibration()  # another machine may have been quicker
+                    drift = self._read_drift(self._drift_path) or drift
         return drift
 
     def _remembered_or_fitted(self) -> Drift:

@@ -48,6 +48,7 @@ class _Build:
             logger.warning("chunk %r was not stored: %s", chunk.id, tokenised)
             return
         self._library.name(chunk)
+        self._library.share_name(chunk)
         if chunk.text in self._batch or not self._library.is_wanted(chunk):
             self.report.already_stored += 1
             return

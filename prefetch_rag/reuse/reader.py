@@ -1,5 +1,6 @@
 """Getting a prompt into a sequence with as little computing as the settings allow."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from prefetch_rag.chunk import content_hash
 from prefetch_rag.config import Settings
-from prefetch_rag.events import Steps
+from prefetch_rag.events import Steps, Wait
 from prefetch_rag.model.prompt import Prompt, PromptWriter
 from prefetch_rag.model.runtime import Runtime
 from prefetch_rag.model.sequence import TunedSequence
@@ -25,6 +26,7 @@ from prefetch_rag.store.folder import Store
 from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.store.sealed import FORMAT
 from prefetch_rag.store.segments import Segments
+from prefetch_rag.store.shared_shelf import SharedShelf
 
 
 @dataclass
@@ -68,6 +70,22 @@ class Reader:
 
     def library_in_use(self) -> Library | None:
         return None if self.why_no_chunks() else self.library
+
+    def gather(self, prompt: Prompt, retrieved: Retrieved | None) -> Steps[str | None]:
+        """Bring a prompt's entries from a remote store. Returns what is wrong with that store."""
+        if not isinstance(self.shelf, SharedShelf) or self.why_no_chunks():
+            return None
+        named = set()
+        if retrieved:
+            named = {key for _, key in retrieved.find(prompt.text)}
+            named |= {ChunkKey.of(each.text) for each in retrieved.results_for(prompt.text)}
+        unnamed = {key for _, key in self.shelf.find(prompt.text)} - named
+        deadline = time.monotonic() + self.shelf.timeout_s
+        for transfer in self.shelf.pull(named) | self.shelf.pull(unnamed, with_ids=True):
+            yield Wait(transfer, deadline)
+            if not transfer.done():
+                self.shelf.time_out()
+        return self.shelf.failure
 
     def find(self, prompt: Prompt, retrieved: Retrieved | None, why_not: str | None) -> list[Found]:
         """The chunks in a prompt, in order, each with its entry or the reason that it has none."""

@@ -61,7 +61,7 @@ def choose_repairs(
 def _budget(share: float, stored: int) -> int:
     """More chunks hardly spread an answer's attention wider, so this grows with about the root
     of their length. A share of 1 is still every token."""
-    thinning = (FULL_SHARE_TOKENS / max(stored, FULL_SHARE_TOKENS)) ** ((1 - share) / 2)
+    thinning: float = (FULL_SHARE_TOKENS / max(stored, FULL_SHARE_TOKENS)) ** ((1 - share) / 2)
     return math.ceil(share * thinning * stored)
 
 

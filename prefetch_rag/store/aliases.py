@@ -28,14 +28,14 @@ class Aliases:
 
     def keys_of(self, id: str) -> list[ChunkKey]:
         """Every version that was stored under an id."""
-        records = list_dir(self._root / "by-id" / content_hash(id))
-        return [key for record in records if (key := ChunkKey.parse(record.name))]
+        names = self._names(self._root / "by-id" / content_hash(id))
+        return [key for name in names if (key := ChunkKey.parse(name))]
 
     def has(self, id: str, key: ChunkKey) -> bool:
         return all(path.exists() for path in self._records(id, key))
 
-    def is_named(self, key: ChunkKey) -> bool:
-        return bool(list_dir(self._root / "by-text" / key.digest))
+    def is_named_only(self, key: ChunkKey, id_hashes: set[str]) -> bool:
+        return self._names(self._root / "by-text" / key.digest) <= id_hashes
 
     def id_of(self, key: ChunkKey) -> str:
         """A text's one id, or else its content hash: of several, any may be another tenant's."""
@@ -43,6 +43,9 @@ class Aliases:
             (record,) = list_dir(self._root / "by-text" / key.digest)
             return str(json.loads(record.read_bytes())["id"])
         return key.digest
+
+    def _names(self, folder: Path) -> set[str]:
+        return {record.name for record in list_dir(folder)}
 
     def _records(self, id: str, key: ChunkKey) -> tuple[Path, Path]:
         name = content_hash(id)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
+from prefetch_rag.chunk import content_hash
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.files import TEMPORARY_PREFIX, cache_dir, list_dir, write_atomically
 from prefetch_rag.store.aliases import Aliases
@@ -14,18 +15,19 @@ from prefetch_rag.store.shelf import Shelf, entry_path
 from prefetch_rag.store.space import Space
 
 LAYOUT = "v1"
-_FORGOT = "last-forget"
+FORGOT = "last-forget"
 
 
 class Store:
     def __init__(self, path: str | Path | None, cap_mb: float | None = None) -> None:
-        if "://" in str(path):
-            raise PrefetchRagError(f"the store must be a local folder, not the URL {path}")
         self.path = cache_dir() / "store" if path is None else Path(path).expanduser().resolve()
         if self.path.exists() and not self.path.is_dir():
             raise PrefetchRagError(f"the store must be a folder, but {self.path} is a file")
+        self.name = str(self.path)
         self.root = self.path / LAYOUT
         self.aliases = Aliases(self.root / "aliases")
+        self.records = self.aliases
+        """The aliases of every machine. Asking them may take a while."""
         self.space = Space(self.root / "models", None if cap_mb is None else cap_mb * 2**20)
 
     def shelf(self, name: str, hot_bytes: float) -> Shelf:
@@ -36,14 +38,12 @@ class Store:
 
     def forget(self, ids: Iterable[str], also: Mapping[str, list[ChunkKey]]) -> int:
         """Delete every version stored under these ids, for every model. Returns how many files."""
-        write_atomically(self.root / _FORGOT, b"")
-        names = [(id, key) for id in ids for key in [*self.aliases.keys_of(id), *also.get(id, ())]]
-        keys = {key for _, key in names}
-        deleted = self._delete(keys)
-        for id, key in names:  # after the files, so that an interrupted call can be repeated
-            self.aliases.remove(id, key)
-        # A build that ended in between still saw its id, and so has kept its file.
-        return deleted + self.delete_chunks(keys)
+        write_atomically(self.root / FORGOT, b"")
+        names = [(id, key) for id in ids for key in [*self.records.keys_of(id), *also.get(id, ())]]
+        return self._drop(names, {key for _, key in names})
+
+    def share_name(self, id: str, key: ChunkKey) -> None:
+        """Let other machines know of an alias."""
 
     def watch_forgetting(self) -> Callable[[], bool]:
         """A check for whether any process has forgotten anything since now."""
@@ -52,25 +52,31 @@ class Store:
 
     def last_forgetting(self) -> tuple[int, int] | None:
         with suppress(OSError):
-            stat = (self.root / _FORGOT).stat()
+            stat = (self.root / FORGOT).stat()
             return stat.st_ino, stat.st_mtime_ns
         return None
 
     def release(self, ids: Iterable[str], keep: set[ChunkKey]) -> None:
         """Drop these ids, and delete their versions that are not kept or named by another id."""
-        names = [(id, key) for id in ids for key in self.aliases.keys_of(id)]
-        for id, key in names:
-            self.aliases.remove(id, key)
-        self._delete({key for _, key in names if not self.aliases.is_named(key)} - keep)
+        names = [(id, key) for id in ids for key in self.records.keys_of(id)]
+        leaving, keys = {content_hash(id) for id, _ in names}, {key for _, key in names} - keep
+        if names:
+            self._drop(names, {key for key in keys if self.records.is_named_only(key, leaving)})
 
-    def _delete(self, keys: set[ChunkKey]) -> int:
-        segments = sum(forget_segments(shelf, keys) for shelf in self.shelves())
-        return segments + self.delete_chunks(keys)
+    def _drop(self, names: list[tuple[str, ChunkKey]], keys: set[ChunkKey]) -> int:
+        deleted = sum(forget_segments(shelf, keys) for shelf in self.shelves())
+        deleted += self.delete_chunks(keys)
+        for id, key in names:  # after the files, so that an interrupted call can be repeated
+            self.records.remove(id, key)
+        # A build that ended in between still saw its id, and so has kept its file.
+        return deleted + self.delete_chunks(keys)
 
     def delete_chunks(self, keys: set[ChunkKey]) -> int:
         paths = [entry_path(shelf, key) for shelf in self.shelves() for key in keys]
         present = [path for path in paths if path.exists()]
-        unfinished = (p.parent.glob(f"{TEMPORARY_PREFIX}{p.name}*") for p in paths)
-        for path in chain(present, *unfinished):
+        folders, names = {path.parent for path in paths}, {key.name for key in keys}
+        begun = (path for folder in folders for path in folder.glob(f"{TEMPORARY_PREFIX}*"))
+        unfinished = (p for p in begun if p.stem.removeprefix(TEMPORARY_PREFIX) in names)
+        for path in chain(present, unfinished):
             path.unlink(missing_ok=True)
         return len(present)

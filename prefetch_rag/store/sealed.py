@@ -48,20 +48,28 @@ def checksum(content: Sealed) -> str:
 
 
 def write_sealed(path: Path, content: Sealed) -> None:
+    write_atomically(path, as_bytes(content))
+
+
+def as_bytes(content: Sealed) -> bytes:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in content.tensors.items()}
     seal = {"format": FORMAT, "checksum": checksum(Sealed(tensors, content.facts))}
-    write_atomically(path, safetensors.torch.save(tensors, content.facts | seal))
+    return safetensors.torch.save(tensors, content.facts | seal)
 
 
 def read_sealed(path: Path) -> Sealed:
     try:
         # Read, not mapped: a mapped file that someone truncates kills the process.
-        data = path.read_bytes()
-        tensors = safetensors.torch.load(data)
+        return from_bytes(path.read_bytes())
     except FileNotFoundError:
         raise AbsentError("not stored") from None
     except OSError as error:
         raise MissError(f"its file cannot be read ({describe(error)})") from error
+
+
+def from_bytes(data: bytes) -> Sealed:
+    try:
+        tensors = safetensors.torch.load(data)
     except (SafetensorError, KeyError, RuntimeError) as error:
         raise MissError("its file is damaged") from error
     facts = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}

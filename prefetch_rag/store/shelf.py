@@ -13,7 +13,7 @@ from prefetch_rag.config import Codec
 from prefetch_rag.files import list_dir, write_atomically
 from prefetch_rag.lru import Lru
 from prefetch_rag.store.keys import ChunkKey, KeyIndex
-from prefetch_rag.store.sealed import SUFFIX, MissError, Sealed, read_sealed, write_sealed
+from prefetch_rag.store.sealed import SUFFIX, MissError, Sealed, as_bytes, read_sealed, write_sealed
 from prefetch_rag.store.space import Space, mark_used
 
 ABOUT = "model.json"
@@ -120,11 +120,25 @@ class Shelf:
             return entry
 
     def write(self, text: str, tensors: dict[str, Tensor], facts: dict[str, str]) -> None:
+        self._keep(*self._sealed(text, tensors, facts))
+
+    def _sealed(
+        self, text: str, tensors: dict[str, Tensor], facts: dict[str, str]
+    ) -> tuple[ChunkKey, bytes]:
         key = ChunkKey.of(text)
-        path = entry_path(self.path, key)
-        write_sealed(path, Sealed(tensors, self._label(key) | facts | {"text": text}))
+        return key, as_bytes(Sealed(tensors, self._label(key) | facts | {"text": text}))
+
+    def _keep(self, key: ChunkKey, data: bytes) -> None:
+        write_atomically(path := entry_path(self.path, key), data)
         mark_used(path)
         self._space.account(path)
+
+    def holds(self, key: ChunkKey) -> bool:
+        """Whether there is an entry, which is not read."""
+        return entry_path(self.path, key).exists()
+
+    def agree_on_calibration(self) -> None:
+        """With other machines. A folder has only the one."""
 
     def introduce(self, model: str) -> None:
         """Leave the model's name for people. Nothing is ever found by it."""

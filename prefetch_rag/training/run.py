@@ -12,6 +12,7 @@ from prefetch_rag.chunk import content_hash
 from prefetch_rag.config import PrefetchConfig
 from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
+from prefetch_rag.corpus.manifest import Manifest
 from prefetch_rag.engine import Engine
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.files import cache_dir, make_private_dir
@@ -67,7 +68,7 @@ def work_folder(passages: list[Passage]) -> Path:
 
 
 def open_index(work: Path, passages: list[Passage]) -> Index:
-    index = Index.create(work / "index", model="")
+    index = Index.create(work / "index", Manifest(model=""))
     present = index.passages_of(list({each.document_id for each in passages}))
     index.update([], [each for each in passages if each not in present])
     return index

@@ -1,0 +1,95 @@
+"""`prebuild` on Ray Data. A batch that is built twice does no harm, so Ray may retry any."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from prefetch_rag.chunk import Chunk
+from prefetch_rag.cluster.resources import share_of_cluster
+from prefetch_rag.config import Settings
+from prefetch_rag.engine import Engine
+from prefetch_rag.errors import PrefetchRagError, require_extra
+from prefetch_rag.model.loading import is_name
+from prefetch_rag.report import BuildReport
+from prefetch_rag.urls import is_url
+
+BATCH_CHUNKS = 64
+
+
+def is_dataset(value: object) -> bool:
+    return "ray.data" in sys.modules and isinstance(value, sys.modules["ray.data"].Dataset)
+
+
+def prebuild_on_ray(
+    engine: Engine, settings: Settings, chunks: Iterable[Chunk] | Any, workers: int | None
+) -> BuildReport:
+    """Of chunks, or of a Ray dataset. Without `workers`, there is one for each GPU or node."""
+    require_extra("ray", "ray")
+    import ray.data
+
+    if not ray.is_initialized():
+        raise PrefetchRagError("prebuild runs on your Ray cluster: call ray.init() first")
+    if workers is not None and workers < 1:
+        raise PrefetchRagError(f"workers must be at least 1, not {workers}")
+    options = _portable(settings, engine)
+    dataset: Any = chunks
+    if not is_dataset(chunks):
+        if not (rows := [{"id": chunk.id, "text": chunk.text} for chunk in chunks]):
+            return BuildReport()
+        dataset = ray.data.from_items(rows, override_num_blocks=-(-len(rows) // BATCH_CHUNKS))
+    elif "text" not in (dataset.columns() or ["text"]):
+        raise PrefetchRagError(f'the dataset has no "text" column, only {dataset.columns()}')
+    engine.prebuild([])  # calibrates, once for all
+    nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
+    workers = workers or int(ray.cluster_resources().get("GPU", nodes))
+    reports = dataset.repartition(target_num_rows_per_block=BATCH_CHUNKS).map_batches(
+        _Builder,
+        batch_size=None,
+        batch_format="pyarrow",
+        fn_constructor_args=(options, engine.reader.shelf.path.name),
+        compute=ray.data.ActorPoolStrategy(size=workers),
+        **share_of_cluster(workers, spare_cpus=1),  # reading the dataset needs one
+    )
+    total = BuildReport()
+    for row in reports.iter_rows():
+        if row["error"]:
+            raise PrefetchRagError(f"a worker failed: {row['error']}")
+        total._add(BuildReport.model_validate_json(row["report"]))
+    return total
+
+
+def _portable(settings: Settings, engine: Engine) -> dict[str, Any]:
+    """The settings for another process, which has another working folder."""
+    names = {"model": settings.model, "tokenizer": settings.tokenizer or settings.model}
+    if not all(map(is_name, names.values())):
+        raise PrefetchRagError("Ray's workers load the model themselves: give a hub id or a folder")
+    names = {key: str(Path(it).resolve()) if Path(it).is_dir() else it for key, it in names.items()}
+    store = settings.store if is_url(settings.store) else str(engine.store.path)
+    dtype = settings.dtype and str(settings.dtype).removeprefix("torch.")
+    return settings.model_dump(mode="json") | names | {"store": store, "dtype": dtype}
+
+
+class _Builder:
+    def __init__(self, options: dict[str, Any], shelf: str) -> None:
+        self._engine = Engine(Settings.model_validate(options | {"build_misses": False}))
+        self._shelf = shelf
+
+    def __call__(self, batch: Any) -> dict[str, list[str]]:
+        try:
+            return {"report": [self._build(batch.to_pylist()).model_dump_json()], "error": [""]}
+        except PrefetchRagError as error:  # Ray would bury it in a traceback
+            return {"report": [""], "error": [str(error)]}
+
+    def _build(self, rows: list[dict[str, Any]]) -> BuildReport:
+        reader = self._engine.reader
+        if reader.shelf.path.name != self._shelf:
+            raise PrefetchRagError("it has another model under the same name")
+        if reader.library and not reader.library.has_calibration():
+            raise PrefetchRagError(
+                f"it does not see the store {self._engine.store.name}: use a URL or a shared disk"
+            )
+        if not all(isinstance(row["text"], str | None) for row in rows):
+            raise PrefetchRagError('the "text" column does not hold strings')
+        ids = (None if row.get("id") is None else str(row["id"]) for row in rows)
+        return self._engine.prebuild(map(Chunk.of, (row["text"] or "" for row in rows), ids))

@@ -1,0 +1,89 @@
+"""The title and text of HTML, DOCX and PDF files. Headings, lists and tables become Markdown."""
+
+import io
+import logging
+import re
+import unicodedata
+import warnings
+import zipfile
+from pathlib import Path
+
+import mammoth
+from bs4 import BeautifulSoup, XMLParsedAsHTMLWarning
+from bs4.dammit import EncodingDetector
+from markdownify import MarkdownConverter
+from pypdf import PdfReader
+
+from prefetch_rag.corpus.decoding import read_bytes, read_text, unix_lines
+from prefetch_rag.errors import PrefetchRagError
+
+logger = logging.getLogger(__name__)
+
+# A parsed tree takes tens of times the memory of its markup.
+MAX_MARKUP_MB = 64
+_OLD_OFFICE = b"\xd0\xcf\x11\xe0"
+_UNSEEN = ("title", "script", "style", "template", "noscript", "svg")
+_BLOCKS = ("address", "aside", "center", "details", "figure", "footer", "form", "header", "main")
+_AS_MARKDOWN = MarkdownConverter(
+    heading_style="atx",
+    strip=["a", "img", "video", "b", "strong", "i", "em"],
+    escape_asterisks=False,
+    escape_underscores=False,
+    table_infer_header=True,
+    wrap=True,
+    wrap_width=None,
+)
+
+
+def read_html(path: Path) -> tuple[str, str]:
+    title, text = _as_text(read_text(path, MAX_MARKUP_MB, _declared_encoding))
+    if not (text or title):
+        raise PrefetchRagError(f"{path}: it has no text; if scripts write the page, save it whole")
+    return title, text or title
+
+
+def _declared_encoding(data: bytes) -> str | None:
+    name = EncodingDetector.find_declared_encoding(data, is_html=True)
+    # As in a browser, where these names mean the Windows code page.
+    return "cp1252" if name in ("iso-8859-1", "latin1", "us-ascii") else name
+
+
+def _as_text(markup: str) -> tuple[str, str]:
+    with warnings.catch_warnings(action="ignore", category=XMLParsedAsHTMLWarning):
+        page = BeautifulSoup(markup, "lxml")
+    title = " ".join(page.title.get_text().split()) if page.title else ""
+    for tag in page.find_all(_UNSEEN):
+        tag.decompose()
+    for tag in page.find_all((*_BLOCKS, "nav", "summary")):  # else their words would run together
+        tag.name = "div"
+    return title, str(_AS_MARKDOWN.convert_soup(page.body or page)).strip()
+
+
+def read_docx(path: Path) -> tuple[str, str]:
+    if (data := read_bytes(path)).startswith(_OLD_OFFICE):
+        raise PrefetchRagError(f"{path}: it has a password, or is an old .doc file")
+    parts = zipfile.ZipFile(io.BytesIO(data)).infolist()
+    markup = sum(part.file_size for part in parts if "/media/" not in part.filename)
+    if markup > MAX_MARKUP_MB * 2**20:
+        raise PrefetchRagError(f"{path}: it unpacks to more than {MAX_MARKUP_MB} MB; split it")
+    page = mammoth.convert_to_html(io.BytesIO(data), convert_image=lambda _: [])
+    if not (text := _as_text(f"<body>{page.value}</body>")[1]):
+        raise PrefetchRagError(f"{path}: it has no text")
+    return "", text
+
+
+def read_pdf(path: Path) -> tuple[str, str]:
+    pdf = PdfReader(io.BytesIO(read_bytes(path)))
+    if pdf.is_encrypted and not pdf.decrypt(""):
+        raise PrefetchRagError(f"{path}: it has a password")
+    texts = [page.extract_text().replace("\0", "").strip() for page in pdf.pages]
+    if not any(texts):
+        raise PrefetchRagError(f"{path}: it has no text; if it was scanned, run OCR on it first")
+    if blank := [str(number) for number, text in enumerate(texts, start=1) if not text]:
+        pages = ", ".join(blank[:10]) + ", ..." * (len(blank) > 10)
+        logger.warning("%s: these pages have no text, and may be scans: %s", path, pages)
+    return "", _without_ligatures(unix_lines("\n\n".join(filter(None, texts))))
+
+
+def _without_ligatures(text: str) -> str:
+    return re.sub("[\ufb00-\ufb06]", lambda it: unicodedata.normalize("NFKC", it[0]), text)

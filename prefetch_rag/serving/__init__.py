@@ -1,0 +1,1 @@
+"""The OpenAI chat protocol over Ray Serve: one gateway in front of the replicas."""

@@ -1,0 +1,108 @@
+"""A store that machines share through a URL. A local store is the cache in front of it."""
+
+import json
+import uuid
+from pathlib import Path
+
+from prefetch_rag.chunk import content_hash
+from prefetch_rag.config import Settings
+from prefetch_rag.files import cache_dir, write_atomically
+from prefetch_rag.store.aliases import Aliases
+from prefetch_rag.store.folder import FORGOT, Store
+from prefetch_rag.store.keys import ChunkKey
+from prefetch_rag.store.remote import Remote
+from prefetch_rag.store.shared_shelf import SharedShelf
+from prefetch_rag.store.shelf import Shelf, entry_path
+from prefetch_rag.store.space import stored_files
+from prefetch_rag.urls import is_url
+
+CACHE_CAP_MB = 20_480
+_SEEN = "seen-forget"
+
+
+def open_store(settings: Settings) -> Store:
+    if is_url(settings.store):
+        return SharedStore(str(settings.store), settings.disk_cap_mb, settings.prefetch.timeout_s)
+    return Store(settings.store, settings.disk_cap_mb)
+
+
+def cache_of(url: str) -> Path:
+    return cache_dir() / "remote" / content_hash(url.rstrip("/"))
+
+
+class SharedAliases(Aliases):
+    def __init__(self, root: Path, remote: Remote) -> None:
+        super().__init__(root)
+        self._remote = remote
+
+    def add(self, id: str, key: ChunkKey) -> None:
+        for path in self._records(id, key):
+            self._remote.put(path, json.dumps({"id": id}).encode())
+
+    def remove(self, id: str, key: ChunkKey) -> None:
+        for path in reversed(self._records(id, key)):
+            self._remote.delete(path)
+        super().remove(id, key)
+
+    def has(self, id: str, key: ChunkKey) -> bool:
+        # The record that is written last and deleted first.
+        return self._remote.has(self._records(id, key)[-1])
+
+    def copy_ids(self, key: ChunkKey) -> None:
+        """Into the cache, where a report looks for the id of a chunk that no retriever named."""
+        folder = self._root / "by-text" / key.digest
+        paths = [folder / name for name in self._remote.names(folder) if name.isalnum()]
+        for path, data in zip(paths, self._remote.get(paths), strict=True):
+            write_atomically(path, data or b"")
+
+    def _names(self, folder: Path) -> set[str]:
+        return super()._names(folder) | self._remote.names(folder)
+
+
+class SharedStore(Store):
+    records: SharedAliases
+
+    def __init__(self, url: str, cap_mb: float | None, timeout_s: float) -> None:
+        super().__init__(cache_of(url), cap_mb or CACHE_CAP_MB)
+        self.remote = Remote(url, self.path)
+        self.name = self.remote.name
+        self.records = SharedAliases(self.root / "aliases", self.remote)
+        self._timeout_s = timeout_s
+        self._opened: dict[str, SharedShelf] = {}
+
+    def shelf(self, name: str, hot_bytes: float) -> Shelf:
+        if name not in self._opened:
+            path = self.root / "models" / name
+            hooks = self.records.copy_ids, self.follow_deletions
+            self._opened[name] = SharedShelf(
+                path, hot_bytes, self.space, self.remote, self._timeout_s, *hooks
+            )
+        return self._opened[name]
+
+    def share_name(self, id: str, key: ChunkKey) -> None:
+        if self.aliases.has(id, key):  # else it has been forgotten
+            self.records.add(id, key)
+
+    def delete_chunks(self, keys: set[ChunkKey]) -> int:
+        super().delete_chunks(keys)
+        for shelf in self._opened.values():
+            shelf.unlist(keys)
+        models = self.root / "models"
+        paths = (entry_path(models / it, key) for it in self.remote.names(models) for key in keys)
+        deleted = sum(map(self.remote.delete, paths))
+        if keys:
+            self.remote.put(self.root / FORGOT, uuid.uuid4().hex.encode())
+        return deleted
+
+    def follow_deletions(self) -> None:
+        """If any machine has deleted something, drop the copies that the store no longer has."""
+        (mark,), seen = self.remote.get([self.root / FORGOT]), self.root / _SEEN
+        if not mark or (seen.exists() and seen.read_bytes() == mark):
+            return
+        for shelf in self.shelves():
+            copies = stored_files(shelf, "chunks")
+            gone = [each for each in copies if not self.remote.has(each.path)]
+            # Saved prompts never leave a machine, and any of them may hold what was forgotten.
+            for file in gone + stored_files(shelf, "prefixes"):
+                file.path.unlink(missing_ok=True)
+        write_atomically(seen, mark)

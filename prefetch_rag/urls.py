@@ -1,0 +1,20 @@
+"""Telling URLs from paths, and showing them."""
+
+import re
+from ipaddress import ip_address
+
+
+def is_url(place: object) -> bool:
+    return isinstance(place, str) and "://" in place
+
+
+def without_secrets(text: str) -> str:
+    """Each URL in it loses its user, password and query."""
+    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ip_address(host).is_loopback
+    except ValueError:
+        return False

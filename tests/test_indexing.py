@@ -1,0 +1,140 @@
+"""`index`, run again: after changes, after failures, and beside a reader."""
+
+import json
+import subprocess
+import sys
+from itertools import count
+
+import pytest
+
+from prefetch_rag.corpus import scan
+from prefetch_rag.corpus.chroma import Collection
+from prefetch_rag.corpus.index import Index
+from prefetch_rag.corpus.keywords import Keywords
+from prefetch_rag.store.aliases import Aliases
+from prefetch_rag.store.folder import Store
+from prefetch_rag.store.sealed import read_facts
+from prefetch_rag.store.shelf import Shelf
+from tests.helpers import entries, snapshot
+from tests.tiny import A, B, C
+
+
+@pytest.fixture(autouse=True)
+def one_embedder(monkeypatch, embeddings):
+    monkeypatch.setattr(Index, "_embedder", embeddings._client)
+
+
+@pytest.fixture
+def docs(tmp_path):
+    (tmp_path / "docs").mkdir()
+    return tmp_path / "docs"
+
+
+@pytest.fixture
+def index(cli, docs, tmp_path, tiny_folder):
+    return lambda *paths: cli(
+        "index", *paths or [docs], "--index", tmp_path / "index", "--model", tiny_folder
+    )
+
+
+def records(**texts):
+    return "\n".join(json.dumps({"id": id, "text": text}) for id, text in texts.items())
+
+
+def contents(folder):
+    """The texts that Chroma, BM25 and the store hold, which must be the same."""
+    passages = list(Index.open(folder).everything())
+    keywords = json.loads((folder / "bm25" / "ids.json").read_text())["ids"]
+    assert sorted(keywords) == sorted(passage.chunk.id for passage in passages)
+    texts = {passage.chunk.text for passage in passages}
+    assert {read_facts(path)["text"] for path in entries(folder)} == texts
+    assert len(list(folder.glob("kv/v1/aliases/by-id/*/*"))) == len(passages)
+    return texts
+
+
+def test_only_what_changed_is_read_embedded_and_built(index, docs, tmp_path, monkeypatch):
+    for name, text in {"same.md": A, "gone.txt": B, "rows.jsonl": records(x=C, y=A[9:])}.items():
+        (docs / name).write_text(text)
+    index()
+    read, read_file = [], scan.read_file
+    monkeypatch.setattr(scan, "read_file", lambda path: read.append(path.name) or read_file(path))
+    before = snapshot(tmp_path / "index" / "kv"), snapshot(tmp_path / "index" / "bm25")
+    assert "0 added, 0 removed. KV: 0 built, 4 already" in index()[1]
+    assert (snapshot(tmp_path / "index" / "kv"), snapshot(tmp_path / "index" / "bm25")) == before
+
+    (docs / "gone.txt").unlink()
+    (docs / "rows.jsonl").write_text(records(x=C, z=B[:99] + "."))
+    assert "1 added, 2 removed. KV: 1 built, 2 already" in index()[1]
+    assert read == ["rows.jsonl"]
+    assert contents(tmp_path / "index") == {A, C, B[:99] + "."}
+
+
+def test_what_was_not_named_or_cannot_be_read_stays(index, docs, tmp_path, caplog):
+    for name, text in {"a.txt": A, "b.txt": B, "c.jsonl": records(c=C)}.items():
+        (docs / name).write_text(text)
+    index()
+    (docs / "b.txt").unlink()
+    (docs / "c.jsonl").write_text("{half")
+    status, _, err = index(docs / "a.txt", docs / "c.jsonl")
+    assert (status, "c.jsonl, line 1" in err, "b.txt is gone" in caplog.text) == (1, True, True)
+    assert contents(tmp_path / "index") == {A, B, C}
+    assert index(docs / "b.txt")[0] == 0
+    assert contents(tmp_path / "index") == {A, C}
+
+
+def test_an_id_in_two_files_is_named_on_every_run(index, docs, tmp_path):
+    (docs / "1.jsonl").write_text(records(x=A))
+    (docs / "2.jsonl").write_text(records(x=B, y=C))
+    for _ in range(2):
+        status, _, err = index()
+        assert (status, "2.jsonl: the id 'x' is taken" in err) == (1, True)
+    (docs / "1.jsonl").unlink()
+    assert index()[0] == 0
+    assert contents(tmp_path / "index") == {B, C}
+
+
+def test_a_run_that_ends_before_any_of_its_writes_is_finished_by_the_next(
+    index, docs, tmp_path, monkeypatch
+):
+    writes_left = [-1]
+
+    def mortal(write):
+        def wrapped(*arguments, **options):
+            writes_left[0] -= 1
+            if writes_left[0] == 0:
+                raise SystemExit(137)
+            return write(*arguments, **options)
+
+        return wrapped
+
+    writers = {Collection: "call", Keywords: "save", Shelf: "write", Store: "delete_chunks"}
+    for owner, name in [*writers.items(), (Aliases, "add"), (Aliases, "remove")]:
+        monkeypatch.setattr(owner, name, mortal(getattr(owner, name)))
+    (docs / "same.txt").write_text(A)
+    (docs / "edited.txt").write_text(B)
+    index()
+    for fatal in count(1):
+        (docs / "edited.txt").write_text(text := f"Version {fatal}. {B}")
+        writes_left[0] = fatal
+        was_killed, writes_left[0] = index()[0] == 137, -1
+        assert A in [passage.chunk.text for passage in Index.open(tmp_path / "index").search(A, 2)]
+        index()
+        assert contents(tmp_path / "index") == {A, text}
+        if not was_killed:
+            break
+    assert fatal > 10
+
+
+def test_a_reader_sees_what_another_process_wrote(index, docs, tmp_path):
+    (docs / "a.txt").write_text(A)
+    index()
+    reader = Index.open(tmp_path / "index")
+    assert len(reader.search(B, 5)) == 1
+    program = f"""
+from pathlib import Path
+from prefetch_rag.corpus.index import *
+Index._embed = lambda *_: {reader._embed([B]).tolist()}
+Index.open(Path({str(tmp_path / "index")!r})).update([], [Passage(Chunk("new", "???"), "", "")])
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert "new" in [passage.chunk.id for passage in reader.search(B, 5)]
