@@ -1,7 +1,6 @@
 """Ray: building on workers, and serving. Each runs as a user would, on a private cluster."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -22,7 +21,7 @@ from tests.tiny import ROWS, A
 KEY = "a key"
 QUESTION = [{"role": "user", "content": "What was Verrin Tidal Power's total revenue?"}]
 BUILD = """
-import sys
+import json, sys
 from prefetch_rag.cli.own_ray import running_ray
 
 with running_ray():
@@ -32,7 +31,7 @@ with running_ray():
 
     building.BATCH_CHUNKS = 16
     llm = PredictivePrefetchLLM(model=sys.argv[1], store=sys.argv[2], dtype="float32")
-    dataset = ray.data.read_parquet(sys.argv[3])
+    dataset = ray.data.from_items(json.load(open(sys.argv[3])), override_num_blocks=2)
     print(llm.prebuild(dataset, workers=2).model_dump_json())
 """
 
@@ -47,15 +46,12 @@ def workers_of(process, name):
 
 
 def test_a_build_on_ray_data_survives_the_loss_of_a_worker(make_llm, tiny_folder, store, tmp_path):
-    import pandas
-
     llm = make_llm(model=str(tiny_folder), tokenizer=str(tiny_folder))
     llm.prebuild([])
-    texts = [f"Note {number}. {A}" for number in range(300)]
-    pandas.DataFrame({"id": range(301), "text": [*texts, "short"]}).to_parquet(
-        tmp_path / "a.parquet"
-    )
-    command = [sys.executable, "-c", BUILD, tiny_folder, store, tmp_path / "a.parquet"]
+    texts = [f"Note {number}. {A}" for number in range(200)]
+    rows = [{"id": id, "text": text} for id, text in enumerate([*texts, "short"])]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    command = [sys.executable, "-c", BUILD, tiny_folder, store, tmp_path / "rows.json"]
     with (
         outside_world() as (env, requests),
         running(command, env=env, stdout=subprocess.PIPE) as build,
@@ -63,9 +59,9 @@ def test_a_build_on_ray_data_survives_the_loss_of_a_worker(make_llm, tiny_folder
         until(lambda: entries(store) or build.poll() is not None, 300)
         workers_of(build, "_Builder")[0].kill()
         assert len(entries(store)) < len(texts)
-        report = json.loads(build.communicate(timeout=300)[0].splitlines()[-1])
+        report = json.loads(build.communicate(timeout=300)[0])
     assert report["built"] + report["already_stored"] == len(entries(store)) == len(texts)
-    assert (list(report["skipped"]), requests) == (["300"], [])
+    assert (list(report["skipped"]), requests) == (["200"], [])
     assert [(it.id, it.hit) for it in ask(llm, rag_prompt(texts[7]))[1].chunks] == [("7", True)]
 
 
@@ -89,7 +85,7 @@ def test_two_replicas_serve_the_openai_client_and_survive_losses(
     command = [BIN / "prefetch-rag", "serve", "--index", index, "--port", port, "--top-k=2"]
     with chroma_server(tmp_path / "chroma", chroma_port) as chroma, outside_world() as world:
         assert cli("index", corpus, "--index", index, "--model", tiny_folder, *places)[0] == 0
-        assert not {"chroma", "kv"} & set(os.listdir(index))
+        assert not (index / "chroma").exists() and not (index / "kv").exists()
         asked = cli("ask", "--index", index, QUESTION[0]["content"], "--json", "--max-new-tokens=1")
         assert json.loads(asked[1])["sources"][0]["id"] == ROWS[0]["id"]
 
@@ -129,7 +125,7 @@ def use(server, url, chroma):
     for options, cause in (
         ({"n": 2}, "n is not supported"),
         ({"messages": []}, "messages"),
-        ({"max_tokens": 9999, "stream": True}, "context_length_exceeded"),
+        ({"max_tokens": 9999, "stream": True}, "exceed the model's window"),
     ):
         with pytest.raises(openai.BadRequestError, match=cause):
             chat(**options)

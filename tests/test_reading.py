@@ -126,7 +126,9 @@ CELLS = st.text('aé1,;|\t"\n ', min_size=1, max_size=8).map(lambda text: f"x{te
 @given(
     rows=st.lists(st.lists(CELLS, min_size=3, max_size=3), min_size=1, max_size=6),
     separator=st.sampled_from(",;\t|"),
-    above=st.sampled_from(["", "\r\n", "Prices\r\n\r\n", "Prices{0}{0}\r\n", "sep={0}\r\n"]),
+    above=st.sampled_from(
+        ["", "\r\n", "Prices\r\n\r\n", "Prices, 2024\r\n", "Prices{0}{0}\r\n", "sep={0}\r\n"]
+    ),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
 def test_a_table_reads_alike_however_it_is_saved(

@@ -39,6 +39,7 @@ def main(
     max_new_tokens: int = 64,
     out: Annotated[Path, typer.Option(help="Gets peers.json and peers.png.")] = Path("build"),
 ) -> None:
+    quick = quick or data == SAMPLE  # it has too few questions for more
     asked, count = iter(read_questions(data, split)), QUICK_QUESTIONS if quick else questions
     # No question comes twice, or a cache of prompts would answer it.
     rounds = [
@@ -50,9 +51,13 @@ def main(
     trials = [each.text for each in read_questions(data, "tune")[:2]]
     threads, capability = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
     title = f"{model}, {data.name}; {cpu_name()} ({capability}), {threads} threads"
-    with serve(open_chroma(data)) as port, ExitStack() as stack:
+    vectors, corpus = open_chroma(data), read_corpus(data)
+    if quick:  # what a fetch finds beyond these is a miss
+        texts = trials + [question.text for each in rounds for question in each.questions]
+        corpus = [it for text in texts for it in vectors.similarity_search(text, 2 * TOP_K)]
+    with serve(vectors) as port, ExitStack() as stack:
         base = Job("", model, port, threads, max_new_tokens)
-        arms = Lineup(base, read_corpus(data), trials, quick).arms()
+        arms = Lineup(base, corpus, trials, quick).arms()
         jobs = {arm: job() for arm, job in arms.items() if not any(it in arm for it in skip or [])}
         dismiss_team()
         processes, starts = {}, {}

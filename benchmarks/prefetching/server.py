@@ -1,20 +1,14 @@
 """A Chroma server on a free local port, behind a proxy that delays each query."""
 
-import socket
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from typing import Any
 
-HOST = "127.0.0.1"
-START_S = 60
+from benchmarks.chroma_server import HOST, chroma_server
 
 
 class Proxy(ThreadingHTTPServer):
@@ -49,29 +43,9 @@ class _Forward(BaseHTTPRequestHandler):
 
 @contextmanager
 def slow_chroma() -> Iterator[Proxy]:
-    with socket.create_server((HOST, 0)) as unused:
-        port = unused.getsockname()[1]
-    command = [str(Path(sys.executable).with_name("chroma")), "run", "--host", HOST]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen(
-            [*command, "--port", str(port), "--path", folder], stdout=subprocess.DEVNULL
-        ) as chroma,
-        Proxy(port) as proxy,
-    ):
+    with chroma_server() as chroma, Proxy(chroma.port) as proxy:
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
         try:
-            _wait_until_listening(chroma, port)
             yield proxy
         finally:
-            chroma.kill()
             proxy.shutdown()
-
-
-def _wait_until_listening(chroma: subprocess.Popen[bytes], port: int) -> None:
-    deadline = time.monotonic() + START_S
-    while chroma.poll() is None and time.monotonic() < deadline:
-        with suppress(OSError), socket.create_connection((HOST, port)):
-            return
-        time.sleep(0.1)
-    raise RuntimeError("`chroma run` did not start")

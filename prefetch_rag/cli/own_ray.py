@@ -26,8 +26,11 @@ def is_foreign_cluster() -> bool:
 def running_ray() -> Iterator[None]:
     if not is_foreign_cluster():
         os.environ.update(_PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ.setdefault("RAY_DATA_DISABLE_PROGRESS_BARS", "1")
     import ray
 
+    # Ray Data sets its own level when it is imported, and writes to standard output.
+    logging.disable(logging.INFO)
     with tempfile.TemporaryDirectory() as home:
         try:
             if is_foreign_cluster():
@@ -37,6 +40,7 @@ def running_ray() -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
+            logging.disable(logging.NOTSET)
 
 
 def _start(home: Path) -> None:

@@ -11,6 +11,7 @@ from prefetch_rag.config import Settings
 from prefetch_rag.engine import Engine
 from prefetch_rag.errors import PrefetchRagError, require_extra
 from prefetch_rag.model.loading import is_name
+from prefetch_rag.progress import progress
 from prefetch_rag.report import BuildReport
 from prefetch_rag.urls import is_url
 
@@ -34,16 +35,20 @@ def prebuild_on_ray(
         raise PrefetchRagError(f"workers must be at least 1, not {workers}")
     options = _portable(settings, engine)
     dataset: Any = chunks
+    batches = None
     if not is_dataset(chunks):
         if not (rows := [{"id": chunk.id, "text": chunk.text} for chunk in chunks]):
             return BuildReport()
-        dataset = ray.data.from_items(rows, override_num_blocks=-(-len(rows) // BATCH_CHUNKS))
+        batches = -(-len(rows) // BATCH_CHUNKS)
+        dataset = ray.data.from_items(rows, override_num_blocks=batches)
     elif "text" not in (dataset.columns() or ["text"]):
         raise PrefetchRagError(f'the dataset has no "text" column, only {dataset.columns()}')
+    else:
+        dataset = dataset.repartition(target_num_rows_per_block=BATCH_CHUNKS)
     engine.prebuild([])  # calibrates, once for all
     nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
     workers = workers or int(ray.cluster_resources().get("GPU", nodes))
-    reports = dataset.repartition(target_num_rows_per_block=BATCH_CHUNKS).map_batches(
+    reports = dataset.map_batches(
         _Builder,
         batch_size=None,
         batch_format="pyarrow",
@@ -52,10 +57,12 @@ def prebuild_on_ray(
         **share_of_cluster(workers, spare_cpus=1),  # reading the dataset needs one
     )
     total = BuildReport()
-    for row in reports.iter_rows():
-        if row["error"]:
-            raise PrefetchRagError(f"a worker failed: {row['error']}")
-        total._add(BuildReport.model_validate_json(row["report"]))
+    with progress("Storing KV, in batches", batches) as advance:
+        for row in reports.iter_rows():
+            if row["error"]:
+                raise PrefetchRagError(f"a worker failed: {row['error']}")
+            total._add(BuildReport.model_validate_json(row["report"]))
+            advance()
     return total
 
 

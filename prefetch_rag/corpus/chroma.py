@@ -1,6 +1,7 @@
 """An index's Chroma collection, embedded or on a server."""
 
 import uuid
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -47,6 +48,8 @@ class Collection:
             self._client = self._ask(partial(chromadb.HttpClient, self._url, settings=settings))
         else:
             self._client = chromadb.PersistentClient(self._folder, settings)
+            # Clients on one folder share their state until the last is closed.
+            self._close = weakref.finalize(self, self._client.close)
         opening = self._client.get_collection
         if creates:
             cosine = {"hnsw": {"space": "cosine"}}
@@ -65,7 +68,7 @@ class Collection:
             fresh = partial(self._client.get_collection, self._name, embedding_function=None)
             revision = _revision_of(self._ask(fresh))
             if revision != self._revision and not self._url:  # its vectors in memory are stale
-                self._client.close()
+                self._close()
                 self._connect(creates=False)
             yield revision
 

@@ -56,7 +56,7 @@ def _as_text(markup: str) -> tuple[str, str]:
         tag.decompose()
     for tag in page.find_all((*_BLOCKS, "nav", "summary")):  # else their words would run together
         tag.name = "div"
-    return title, str(_AS_MARKDOWN.convert_soup(page.body or page)).strip()
+    return title, str(_AS_MARKDOWN.convert_soup(page)).strip()
 
 
 def read_docx(path: Path) -> tuple[str, str]:

@@ -2,12 +2,13 @@
 
 import csv
 import io
+import math
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice, zip_longest
 from pathlib import Path
+from statistics import mode
 
 from prefetch_rag.chunk import content_hash
 from prefetch_rag.corpus.chunking import Document
@@ -50,26 +51,36 @@ def _rows(text: str, separator: str) -> Iterator[list[str]]:
 
 
 def _separator(sample: str) -> str:
-    """The one that gives the most rows the same number of columns. Any other leaves one column."""
-
-    def agreement(separator: str) -> float:
+    """The one that gives the most rows the same number of columns, from the earliest row on."""
+    scores = {"\t": -math.inf}  # if none does, there is one column
+    for separator in SEPARATORS:
         rows: list[list[str]] = []
+        is_clean = False
         with suppress(csv.Error):
             rows.extend(islice(_rows(sample, separator), SAMPLE_ROWS))
-        if not rows or [cell.casefold() for cell in rows[0]] == ["text"]:
-            return 0
-        widths = Counter(len(row) for row in rows if len(row) > 1)
-        return max(widths.values(), default=0) - 0.1 * len(widths)
+            is_clean = True
+        if rows and [cell.casefold() for cell in rows[0]] == ["text"]:
+            return "\t"
+        widths = [len(row) for row in rows]
+        width = mode([each for each in widths if each > 1] or [0])
+        if width and 3 * widths.count(width) >= len(rows):
+            fit = widths.count(width) / len(rows)
+            scores[separator] = is_clean + fit + (widths[0] == width) / 2 + min(width, 9) / 1000
+    return max(scores, key=scores.__getitem__)
 
-    best = max(SEPARATORS, key=agreement)
-    return best if agreement(best) > 0 else "\t"
+
+def _header_row(rows: list[list[str]]) -> int:
+    """Above it there may be a title and notes, which fill fewer cells than the rows do."""
+    filled = [sum(map(bool, row)) for row in rows]
+    usual = mode([count for count in reversed(filled) if count > 1] or [0])
+    for at, (row, count) in enumerate(zip(rows, filled, strict=True)):
+        if count > 1 and count + (not row[0]) >= usual:  # a first column may have no name
+            return at
+    return 0
 
 
 def _documents(rows: Iterator[list[str]], name: str) -> list[Document]:
-    first = list(islice(rows, SAMPLE_ROWS))
-    filled = [sum(map(bool, row)) for row in first]
-    # Above the header there may be a title, in rows of one cell.
-    at = next((at for at, count in enumerate(filled) if count > 1), 0)
+    at = _header_row(first := list(islice(rows, SAMPLE_ROWS)))
     if len(first) - at < 2:
         return [Document(name, "", "\n".join(", ".join(filter(None, row)) for row in first))]
     title, header = " ".join(filter(None, chain(*first[:at]))), first[at]

@@ -49,10 +49,13 @@ class Remote:
         def send(system: Any, name: str) -> None:
             if not system.async_impl:  # an object store has no folders, and would make a bucket
                 system.makedirs(name.rpartition("/")[0], exist_ok=True)
-            with suppress(FileExistsError):
-                system.pipe_file(name, data, **({} if replaces else {"mode": "create"}))
+            system.pipe_file(name, data, **({} if replaces else {"mode": "create"}))
 
-        self._call(send, path)
+        try:
+            self._call(send, path)
+        except OSError:  # not every file system says `FileExistsError`
+            if replaces or not self.has(path):
+                raise
 
     def has(self, path: Path) -> bool:
         # Not `exists`, which takes any failure for absence.

@@ -1,0 +1,79 @@
+"""How `index` and finding chunks grow with the number of documents, on a tiny random model.
+
+python -m benchmarks.indexing
+"""
+
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+from benchmarks.data import SAMPLE, read_corpus
+from benchmarks.output import print_table, run
+from prefetch_rag.cli import DEFAULT_MODEL
+from prefetch_rag.config import Settings
+from prefetch_rag.engine import Engine
+from prefetch_rag.model.cpu import cpu_name
+
+WORDS = 40
+
+
+def main(
+    documents: Annotated[list[int] | None, typer.Option(help="1,000 and 10,000.")] = None,
+) -> None:
+    words, rows = " ".join(each.page_content for each in read_corpus(SAMPLE)).split(), []
+    with tempfile.TemporaryDirectory() as work:
+        model = _tiny_model(Path(work, "model"))
+        Engine(Settings(model=model, store=Path(work, "calibrated"))).prebuild([])
+        for count in documents or [1_000, 10_000]:
+            (docs := Path(work, f"docs-{count}")).mkdir()
+            texts = [" ".join(random.Random(n).choices(words, k=WORDS)) for n in range(count)]
+            for number, text in enumerate(texts):
+                (docs / f"{number}.txt").write_text(text, "utf-8")
+            index = Path(work, f"index-{count}")
+            first = _index(docs, index, model)
+            (docs / "0.txt").write_text("An edited document.")
+            again = _index(docs, index, model)
+            rows.append([f"{count:,}", *first, *again, _finding_ms(index, model, texts[1:6])])
+    print(cpu_name())
+    headings = ["Documents", "First run, s", "Peak MB", "After one edit, s", "Peak MB"]
+    print_table([*headings, "Finding 5 chunks in a prompt, ms"], rows)
+
+
+def _tiny_model(folder: Path) -> str:
+    tokenizer: Any = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    sizes: Any = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=2, **sizes)
+    AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def _index(docs: Path, index: Path, model: str) -> list[str]:
+    command = [sys.executable, "-m", "prefetch_rag", "index", str(docs), "--index", str(index)]
+    began = time.perf_counter()
+    _, status, usage = os.wait4(subprocess.Popen([*command, "--model", model]).pid, 0)
+    if status:
+        raise typer.Exit(1)
+    return [f"{time.perf_counter() - began:.0f}", f"{usage.ru_maxrss >> 10:,}"]
+
+
+def _finding_ms(index: Path, model: str, texts: list[str]) -> str:
+    shelf, prompt = (
+        Engine(Settings(model=model, store=index / "kv")).reader.shelf,
+        "\n\n".join(texts),
+    )
+    assert len(shelf.find(prompt)) == len(texts)
+    return f"{1000 * min(timeit.repeat(lambda: shelf.find(prompt), number=1, repeat=50)):.1f}"
+
+
+if __name__ == "__main__":
+    run(main)
