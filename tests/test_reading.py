@@ -42,6 +42,11 @@ def test_a_bad_record_is_named_by_its_line(tmp_path, line, cause):
         read_file(path)
 
 
+def test_a_stray_nul_is_dropped(tmp_path):
+    (path := tmp_path / "a.txt").write_text(f"{TEXT}\0", "utf-8")
+    assert text_of(path) == TEXT
+
+
 def text_of(path):
     (document,) = read_file(path)
     return document.text

@@ -15,9 +15,10 @@ from langchain_core.documents import Document
 from langchain_huggingface import HuggingFaceEmbeddings
 
 from benchmarks.arms import Retriever
+from benchmarks.chroma_server import HOST
 from benchmarks.data import Question, read_corpus
 from benchmarks.prefetching.arms import Arm, Setup
-from benchmarks.prefetching.server import HOST, Proxy, slow_chroma
+from benchmarks.prefetching.server import Proxy, slow_chroma
 from benchmarks.scoring import contains_gold
 from benchmarks.task import Result
 from prefetch_rag import Report

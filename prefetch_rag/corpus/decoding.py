@@ -10,6 +10,8 @@ from charset_normalizer import from_bytes
 from prefetch_rag.errors import PrefetchRagError
 
 MAX_FILE_MB = 512
+# Some exports leave a few. A larger share means UTF-16, or no text at all.
+STRAY_NULS = 0.05
 # UTF-32's marks come first: the little-endian one begins with UTF-16's.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -51,8 +53,8 @@ def _decode(data: bytes, declared: str | None) -> str | None:
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     for each in filter(None, (encoding, declared)):
         with suppress(UnicodeError, LookupError):
-            if "\0" not in (text := data.decode(each)):
-                return text
+            if (text := data.decode(each)).count("\0") <= STRAY_NULS * len(text):
+                return text.replace("\0", "")
     guesses = from_bytes(data, cp_isolation=_GUESSED)
     best = guesses.best()
     if best is None:

@@ -89,9 +89,9 @@ def _documents(rows: Iterator[list[str]], name: str) -> list[Document]:
 
 def _document(header: list[str], row: list[str], title: str, name: str) -> Document:
     cells = [(column, cell) for column, cell in zip_longest(header, row, fillvalue="") if cell]
-    columns = {column.casefold() for column in header if column}
-    if "text" in columns and columns <= _RECORD and all(column for column, _ in cells):
-        return as_document({"text": ""} | {column.casefold(): cell for column, cell in cells})
+    fields = {column.casefold(): cell for column, cell in cells}
+    if "text" in fields and fields.keys() <= _RECORD:
+        return as_document(fields)
     text = "\n".join(f"{column}: {cell}" if column else cell for column, cell in cells)
     # By its content, so that a new row above it changes nothing.
     return Document(f"{name}#{content_hash(text)[:16]}", title, text)
