@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import grpc
 import httpx
 import openai
 import psutil
@@ -32,7 +33,7 @@ with running_ray():
     building.BATCH_CHUNKS = 16
     llm = PredictivePrefetchLLM(model=sys.argv[1], store=sys.argv[2], dtype="float32")
     dataset = ray.data.from_items(json.load(open(sys.argv[3])), override_num_blocks=2)
-    print(llm.prebuild(dataset, workers=2).model_dump_json())
+    print("Report:", llm.prebuild(dataset, workers=2).model_dump_json())
 """
 
 
@@ -59,7 +60,9 @@ def test_a_build_on_ray_data_survives_the_loss_of_a_worker(make_llm, tiny_folder
         until(lambda: entries(store) or build.poll() is not None, 300)
         workers_of(build, "_Builder")[0].kill()
         assert len(entries(store)) < len(texts)
-        report = json.loads(build.communicate(timeout=300)[0])
+        report = json.loads(
+            build.communicate(timeout=300)[0].partition(b"Report:")[2].splitlines()[0]
+        )
     assert report["built"] + report["already_stored"] == len(entries(store)) == len(texts)
     assert (list(report["skipped"]), requests) == (["200"], [])
     assert [(it.id, it.hit) for it in ask(llm, rag_prompt(texts[7]))[1].chunks] == [("7", True)]
@@ -140,11 +143,7 @@ def use(server, url, chroma):
     assert figures["reused_tokens_total"] >= whole.usage.prompt_tokens_details.cached_tokens
     assert figures["first_token_seconds_count"] == figures["retrieval_wait_seconds_count"] == 2
 
-    for process in server.children(recursive=True):
-        with suppress(psutil.Error):
-            listening = [it for it in process.net_connections() if it.status == "LISTEN"]
-            assert all(it.laddr.ip.endswith((HOST, "::1")) for it in listening), process.cmdline()
-
+    assert_nothing_is_open_to_other_hosts(server)
     victim, _ = workers_of(server, "Answerer")
     victim.suspend()  # so that it dies with requests in hand
     with ThreadPoolExecutor(12) as pool:
@@ -157,3 +156,15 @@ def use(server, url, chroma):
     with pytest.raises(openai.InternalServerError, match="Chroma server"):
         chat()
     assert httpx.get(f"{url}/health", timeout=60).status_code == 503
+
+
+def assert_nothing_is_open_to_other_hosts(server):
+    """Ray gives each replica a port on all interfaces. Those must ask for the cluster's token."""
+    for process in server.children(recursive=True):
+        with suppress(psutil.Error):
+            for each in process.net_connections():
+                if each.status == "LISTEN" and not each.laddr.ip.endswith((HOST, "::1")):
+                    assert process.cmdline()[0].startswith("ray::ServeReplica")
+                    with grpc.insecure_channel(f"{HOST}:{each.laddr.port}") as channel:
+                        call = channel.unary_unary("/ray.serve.ASGIService/HandleRequest")
+                        assert call.future(b"", 30).code() == grpc.StatusCode.UNAUTHENTICATED
