@@ -3,16 +3,16 @@
 python -m benchmarks.indexing
 """
 
-import os
 import random
-import subprocess
 import sys
 import tempfile
 import time
 import timeit
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
+import psutil
 import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
@@ -60,10 +60,14 @@ def _tiny_model(folder: Path) -> str:
 def _index(docs: Path, index: Path, model: str) -> list[str]:
     command = [sys.executable, "-m", "prefetch_rag", "index", str(docs), "--index", str(index)]
     began = time.perf_counter()
-    _, status, usage = os.wait4(subprocess.Popen([*command, "--model", model]).pid, 0)
-    if status:
+    process, peak = psutil.Popen([*command, "--model", model]), 0
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            peak = max(peak, process.memory_info().rss)
+        time.sleep(0.05)
+    if process.returncode:
         raise typer.Exit(1)
-    return [f"{time.perf_counter() - began:.0f}", f"{usage.ru_maxrss >> 10:,}"]
+    return [f"{time.perf_counter() - began:.0f}", f"{peak >> 20:,}"]
 
 
 def _finding_ms(index: Path, model: str, texts: list[str]) -> str:

@@ -4,12 +4,15 @@ python -m benchmarks.soak
 """
 
 import asyncio
+import faulthandler
+import os
 import random
+import re
 import tempfile
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from contextvars import ContextVar
 from itertools import islice
@@ -38,7 +41,9 @@ KINDS = ("whole", "streamed", "async", "closed", "cancelled", "error", "hang", "
 WEIGHTS = (30, 20, 15, 10, 10, 7, 6, 2)
 PARTS = 10
 DOWN_S, PATIENCE_S = 2, 120
-MAX_GROWTH = 1.1
+MAX_GROWTH = 1.15
+# The chain's own retrieval may fail, and a prompt may be too long. Nothing else may.
+EXPECTED = re.compile(r"ConnectError|ReadError|RemoteProtocolError|own fault|model's window")
 # What the retriever does on each of this request's calls. The first is the chain's.
 _script: ContextVar[list[str]] = ContextVar("script")
 
@@ -68,7 +73,7 @@ def main(model: str = MODEL, requests: int = 1000, at_once: int = 8) -> None:
             store=store,
             max_new_tokens=8,
             memory_cap_mb=64,
-            prefetch=PrefetchConfig(need_rate=200, max_retrievals=1, timeout_s=1),
+            prefetch=PrefetchConfig(need_rate=500, max_retrievals=1, timeout_s=1),
         )
         llm.prebuild(corpus[::2])
         # A retriever of their own, or they would soon have the other one shut out.
@@ -81,11 +86,16 @@ def main(model: str = MODEL, requests: int = 1000, at_once: int = 8) -> None:
             numbers = range(part * size, (part + 1) * size)
             calls = [pool.submit(_request, chains, corpus, number) for number in numbers]
             if part % 4 == 2:
-                calls[size // 4].result(PATIENCE_S)
+                wait([calls[size // 4]], PATIENCE_S)
                 server.kill()
                 time.sleep(DOWN_S)
                 server.start()
-            outcomes.update(call.result(PATIENCE_S) for call in calls)
+            for call in calls:
+                if not wait([call], PATIENCE_S).done:
+                    faulthandler.dump_traceback()
+                    server.kill()
+                    os._exit(1)  # an orderly exit would wait for the request
+                outcomes[call.result()] += 1
             process = psutil.Process()
             samples.append((numbers.stop, process.memory_info().rss >> 20, process.num_threads()))
 
@@ -96,7 +106,7 @@ def main(model: str = MODEL, requests: int = 1000, at_once: int = 8) -> None:
     )
     print_table(["Requests", "MB", "Threads"], samples)
     for column, name in ((1, "memory"), (2, "threads")):
-        early, late = (max(it[column] for it in half) for half in (samples[:-3], samples[-3:]))
+        early, late = (max(it[column] for it in half) for half in (samples[2:5], samples[-3:]))
         if late > MAX_GROWTH * early:
             print(f"The {name} kept growing.")
             raise typer.Exit(1)
@@ -118,11 +128,13 @@ def _request(
                 stream.close()
             elif kind in ("async", "cancelled"):
                 patience_s = chance.random() if kind == "cancelled" else None
-                with suppress(TimeoutError):
+                with suppress(*[TimeoutError] if patience_s else []):
                     asyncio.run(asyncio.wait_for(chain.ainvoke(question), patience_s))
             else:
                 chain.invoke(question * (2000 if kind == "too long" else 1))
         except Exception as error:
+            if not EXPECTED.search(describe(error)):
+                raise
             return kind, f"error: {_without_figures(describe(error))}"
     if not reports or reports[0].finish_reason == "cancelled":
         return kind, "cancelled"

@@ -1,6 +1,6 @@
 """The text that one answer is written from: its prompt, and the chunks that join it later."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.errors import ContextWindowError, describe
@@ -34,6 +34,8 @@ class Context:
         max_prompt_tokens: int,
         drafts: bool,
         report: Report,
+        has_forgotten: Callable[[], bool],
+        on_growth: Callable[[int], None],
     ) -> None:
         self._writer = writer
         self._reader = reader
@@ -45,7 +47,8 @@ class Context:
         self._drafts = drafts
         self._late = LateRepair(writer, reader.repair_share)
         self._counted = len(prompt.ids)
-        self.has_forgotten = reader.store.watch_forgetting()
+        self.has_forgotten = has_forgotten
+        self._on_growth = on_growth
         self.chunks = reader.find(prompt, retrieved, self._why_plain)
         queries = retrieved.queries() if retrieved else []
         sources = sources_of(prompt, self.chunks, queries)
@@ -98,6 +101,7 @@ class Context:
                 joined.append(chunk)
         if not joined:
             return None
+        self._on_growth(len(self._prompt.ids) - len(before.ids))
         answer = decoder.ids[len(before.ids) :]
         self._report._trace.joined += (originals := [each.original for each in joined])
         ids = [each.id for each in joined]

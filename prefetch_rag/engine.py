@@ -5,7 +5,7 @@ import copy
 import logging
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Self
@@ -23,7 +23,7 @@ from prefetch_rag.model import loading
 from prefetch_rag.model.fingerprint import signature
 from prefetch_rag.model.grammar import Constraint
 from prefetch_rag.model.positions import context_window
-from prefetch_rag.model.prompt import Prompt, PromptWriter, Request
+from prefetch_rag.model.prompt import Prompt, PromptWriter, Request, is_long
 from prefetch_rag.model.runtime import shared_runtime
 from prefetch_rag.model.sampling import Sampler, end_tokens
 from prefetch_rag.model.sequence import TunedSequence
@@ -37,9 +37,10 @@ from prefetch_rag.reuse.background import BackgroundBuilder
 from prefetch_rag.reuse.prebuild import prebuild
 from prefetch_rag.reuse.reader import Reader
 from prefetch_rag.reuse.retrieved import Retrieved
+from prefetch_rag.room import Place
 from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.store.shared import open_store
-from prefetch_rag.threads import Stragglers
+from prefetch_rag.threads import Stragglers, in_background
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +68,7 @@ class _Call:
     grammar: str | None
     decoding: Decoding
     caller: contextvars.Context
+    has_forgotten: Callable[[], bool]
 
     @property
     def retrieved(self) -> Retrieved | None:
@@ -133,23 +135,28 @@ class Engine:
         grammar: str | None = None,
     ) -> Answer:
         self._check_weights()
-        call = _Call(request, source, grammar, decoding, contextvars.copy_context())
+        caller, watch = contextvars.copy_context(), self.store.watch_forgetting()
+        call = _Call(request, source, grammar, decoding, caller, watch)
         return Answer(self.runtime, partial(self._admit, call), self._max_calls)
 
     def _admit(self, call: _Call, report: Report, started: float) -> Steps[FinishReason]:
         budget = call.decoding.max_new_tokens
-        prompt = self._checked(self._prompt(call.request, call.retrieved), budget)
+        write = partial(self._prompt, call.request, call.retrieved)
+        if is_long(call.request):  # the other calls must not wait while it is tokenised
+            yield Wait(written := in_background(write))
+            write = partial(written.result)
+        prompt = self._checked(write(), budget)
         report.prompt_tokens = len(prompt.ids)
         size = self.runtime.kv_bytes(len(prompt.ids) + budget)
-        with self.runtime.room.place(size, self._working_kv_mb) as granted:
-            if not granted.done():
-                yield Wait(granted)
+        with self.runtime.room.place(size, self._working_kv_mb) as place:
+            if not place.granted.done():
+                yield Wait(place.granted)
                 report.queued_s = time.perf_counter() - started
             report.note((yield from self.reader.gather(prompt, call.retrieved)))
-            return (yield from self._write(call, prompt, report, started))
+            return (yield from self._write(call, prompt, place, report, started))
 
     def _write(
-        self, call: _Call, prompt: Prompt, report: Report, started: float
+        self, call: _Call, prompt: Prompt, place: Place, report: Report, started: float
     ) -> Steps[FinishReason]:
         budget, runtime = call.decoding.max_new_tokens, self.runtime
         constraint = Constraint(self._vocabulary, call.grammar, report) if call.grammar else None
@@ -166,6 +173,8 @@ class Engine:
                 room,
                 call.decoding.drafts,
                 report,
+                call.has_forgotten,
+                lambda tokens: runtime.room.grow(place, runtime.kv_bytes(tokens)),
             )
             prefetcher = self._prefetcher(call, context, is_tuned, report)
             sampler = Sampler(call.decoding, self._generation, constraint)

@@ -10,7 +10,7 @@ from prefetch_rag.errors import PrefetchRagError
 
 
 @dataclass(eq=False)
-class _Place:
+class Place:
     size: int
     cap: float
     granted: Future[None] = field(default_factory=Future)
@@ -21,15 +21,15 @@ class Room:
 
     def __init__(self) -> None:
         self._held = 0
-        self._queue: deque[_Place] = deque()
+        self._queue: deque[Place] = deque()
 
     def is_wanted(self) -> bool:
         return bool(self._queue)
 
     @contextmanager
-    def place(self, size: int, cap_mb: float) -> Iterator[Future[None]]:
-        """Yields what is done once these bytes are the caller's."""
-        place = _Place(size, cap_mb * 2**20)
+    def place(self, size: int, cap_mb: float) -> Iterator[Place]:
+        """These bytes are the caller's once the place is granted."""
+        place = Place(size, cap_mb * 2**20)
         if size > place.cap:
             raise PrefetchRagError(
                 f"this call needs {size / 2**20:,.1f} MB of KV, more than working_kv_mb="
@@ -38,13 +38,18 @@ class Room:
         self._queue.append(place)
         self._admit()
         try:
-            yield place.granted
+            yield place
         finally:
             if place.granted.done():
-                self._held -= size
+                self._held -= place.size
             else:
                 self._queue.remove(place)
             self._admit()
+
+    def grow(self, place: Place, size: int) -> None:
+        """It may pass the cap, because load must not change an answer. Later calls then wait."""
+        place.size += size
+        self._held += size
 
     def _admit(self) -> None:
         while self._queue and self._held + self._queue[0].size <= self._queue[0].cap:

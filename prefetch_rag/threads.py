@@ -16,7 +16,8 @@ T = TypeVar("T")
 
 THREAD_NAME = "prefetch-rag background"
 EXIT_GRACE_S = 1.0
-MAX_OVERDUE = 32
+MAX_OVERDUE = 16
+TRIAL_EVERY_S = 60.0
 
 
 def in_background(work: Callable[[], T], context: contextvars.Context | None = None) -> Future[T]:
@@ -49,7 +50,8 @@ def _give_grace_at_exit() -> None:
 
 
 class Stragglers:
-    """A thread cannot be ended from outside. So what has kept too many is not called again."""
+    """A thread cannot be ended from outside. So what has kept too many is only tried now and then,
+    until it answers again."""
 
     def __init__(self) -> None:
         self._calls: dict[object, tuple[Hashable, float]] = {}
@@ -57,14 +59,18 @@ class Stragglers:
     @contextmanager
     def watch(self, callee: Hashable, timeout_s: float) -> Iterator[None]:
         now, call = time.monotonic(), object()
-        overdue = sum(own == callee and due < now for own, due in self._calls.copy().values())
-        if overdue >= MAX_OVERDUE:
-            raise PrefetchRagError(f"it was not called: {overdue} earlier calls have not returned")
-        self._calls[call] = callee, now + timeout_s
+        began = {each: at for each, (own, at) in self._calls.copy().items() if own == callee}
+        overdue = [each for each, at in began.items() if now - at > timeout_s]
+        is_trial = len(overdue) >= MAX_OVERDUE
+        if is_trial and now - max(began.values()) < timeout_s + TRIAL_EVERY_S:
+            raise PrefetchRagError(f"not called: {len(overdue)} earlier calls have not returned")
+        self._calls[call] = callee, now
         try:
             yield
         finally:
-            del self._calls[call]
+            self._calls.pop(call, None)
+        for each in overdue if is_trial else []:
+            self._calls.pop(each, None)
 
     def call(self, work: Callable[[], T], timeout_s: float) -> T:
         def watched() -> T:

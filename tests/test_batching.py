@@ -167,6 +167,20 @@ def test_calls_wait_for_working_kv_and_one_that_cannot_fit_is_refused(make_llm, 
         llm.invoke("Why?", max_new_tokens=400)
 
 
+def test_a_call_that_was_queued_during_forget_stores_nothing(make_llm, store):
+    model = scripted_model(ids_of(" the of the"))
+    llm = make_llm(model, reuse="exact", working_kv_mb=0.15, max_new_tokens=150)
+    stream = llm.stream("Go")
+    next(stream)
+    with ThreadPoolExecutor() as pool:
+        queued = pool.submit(ask, llm, A)
+        until(llm._engine.runtime.room.is_wanted)
+        llm.forget("a")
+        stream.close()
+        assert "`forget` ran" in queued.result()[1].notes[0]
+    assert not list(store.rglob("prefixes/*/*"))
+
+
 def test_an_unread_stream_gives_up_its_room_only_when_it_is_wanted(make_llm, monkeypatch):
     monkeypatch.setattr(answer, "UNREAD_S", 0.05)
     llm = make_llm(scripted_model(ids_of(" the of the")), working_kv_mb=0.1, max_new_tokens=150)
@@ -183,7 +197,14 @@ def test_an_unread_stream_gives_up_its_room_only_when_it_is_wanted(make_llm, mon
 def test_a_retriever_that_never_returns_keeps_a_bounded_number_of_threads(make_llm, monkeypatch):
     monkeypatch.setattr(threads, "MAX_OVERDUE", 2)
     llm, calls, freed = make_llm(prefetch=ALWAYS_UNSURE | {"timeout_s": 0.2}), [], threading.Event()
-    hung = llm.with_retriever(retriever_of(lambda _: [calls.append(1), freed.wait()][:0]))
+    is_healed = threading.Event()
+
+    def search(_):
+        calls.append(None)
+        freed.wait(0 if is_healed.is_set() else None)
+        return []
+
+    hung = llm.with_retriever(retriever_of(search))
     errors = []
     for _ in range(4):
         errors.append(ask(hung, "Why?")[1].retrievals[0].error)
@@ -191,9 +212,12 @@ def test_a_retriever_that_never_returns_keeps_a_bounded_number_of_threads(make_l
     assert len(calls) == 2
     assert "2 earlier calls have not returned" in errors[-1]
     assert not ask(llm.with_retriever(retriever_of(lambda _: [])), "Why?")[1].retrievals[0].error
-    freed.set()
-    threads.wait_for_background(PATIENCE_S)
+    is_healed.set()
+    monkeypatch.setattr(threads, "TRIAL_EVERY_S", 0)
     assert not ask(hung, "Why?")[1].retrievals[0].error
+    monkeypatch.setattr(threads, "TRIAL_EVERY_S", 60)
+    assert not ask(hung, "Why?")[1].retrievals[0].error
+    freed.set()
 
 
 def test_ctrl_c_ends_a_process_whose_retriever_never_returns(tiny_folder, store):

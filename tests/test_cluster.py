@@ -58,7 +58,8 @@ def test_a_build_on_ray_data_survives_the_loss_of_a_worker(make_llm, tiny_folder
         running(command, env=env, stdout=subprocess.PIPE) as build,
     ):
         until(lambda: entries(store) or build.poll() is not None, 300)
-        workers_of(build, "_Builder")[0].kill()
+        for worker in workers_of(build, "_Builder"):  # all, so that one surely holds a batch
+            worker.kill()
         assert len(entries(store)) < len(texts)
         report = json.loads(
             build.communicate(timeout=300)[0].partition(b"Report:")[2].splitlines()[0]
@@ -95,10 +96,10 @@ def test_two_replicas_serve_the_openai_client_and_survive_losses(
         env = world[0] | {"PREFETCH_RAG_API_KEY": KEY}
         with running([*command, "--replicas=2"], env=env, stderr=subprocess.PIPE) as server:
             lines = iter(server.stderr.readline, b"")
-            assert any(line.startswith(b"Serving") for line in lines)
             with ThreadPoolExecutor() as pool:
-                pool.submit(list, lines)
                 try:
+                    assert pool.submit(any, (b"Serving" in line for line in lines)).result(240)
+                    pool.submit(list, lines)
                     use(server, f"http://{HOST}:{port}", chroma)
                 finally:
                     server.send_signal(signal.SIGTERM)
@@ -134,23 +135,27 @@ def use(server, url, chroma):
             chat(**options)
 
     assert [httpx.get(f"{url}/{it}").status_code for it in ("health", "metrics")] == [200, 401]
-    page = httpx.get(f"{url}/metrics", headers={"Authorization": f"Bearer {KEY}"}).text
-    families = text_string_to_metric_families(page)
-    figures = {
-        it.name.removeprefix("prefetch_rag_"): it.value for f in families for it in f.samples
-    }
+
+    def metrics():
+        page = httpx.get(f"{url}/metrics", headers={"Authorization": f"Bearer {KEY}"}).text
+        samples = (it for each in text_string_to_metric_families(page) for it in each.samples)
+        return {it.name.removeprefix("prefetch_rag_"): it.value for it in samples}
+
+    figures = metrics()
     assert figures["chunk_hits_total"] >= 4 and figures["chunk_misses_total"] == 0
     assert figures["reused_tokens_total"] >= whole.usage.prompt_tokens_details.cached_tokens
     assert figures["first_token_seconds_count"] == figures["retrieval_wait_seconds_count"] == 2
 
     assert_nothing_is_open_to_other_hosts(server)
     victim, _ = workers_of(server, "Answerer")
-    victim.suspend()  # so that it dies with requests in hand
-    with ThreadPoolExecutor(12) as pool:
-        answers = [pool.submit(chat) for _ in range(12)]
-        until(lambda: any(answer.done() for answer in answers))
+    text = chat(max_tokens=150).choices[0].message.content
+    begun = metrics()["first_token_seconds_count"]
+    with ThreadPoolExecutor(8) as pool:
+        answers = [pool.submit(chat, max_tokens=150) for _ in range(8)]
+        until(lambda: metrics()["first_token_seconds_count"] == begun + 8)
         victim.kill()
         assert {answer.result().choices[0].message.content for answer in answers} == {text}
+    assert metrics()["retries_total"] > 0
 
     chroma.kill()
     with pytest.raises(openai.InternalServerError, match="Chroma server"):

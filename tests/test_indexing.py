@@ -1,6 +1,7 @@
 """`index`, run again: after changes, after failures, and beside a reader."""
 
 import json
+import os
 import subprocess
 import sys
 from itertools import count
@@ -80,6 +81,14 @@ def test_what_was_not_named_or_cannot_be_read_stays(index, docs, tmp_path, caplo
     assert contents(tmp_path / "index") == {A, B, C}
     assert index(docs / "b.txt")[0] == 0
     assert contents(tmp_path / "index") == {A, C}
+
+
+def test_names_that_are_not_unicode_are_kept_apart(index, docs, tmp_path, caplog):
+    for name, text in {b"\xe0.txt": A, b"\xe1.txt": B, b"c.txt": C}.items():
+        (docs / os.fsdecode(name)).write_text(text)
+    index()
+    index(docs / "c.txt")
+    assert (contents(tmp_path / "index"), "gone" in caplog.text) == ({A, B, C}, False)
 
 
 def test_an_id_in_two_files_is_named_on_every_run(index, docs, tmp_path):

@@ -47,6 +47,31 @@ def test_a_stray_nul_is_dropped(tmp_path):
     assert text_of(path) == TEXT
 
 
+def test_a_damaged_byte_costs_one_character(tmp_path, caplog):
+    (path := tmp_path / "a.txt").write_bytes(TEXT.encode() + "€".encode()[:2])
+    assert (text_of(path), "damaged" in caplog.text) == (f"{TEXT}\ufffd", True)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.html", "10<sup>6</sup> H<sub>2</sub>O", ["10^6^ H~2~O"]),
+        (
+            "a.html",
+            "<table><tr><td>a<td>b<tr><td rowspan=2>x<td>1<tr><td>2</table>",
+            ["| a | b |\n| --- | --- |\n| x | 1 |\n| x | 2 |"],
+        ),
+        ("a.html", f"<img src='{'x' * 11_000_000}'>{'<b>' * 280}End", ["End"]),
+        ("a.tsv", 'a\tb\n1\t"Open\n2\t"Dune" is', ['a: 1\nb: "Open', 'a: 2\nb: "Dune" is']),
+        ("a.csv", "a,b,\n1,2,3\n4,5,6", ["a: 1\nb: 2\n3", "a: 4\nb: 5\n6"]),
+    ],
+    ids=["raised", "merged", "huge", "unquoted", "unnamed"],
+)
+def test_no_value_changes_its_meaning_or_is_lost(tmp_path, name, content, expected):
+    (tmp_path / name).write_text(content)
+    assert [document.text for document in read_file(tmp_path / name)] == expected
+
+
 def text_of(path):
     (document,) = read_file(path)
     return document.text

@@ -12,6 +12,7 @@ import pytest
 
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchRagError
+from prefetch_rag.reuse import background
 from prefetch_rag.store import remote, shared, shared_shelf
 from tests.helpers import ask, documents, entries, hits, rag_prompt, retriever_of, until
 from tests.servers import BIN, HOST, free_port, running
@@ -90,7 +91,7 @@ def test_a_store_too_large_to_list_serves_what_a_retriever_names(machine, url, m
     machine("first", url).prebuild(documents(a=A, b=B))
     monkeypatch.setattr(shared_shelf, "MAX_LISTED", 0)
     second = machine("second", url, prefetch={"mode": "off"})
-    assert hits(ask(second, PROMPT)[1]) == []
+    assert "too large to list" in ask(second, PROMPT)[1].notes[0]
     assert hits(ask(bound_to(second, a=A, b=B), PROMPT)[1]) == [("b", True), ("a", True)]
 
 
@@ -100,6 +101,18 @@ def test_forgetting_reaches_the_store_and_every_cache(machine, url, tmp_path):
     assert (len(remote_files(url)[1]), len(remote_files(url, "/aliases/")[1])) == (1, 2)
     assert hits(ask(machine("first", url), PROMPT)[1]) == [("b", True)]
     assert len(entries(tmp_path / "first")) == 1
+
+
+def test_a_running_machine_follows_a_forget_and_does_not_undo_it(machine, url, monkeypatch):
+    monkeypatch.setattr(shared_shelf, "SYNC_EVERY_S", 0.05)
+    monkeypatch.setattr(background, "PAUSE_S", 0)
+    first, second = machine("first", url), machine("second", url, build_misses=True)
+    second.prebuild(documents(a=A))
+    monkeypatch.setattr(background, "require_room", lambda _: first.forget(["a", "b"]))
+    ask(bound_to(second, b=B), rag_prompt(B))
+    second._engine.builder.wait()
+    assert remote_files(url)[1] == []
+    until(lambda: not entries(second._engine.store.path))
 
 
 def test_a_damaged_entry_is_a_miss_and_is_replaced_for_all(machine, url):

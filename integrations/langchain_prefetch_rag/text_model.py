@@ -1,8 +1,10 @@
 """The engine as a LangChain text model."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, closing
+from itertools import takewhile
 from typing import Any
 
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
@@ -43,9 +45,16 @@ class PredictivePrefetchTextLLM(LangChainHost, BaseLLM):
         streams = (self._stream(prompt, stop, run_manager, **kwargs) for prompt in prompts)
         if len(prompts) == 1:
             return LLMResult(generations=[[_whole(list(stream))] for stream in streams])
+        is_over = threading.Event()
+
+        def answer(stream: Iterator[GenerationChunk]) -> list[Generation]:
+            return [_whole(list(takewhile(lambda _: not is_over.is_set(), stream)))]
+
         with get_executor_for_config(None) as threads:
-            answers: Iterator[list[GenerationChunk]] = threads.map(list, list(streams))
-            return LLMResult(generations=[[_whole(chunks)] for chunks in answers])
+            try:
+                return LLMResult(generations=list(threads.map(answer, list(streams))))
+            finally:
+                is_over.set()  # after an error or Ctrl-C, the others end at their next piece
 
     async def _agenerate(
         self,
@@ -59,7 +68,12 @@ class PredictivePrefetchTextLLM(LangChainHost, BaseLLM):
         async def answer(prompt: str) -> list[Generation]:
             return [_whole([it async for it in self._astream(prompt, stop, run_manager, **kwargs)])]
 
-        return LLMResult(generations=await asyncio.gather(*map(answer, prompts)))
+        tasks = [asyncio.ensure_future(answer(prompt)) for prompt in prompts]
+        try:
+            return LLMResult(generations=await asyncio.gather(*tasks))
+        finally:
+            for task in tasks:
+                task.cancel()
 
     def _stream(
         self,

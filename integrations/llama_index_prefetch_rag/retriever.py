@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 from llama_index.core.base.base_retriever import BaseRetriever
@@ -13,6 +15,7 @@ from prefetch_rag import PrefetchRagError
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.engine import Source
 from prefetch_rag.reuse.retrieved import Retrieved
+from prefetch_rag.threads import in_background
 
 
 class AsyncPrefetchRetriever(BaseRetriever):
@@ -37,7 +40,9 @@ class AsyncPrefetchRetriever(BaseRetriever):
 
     async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
         if _blocks_the_loop(self.retriever):
-            return await asyncio.to_thread(self._retrieve, query_bundle)
+            # Not on the loop's executor, for whose threads an exit would wait.
+            retrieve = partial(self._retrieve, query_bundle)
+            return await asyncio.wrap_future(in_background(retrieve, copy_context()))
         nodes = await self.retriever.aretrieve(query_bundle)
         for postprocessor in self._postprocessors:
             nodes = await postprocessor.apostprocess_nodes(nodes, query_bundle)

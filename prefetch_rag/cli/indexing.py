@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -16,14 +17,17 @@ from prefetch_rag.config import Settings
 from prefetch_rag.corpus.chunking import Document, Passage, split
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.manifest import LEDGER, PARTS, Manifest, read_manifest
-from prefetch_rag.corpus.reading import KINDS
 from prefetch_rag.corpus.scan import Scan, read_ledger, write_ledger
 from prefetch_rag.engine import Engine
 from prefetch_rag.errors import PrefetchRagError, require_extra
 from prefetch_rag.files import make_private_dir
 from prefetch_rag.report import BuildReport
 from prefetch_rag.store.keys import ChunkKey
+from prefetch_rag.threads import in_background
 from prefetch_rag.urls import is_url
+
+# Each is a round trip to a remote store.
+LOOKUPS_AT_ONCE = 8
 
 
 def index_files(
@@ -79,12 +83,12 @@ def add_documents(documents: list[Document], folder: Path, engine: Engine) -> st
 
 def name_problems(scan: Scan, may_be_empty: bool = False) -> bool:
     """Says whether there was none."""
-    if not (scan.passages or may_be_empty):
-        raise PrefetchRagError("; ".join(scan.problems) or "there is no text in these paths")
-    for problem in scan.problems:
+    is_hopeless = not (scan.passages or may_be_empty)
+    *first, last = scan.problems or ["there is no text in these paths"]
+    for problem in first if is_hopeless else scan.problems:
         warn(f"error: {problem}")
-    for file in scan.skipped:
-        warn(f"skipped {file}: {KINDS}")
+    if is_hopeless:
+        raise PrefetchRagError(last)
     return not scan.problems
 
 
@@ -128,7 +132,11 @@ def _lacking(engine: Engine, passages: list[Passage]) -> list[Chunk]:
     chunks, library = [passage.chunk for passage in passages], engine.reader.library
     if not (library and library.has_calibration()):
         return chunks
-    return [chunk for chunk in chunks if not library.holds(chunk)]
+    shares = [chunks[start::LOOKUPS_AT_ONCE] for start in range(LOOKUPS_AT_ONCE)]
+    holds = library.holds
+    asked = [in_background(partial(set, filter(holds, share))) for share in shares]
+    stored: set[Chunk] = set().union(*(each.result() for each in asked))
+    return [chunk for chunk in chunks if chunk not in stored]
 
 
 def _summary(passages: list[Passage], changes: str, built: BuildReport, present: int) -> str:

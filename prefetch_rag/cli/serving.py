@@ -26,8 +26,8 @@ def serve_index(
     if not key and is_foreign_cluster():  # its Serve may be listening elsewhere already
         raise PrefetchRagError(f"on a Ray cluster, set {KEY} to the key that clients must send")
     manifest = Index.open(folder, chroma).manifest
-    if replicas > 1 and not manifest.chroma:
-        raise PrefetchRagError("several replicas need an index that was made with --chroma URL")
+    if (replicas > 1 or is_foreign_cluster()) and not manifest.chroma:
+        raise PrefetchRagError("several replicas, or a cluster, need an index made with --chroma")
     if not is_foreign_cluster():
         _require_free(host, port)
     with running_ray():

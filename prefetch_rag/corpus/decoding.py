@@ -1,6 +1,7 @@
 """A file's bytes as text, however it was saved."""
 
 import codecs
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -9,9 +10,13 @@ from charset_normalizer import from_bytes
 
 from prefetch_rag.errors import PrefetchRagError
 
+logger = logging.getLogger(__name__)
+
 MAX_FILE_MB = 512
 # Some exports leave a few. A larger share means UTF-16, or no text at all.
 STRAY_NULS = 0.05
+# Text in an Asian code page also holds sequences that pass for UTF-8, but fewer than faults.
+MOSTLY_SOUND = 2.5
 # UTF-32's marks come first: the little-endian one begins with UTF-16's.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -46,6 +51,8 @@ def read_text(
     data = read_bytes(path, max_mb)
     if (text := _decode(data, declared(data))) is None or "\0" in text:
         raise PrefetchRagError(f"{path}: not a text file")
+    if faults := text.count("\ufffd"):
+        logger.warning("%s: %d characters are damaged", path, faults)
     return unix_lines(text)
 
 
@@ -55,6 +62,12 @@ def _decode(data: bytes, declared: str | None) -> str | None:
         with suppress(UnicodeError, LookupError):
             if (text := data.decode(each)).count("\0") <= STRAY_NULS * len(text):
                 return text.replace("\0", "")
+    # A byte that was pasted in, or a character that was cut short, must not spoil the rest.
+    mended = data.decode(encoding, "replace")
+    faults, ascii = mended.count("\ufffd"), len(mended.encode("ascii", "ignore"))
+    is_marked = encoding != "utf-8-sig" or data.startswith(codecs.BOM_UTF8)
+    if "\0" not in mended and (is_marked or len(mended) - ascii > MOSTLY_SOUND * faults):
+        return mended
     guesses = from_bytes(data, cp_isolation=_GUESSED)
     best = guesses.best()
     if best is None:

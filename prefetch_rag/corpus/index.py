@@ -85,16 +85,19 @@ class Index:
         }
 
     def update(self, removed: list[str], added: list[Passage]) -> None:
-        if removed or added:
-            with self._chroma.writing():
-                for batch in _batches(removed):
-                    self._chroma.call("delete", ids=list(batch))
-                self._add(added)
         with self._chroma.reading() as revision:
-            if not Keywords.load(self._folder / KEYWORDS, revision):
-                self._keywords_of(revision).save(self._folder / KEYWORDS, revision)
+            if not (removed or added) and Keywords.load(self._folder / KEYWORDS, revision):
+                return
+        with self._chroma.writing():  # also after a killed run, whose readers saw only a part
+            for batch in _batches(removed):
+                self._chroma.call("delete", ids=list(batch))
+            self._add(added)
+        with self._chroma.reading() as revision:
+            self._keywords_of(revision).save(self._folder / KEYWORDS, revision)
 
     def _keywords_of(self, revision: str) -> Keywords:
+        if self._keywords and self._loading.locked():  # the old ones serve until the new are built
+            return self._keywords[1]
         with self._loading:
             if not self._keywords or self._keywords[0] != revision:
                 texts = ((each.chunk.id, each.titled_text) for each in self.everything())

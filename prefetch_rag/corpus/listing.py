@@ -1,16 +1,20 @@
 """The files that some paths name."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from prefetch_rag.chunk import well_formed
+
+def as_text(path: Path) -> str:
+    """A name that is not UTF-8 gets escapes, which keep it apart from others."""
+    return os.fsencode(path.as_posix()).decode("utf-8", "backslashreplace")
 
 
 def source_of(path: Path) -> str:
     """An index's name for a file. A link keeps its own, so that deleting the link is noticed."""
     whole = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-    return well_formed(whole.as_posix())
+    return as_text(whole)
 
 
 def files_in(
@@ -27,7 +31,7 @@ def files_in(
         for name in sorted(filter(_is_visible, names)):
             if real / name not in leave_out:
                 path = Path(parent, name)
-                yield path, f"{root}/{well_formed(path.relative_to(folder).as_posix())}"
+                yield path, f"{root}/{as_text(path.relative_to(folder))}"
 
 
 def _is_visible(name: str) -> bool:
@@ -38,7 +42,9 @@ def _is_visible(name: str) -> bool:
 def is_gone(source: str) -> bool:
     """A file that only cannot be seen is not."""
     try:
-        Path(source).stat()
+        Path(
+            re.sub(r"\\x([89a-f][0-9a-f])", lambda it: chr(0xDC00 + int(it[1], 16)), source)
+        ).stat()
     except OSError as error:
         return isinstance(error, FileNotFoundError | NotADirectoryError)
     return False

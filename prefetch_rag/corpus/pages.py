@@ -1,5 +1,6 @@
 """The title and text of HTML, DOCX and PDF files. Headings, lists and tables become Markdown."""
 
+import copy
 import io
 import logging
 import re
@@ -9,7 +10,7 @@ import zipfile
 from pathlib import Path
 
 import mammoth
-from bs4 import BeautifulSoup, XMLParsedAsHTMLWarning
+from bs4 import BeautifulSoup, Tag, XMLParsedAsHTMLWarning
 from bs4.dammit import EncodingDetector
 from markdownify import MarkdownConverter
 from pypdf import PdfReader
@@ -21,7 +22,11 @@ logger = logging.getLogger(__name__)
 
 # A parsed tree takes tens of times the memory of its markup.
 MAX_MARKUP_MB = 64
+# markdownify counts the items before each one anew.
+MAX_NUMBERED = 2000
+MAX_COLUMNS = 1000
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"
+_TEXT_PARTS = {"oMath": "equations", "fldSimple": "fields"}
 _UNSEEN = ("title", "script", "style", "template", "noscript", "svg")
 _BLOCKS = ("address", "aside", "center", "details", "figure", "footer", "form", "header", "main")
 _AS_MARKDOWN = MarkdownConverter(
@@ -30,6 +35,8 @@ _AS_MARKDOWN = MarkdownConverter(
     escape_asterisks=False,
     escape_underscores=False,
     table_infer_header=True,
+    sub_symbol="~",  # else 10<sup>6</sup> would read as 106
+    sup_symbol="^",
     wrap=True,
     wrap_width=None,
 )
@@ -50,13 +57,39 @@ def _declared_encoding(data: bytes) -> str | None:
 
 def _as_text(markup: str) -> tuple[str, str]:
     with warnings.catch_warnings(action="ignore", category=XMLParsedAsHTMLWarning):
-        page = BeautifulSoup(markup, "lxml")
+        page = BeautifulSoup(markup, "lxml", huge_tree=True)
     title = " ".join(page.title.get_text().split()) if page.title else ""
     for tag in page.find_all(_UNSEEN):
         tag.decompose()
     for tag in page.find_all((*_BLOCKS, "nav", "summary")):  # else their words would run together
         tag.name = "div"
+    for each in page.find_all("ol"):
+        if len(each.contents) > MAX_NUMBERED:
+            each.name = "ul"
+    for table in page.find_all("table"):
+        _fill_merged_cells(table)
     return title, str(_AS_MARKDOWN.convert_soup(page)).strip()
+
+
+def _fill_merged_cells(table: Tag) -> None:
+    """Repeat a cell in each row that it spans, or their other cells would shift to the left."""
+    spanning: dict[int, tuple[Tag, int]] = {}
+    for row in table.select(":scope > tr, :scope > * > tr") if table.find(rowspan=True) else []:
+        cells, column = [cell.extract() for cell in row.find_all(("td", "th"), recursive=False)], 0
+        while cells or column in spanning:
+            if column in spanning:
+                cell, rows = spanning.pop(column)
+                cell = copy.copy(cell)
+            else:
+                rows = _span(cell := cells.pop(0), "rowspan")
+            if rows > 1:
+                spanning[column] = cell, rows - 1
+            row.append(cell)
+            column += min(_span(cell, "colspan"), MAX_COLUMNS)
+
+
+def _span(cell: Tag, name: str) -> int:
+    return max(1, int(value)) if (value := str(cell.get(name, ""))).isdecimal() else 1
 
 
 def read_docx(path: Path) -> tuple[str, str]:
@@ -67,6 +100,12 @@ def read_docx(path: Path) -> tuple[str, str]:
     if markup > MAX_MARKUP_MB * 2**20:
         raise PrefetchRagError(f"{path}: it unpacks to more than {MAX_MARKUP_MB} MB; split it")
     page = mammoth.convert_to_html(io.BytesIO(data), convert_image=lambda _: [])
+    if lost := {name for it in page.messages for name in _TEXT_PARTS if name in it.message}:
+        logger.warning(
+            "%s: its %s are not read",
+            path,
+            " and ".join(map(_TEXT_PARTS.__getitem__, sorted(lost))),
+        )
     if not (text := _as_text(f"<body>{page.value}</body>")[1]):
         raise PrefetchRagError(f"{path}: it has no text")
     return "", text

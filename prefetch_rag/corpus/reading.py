@@ -7,6 +7,7 @@ from pathlib import Path
 from prefetch_rag.chunk import well_formed
 from prefetch_rag.corpus.chunking import Document
 from prefetch_rag.corpus.decoding import read_text
+from prefetch_rag.corpus.listing import as_text
 from prefetch_rag.corpus.pages import read_docx, read_html, read_pdf
 from prefetch_rag.corpus.records import as_document, read_records
 from prefetch_rag.corpus.tables import read_table
@@ -17,7 +18,7 @@ TEXT_SUFFIXES = {".txt", ".text", ".md", ".markdown", ".rst"}
 
 
 def _id_of(path: Path) -> str:
-    return well_formed(path.resolve().as_posix())
+    return as_text(path.resolve())
 
 
 def _whole(read: Callable[[Path], tuple[str, str]]) -> Callable[[Path], list[Document]]:

@@ -33,8 +33,6 @@ class Scan:
         ledger: Mapping[str, str] | None = None,
     ) -> None:
         self.problems: list[str] = []
-        self.skipped: list[Path] = []
-        """Files of other kinds in the folders."""
         self.ledger = dict(ledger or {})
         self._held: defaultdict[str, list[Passage]] = defaultdict(list)
         self._documents: dict[str, list[Passage]] = {}
@@ -61,11 +59,7 @@ class Scan:
         found: dict[str, Path] = {}
         for path in paths:
             if path.is_dir():
-                for file, source in files_in(path, leave_out, unlisted):
-                    if is_readable_kind(file):
-                        found[source] = file
-                    else:
-                        self.skipped.append(file)
+                found |= {source: file for file, source in files_in(path, leave_out, unlisted)}
             elif path.exists():
                 found[source_of(path)] = path
             elif not any(_is_under(source, {source_of(path)}) for source in self._held):

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice, zip_longest
@@ -36,9 +37,9 @@ def read_table(path: Path, name: str) -> list[Document]:
 
 
 def _rows(text: str, separator: str) -> Iterator[list[str]]:
-    # Tabs come without quoting as often as with it. Elsewhere an open quote would swallow rows.
+    quoting = csv.QUOTE_NONE if separator == "\t" and not _is_quoted(text) else csv.QUOTE_MINIMAL
     reader = csv.reader(
-        io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=separator != "\t"
+        io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True, quoting=quoting
     )
     start = 1
     try:
@@ -50,6 +51,15 @@ def _rows(text: str, separator: str) -> Iterator[list[str]]:
         raise csv.Error(f"line {start}: a quote is not closed, or text follows it") from error
 
 
+def _is_quoted(text: str) -> bool:
+    """Tabs come without quoting as often as with it. Then a quote is a character like any other."""
+    try:
+        deque(csv.reader(io.StringIO(text), delimiter="\t", strict=True), maxlen=0)
+    except csv.Error:
+        return False
+    return True
+
+
 def _separator(sample: str) -> str:
     """The one that gives the most rows the same number of columns, from the earliest row on."""
     scores = {"\t": -math.inf}  # if none does, there is one column
@@ -58,7 +68,7 @@ def _separator(sample: str) -> str:
         is_clean = False
         with suppress(csv.Error):
             rows.extend(islice(_rows(sample, separator), SAMPLE_ROWS))
-            is_clean = True
+            is_clean = separator != "\t" or _is_quoted(sample) or "\t" in sample.partition("\n")[0]
         if rows and [cell.casefold() for cell in rows[0]] == ["text"]:
             return "\t"
         widths = [len(row) for row in rows]
@@ -74,7 +84,7 @@ def _header_row(rows: list[list[str]]) -> int:
     filled = [sum(map(bool, row)) for row in rows]
     usual = mode([count for count in reversed(filled) if count > 1] or [0])
     for at, (row, count) in enumerate(zip(rows, filled, strict=True)):
-        if count > 1 and count + (not row[0]) >= usual:  # a first column may have no name
+        if count > 1 and (count >= usual or (len(row) >= usual and 2 * count >= usual)):
             return at
     return 0
 

@@ -101,7 +101,7 @@ class Step:
         return mask.repeat(query.shape[1] // self.layers[0][0].shape[1], 1)
 
 
-def watched_rows(steps: list[Step]) -> list[int]:
+def watched_places(steps: list[Step]) -> list[int]:
     """Among the rows of all these steps, one after another."""
     ends = accumulate(len(step.positions) for step in steps)
     pairs = zip(steps, ends, strict=True)

@@ -16,14 +16,14 @@ SHORT_ROWS = 64
 CROWD = 3
 
 
-class Rows(NamedTuple):
+class Part(NamedTuple):
     sequence: Any
     tokens: list[int]
     positions: list[int]
     keep: int
     """How many of the last are scored."""
 
-    def cut(self, count: int) -> tuple["Rows", "Rows | None"]:
+    def cut(self, count: int) -> tuple["Part", "Part | None"]:
         if len(self.tokens) - count < max(self.keep, 1):
             return self, None
         first = self._replace(tokens=self.tokens[:count], positions=self.positions[:count], keep=0)
@@ -55,7 +55,7 @@ def share_rows(wanted: list[int], long_rows: int) -> list[int]:
 
 @dataclass(eq=False)
 class _Ask(Generic[T]):
-    rows: Rows
+    rows: Part
     outcome: T | Exception | None = None
 
 
@@ -63,7 +63,7 @@ class Batch(Generic[T]):
     """The worker resumes its calls in turn. So when one finds that no step has run since it gave
     up its turn, every other has had the chance to ask, and it runs the step for all."""
 
-    def __init__(self, step: Callable[[list[Rows]], list[T]], is_cpu: bool) -> None:
+    def __init__(self, step: Callable[[list[Part]], list[T]], is_cpu: bool) -> None:
         self.calls = 0
         self._step = step
         self._is_cpu = is_cpu
@@ -74,7 +74,7 @@ class Batch(Generic[T]):
     def is_crowded(self) -> bool:
         return self._is_cpu and self.calls >= CROWD
 
-    def compute(self, rows: Rows) -> Steps[T]:
+    def compute(self, rows: Part) -> Steps[T]:
         self._asks.append(ask := _Ask[T](rows))
         try:
             while ask.outcome is None:

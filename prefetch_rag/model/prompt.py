@@ -8,7 +8,7 @@ from datetime import datetime
 from itertools import accumulate
 from typing import Any, TypeAlias
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from prefetch_rag.chunk import content_hash, well_formed
 from prefetch_rag.errors import ContextWindowError, PrefetchRagError
@@ -17,6 +17,7 @@ from prefetch_rag.model.chat import Chat, Message, render
 # A Unicode noncharacter. It follows the first character of a special token's text where a user
 # wrote that text, so that we can still tell it from the template's own after rendering.
 _LITERAL = "\ufdd0"
+LONG_CHARACTERS = 50_000
 _BLANK = "\ufdd1"
 
 
@@ -114,7 +115,7 @@ class PromptWriter:
 
     def encode_text(self, text: str) -> tuple[list[int], list[int]]:
         """The ids and end offsets of a user's text on its own."""
-        encoding = self._literal.encode(well_formed(text), add_special_tokens=False)
+        encoding = _encoded(self._literal, well_formed(text))
         return encoding.ids, [end for _, end in encoding.offsets]
 
     def word(self, id: int) -> str:
@@ -147,7 +148,7 @@ class PromptWriter:
                 f"a prompt of {len(text)} characters cannot fit the model's window of "
                 f"{self._window} tokens"
             )
-        encoding = self.backend.encode(text, add_special_tokens=adds_bos and not self._bos(text))
+        encoding = _encoded(self.backend, text, adds_bos and not self._bos(text))
         tokens = list(zip(encoding.ids, encoding.offsets, strict=True))
         if literals:
             tokens = self._demote(text, tokens, literals)
@@ -180,3 +181,16 @@ class PromptWriter:
 def _unmark(marked: str) -> tuple[str, list[int]]:
     pieces = marked.split(_LITERAL)
     return "".join(pieces), [end - 1 for end in accumulate(map(len, pieces[:-1]))]
+
+
+def is_long(request: Request) -> bool:
+    if isinstance(request, str):
+        return len(request) > LONG_CHARACTERS
+    messages = request.messages if isinstance(request, Chat) else request
+    return sum(len(message.content) for message in messages) > LONG_CHARACTERS
+
+
+def _encoded(tokenizer: Tokenizer, text: str, adds_special: bool = False) -> Encoding:
+    if len(text) > LONG_CHARACTERS:  # only the batch call lets other threads run
+        return tokenizer.encode_batch([text], add_special_tokens=adds_special)[0]
+    return tokenizer.encode(text, add_special_tokens=adds_special)

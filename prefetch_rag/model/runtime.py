@@ -28,6 +28,7 @@ from prefetch_rag.model.probe import COMPILED, Arithmetic, Verdict, choose_arith
 from prefetch_rag.model.remember import remembered
 from prefetch_rag.model.selfcheck import Abilities, check
 from prefetch_rag.model.sequence import (
+    CAPACITY_UNIT,
     PlainSequence,
     TunedSequence,
     kv_heads,
@@ -39,6 +40,7 @@ from prefetch_rag.worker import Worker
 
 logger = logging.getLogger(__name__)
 
+SPARE_FACTOR = 2
 NEEDS_KERNELS = 'dtype="int8" needs the compiled kernels'
 
 
@@ -169,6 +171,8 @@ class Runtime:
     @contextmanager
     def call_sequence(self, length: int) -> Iterator[TunedSequence | PlainSequence]:
         """A `sequence` that shares its steps with those of the other calls."""
+        if self._spare and self._spare.kv.shape[3] > SPARE_FACTOR * (length + CAPACITY_UNIT):
+            self._spare = None  # or under a mixed load, every buffer would grow to the largest
         with self.sequence(length) as sequence, ExitStack() as stack:
             if isinstance(sequence, TunedSequence):
                 stack.enter_context(sequence.sharing(self._batch))

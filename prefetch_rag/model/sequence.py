@@ -12,8 +12,8 @@ from transformers import AttentionInterface
 
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.events import Steps
-from prefetch_rag.model.attention import KERNELS, GiveWay, Step, attend, watched_rows
-from prefetch_rag.model.batch import Batch, Rows
+from prefetch_rag.model.attention import KERNELS, GiveWay, Step, attend, watched_places
+from prefetch_rag.model.batch import Batch, Part
 from prefetch_rag.model.compiled.model import CompiledModel
 from prefetch_rag.model.gaze import gaze
 from prefetch_rag.model.graphs import Graphs, can_record
@@ -129,7 +129,7 @@ class TunedSequence:
         """Any number of the positions of `ids`, in steps that other calls may share."""
         if not (positions := list(positions)):
             return torch.empty(0)
-        rows = Rows(self, [ids[at] for at in positions], positions, keep)
+        rows = Part(self, [ids[at] for at in positions], positions, keep)
         return (yield from self.batch.compute(rows))
 
     def compute_each(self, texts: list[list[int]], start: int) -> Steps[list[Tensor]]:
@@ -144,7 +144,7 @@ class TunedSequence:
             yield None
 
 
-def step_together(parts: list[Rows]) -> list[Tensor]:
+def step_together(parts: list[Part]) -> list[Tensor]:
     """One pass for the rows of several sequences. Returns each one's logits."""
     if len(parts) == 1:
         return [parts[0].sequence.step(*parts[0][1:])]
@@ -163,7 +163,7 @@ def _forward(model: Any, tokens: list[int], steps: list[Step], shift: int = 0) -
 def _through_modules(model: Any, ids: Tensor, steps: list[Step], shift: int = 0) -> Tensor:
     positions = torch.cat([step.index for step in steps])[None] + shift
     inputs = {"input_ids": ids[None], "position_ids": positions, "use_cache": False, "steps": steps}
-    if not (watched := watched_rows(steps)):
+    if not (watched := watched_places(steps)):
         model.base_model(**inputs)
         return torch.empty(0)
     kept = len(watched) if len(steps) == 1 else torch.tensor(watched, device=ids.device)

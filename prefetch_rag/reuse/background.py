@@ -25,7 +25,7 @@ class BackgroundBuilder:
         """Why the last builds were given up, if they were."""
         self._library = library
         self._drift: Drift | None = None
-        self._waiting: Lru[Chunk, None] = Lru(MAX_WAITING)
+        self._waiting: Lru[Chunk, bytes | None] = Lru(MAX_WAITING)
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
         self._stopped = threading.Event()
@@ -34,7 +34,7 @@ class BackgroundBuilder:
         """The chunks' ids must be in the store already: one that is forgotten is not built."""
         with self._lock:
             for chunk in chunks:
-                self._waiting.put(chunk, None)
+                self._waiting.put(chunk, self._library.store.last_deletion)
             if chunks and not self._thread:
                 self._thread = threading.Thread(
                     target=self._run, name="prefetch-rag build", daemon=True
@@ -55,9 +55,9 @@ class BackgroundBuilder:
         SHOW_PROGRESS.set(False)
         self._stopped.wait(PAUSE_S)
         self._drift = None  # its file may have been deleted since the last builds
-        while chunk := self._next():
+        while waiting := self._next():
             try:
-                self._build(chunk)
+                self._build(*waiting)
                 self.failure = None
             except CancelledError:  # the interpreter is ending
                 self.stop()
@@ -66,20 +66,22 @@ class BackgroundBuilder:
                 self._waiting.clear()
                 logger.warning("missed chunks were not stored: %s", self.failure)
 
-    def _next(self) -> Chunk | None:
+    def _next(self) -> tuple[Chunk, bytes | None] | None:
         with self._lock:
             if self._stopped.is_set() or not (waiting := self._waiting.items()):
                 self._thread = None
                 return None
-            self._waiting.discard(chunk := waiting[-1][0])
-            return chunk
+            self._waiting.discard(waiting[-1][0])
+            return waiting[-1]
 
-    def _build(self, chunk: Chunk) -> None:
+    def _build(self, chunk: Chunk, last_deletion: bytes | None) -> None:
         library = self._library
         if isinstance(tokenised := library.tokenise(chunk), str):
             return
         require_room(library.store.path)
         self._drift = self._drift or library.calibrated()
+        if library.store.follow_deletions() != last_deletion:
+            return  # another machine may have forgotten it since it was missed
         library.share_name(chunk)
         if library.is_wanted(chunk) and not self._stopped.is_set():
             library.build([tokenised], self._drift)

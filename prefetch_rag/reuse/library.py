@@ -107,7 +107,7 @@ class Library:
     def holds(self, chunk: Chunk) -> bool:
         """Whether a chunk is stored under its id. That is quick, and does not notice damage."""
         key = ChunkKey.of(chunk.text)
-        return self.store.records.has(chunk.id, key) and self.shelf.holds(key)
+        return self.store.all_aliases.has(chunk.id, key) and self.shelf.holds(key)
 
     def share_name(self, chunk: Chunk) -> None:
         self.store.share_name(chunk.id, ChunkKey.of(chunk.text))
@@ -128,9 +128,9 @@ class Library:
         label, sizes = {"codec": self._codec, "calibration": drift.name}, []
         for (chunk, _, _), tensors in zip(batch, entries, strict=True):
             # `forget` may have run while the chunk waited, or may run during the write.
-            if self.store.records.has(chunk.id, key := ChunkKey.of(chunk.text)):
+            if self.store.all_aliases.has(chunk.id, key := ChunkKey.of(chunk.text)):
                 self.shelf.write(chunk.text, tensors, label)
-                if self.store.records.has(chunk.id, key):
+                if self.store.all_aliases.has(chunk.id, key):
                     sizes.append(sum(tensor.nbytes for tensor in tensors.values()))
                 else:
                     self.store.delete_chunks({key})

@@ -52,6 +52,7 @@ class Reader:
         self.repair_share = settings.repair_share
         half_cap = settings.memory_cap_mb * 2**20 / 2
         self.prefixes = Prefixes(0 if self.reuse == "off" else half_cap)
+        self._forgetting = store.last_forgetting()
         preamble = preamble_ids(runtime, writer)
         identity = f"{FORMAT} {runtime.fingerprint} {writer.fingerprint} {preamble}"
         self.shelf = store.shelf(content_hash(identity), half_cap)
@@ -85,6 +86,10 @@ class Reader:
             yield Wait(transfer, deadline)
             if not transfer.done():
                 self.shelf.time_out()
+        if not (self.shelf.failure or self.shelf.is_listed or retrieved):
+            return (
+                "the store is too large to list: only an AsyncPrefetchRetriever's chunks are found"
+            )
         return self.shelf.failure
 
     def find(self, prompt: Prompt, retrieved: Retrieved | None, why_not: str | None) -> list[Found]:
@@ -170,6 +175,9 @@ class Reader:
         if kept:  # what is in place may be approximate, so nothing behind it is remembered
             logits = yield from sequence.compute(ids, range(kept, len(ids)), keep)
             return Reading(logits.flatten())
+        if (forgetting := self.store.last_forgetting()) != self._forgetting:  # by any process
+            self._forgetting = forgetting
+            self.prefixes.clear()
         reused, fault = 0, None
         if prefix := self.prefixes.longest(ids):
             reused = prefix.kv.shape[3]
@@ -180,7 +188,9 @@ class Reader:
             reused, fault = self._saved.load(ids, sequence.kv, reused)
         reused = min(reused, len(ids) - keep)
         logits = (yield from sequence.compute(ids, range(reused, len(ids)), keep)).flatten()
-        self.prefixes.keep(ids, sequence.kv, logits if keep else None)
+        if self.store.last_forgetting() == forgetting:
+            # A copy, because these are a view of the scores of all calls in the step.
+            self.prefixes.keep(ids, sequence.kv, logits.clone() if keep else None)
         return Reading(logits, reused, note=fault)
 
     def keep_exact(

@@ -40,6 +40,7 @@ class Answerer:
         return await asyncio.wrap_future(in_background(self._replica.count))
 
     async def answer(self, chat: ChatRequest) -> AsyncIterator[object]:
+        yield "taken"
         async with aclosing(self._replica.answer(chat)) as events:
             async for event in events:
                 yield event

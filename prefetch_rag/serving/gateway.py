@@ -4,9 +4,10 @@ import asyncio
 import hashlib
 import hmac
 import json
+import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -22,7 +23,8 @@ from prefetch_rag.urls import is_loopback
 
 MAX_BODY_MB = 8
 ATTEMPTS = 3
-HEALTH_TIMEOUT_S = 10.0
+HEALTH_TIMEOUT_S = 5.0
+QUEUE_TIMEOUT_S = 120.0
 
 Events = AsyncGenerator[str | Ending, None]
 
@@ -37,6 +39,7 @@ class Gateway:
         self._model = model
         self._key_hash = key_hash
         self._metrics = Metrics()
+        self._last_text = -math.inf
         self._started = int(time.time())
 
     async def __call__(self, request: Request) -> Response:
@@ -69,9 +72,10 @@ class Gateway:
     async def _health(self) -> Response:
         try:
             await asyncio.wait_for(self._replicas.check.remote(), HEALTH_TIMEOUT_S)
-        except BackPressureError:
-            return JSONResponse({"status": "busy"})
-        except Exception:  # anyone may ask, so the cause stays out
+        except Exception as error:  # anyone may ask, so the cause stays out
+            is_queued = isinstance(error, TimeoutError | BackPressureError)
+            if is_queued and time.monotonic() - self._last_text < QUEUE_TIMEOUT_S:
+                return JSONResponse({"status": "busy"})
             return JSONResponse({"status": "no replica can reach the index"}, 503)
         return JSONResponse({"status": "ok"})
 
@@ -113,13 +117,17 @@ class Gateway:
     async def _ask(self, chat: ChatRequest) -> Events:
         replies = self._replicas.options(stream=True).answer.remote(chat)
         try:
+            await asyncio.wait_for(anext(replies), QUEUE_TIMEOUT_S)  # a replica has taken it
             async for event in replies:
                 if isinstance(event, Ending):
                     self._metrics.count(event)
                     self._metrics.requests.labels(200).inc()
                 elif not isinstance(event, str):
                     raise Refusal(*event)
+                self._last_text = time.monotonic()
                 yield event
+        except TimeoutError:
+            raise Refusal(503, f"no replica was free within {QUEUE_TIMEOUT_S:g} s") from None
         except BackPressureError:
             raise Refusal(429, "too many requests are waiting; try again later") from None
         except (Refusal, ActorDiedError, ActorUnavailableError):
@@ -127,7 +135,8 @@ class Gateway:
         except Exception as error:
             raise Refusal(500, describe(error)) from error
         finally:
-            replies.cancel()
+            with suppress(Exception):  # it raises a refusal again
+                replies.cancel()
 
     async def _stream(
         self, chat: ChatRequest, completion: Completion, event: str | Ending, events: Events

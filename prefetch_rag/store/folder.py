@@ -26,8 +26,9 @@ class Store:
         self.name = str(self.path)
         self.root = self.path / LAYOUT
         self.aliases = Aliases(self.root / "aliases")
-        self.records = self.aliases
+        self.all_aliases = self.aliases
         """The aliases of every machine. Asking them may take a while."""
+        self.last_deletion: bytes | None = None
         self.space = Space(self.root / "models", None if cap_mb is None else cap_mb * 2**20)
 
     def shelf(self, name: str, hot_bytes: float) -> Shelf:
@@ -39,8 +40,14 @@ class Store:
     def forget(self, ids: Iterable[str], also: Mapping[str, list[ChunkKey]]) -> int:
         """Delete every version stored under these ids, for every model. Returns how many files."""
         write_atomically(self.root / FORGOT, b"")
-        names = [(id, key) for id in ids for key in [*self.records.keys_of(id), *also.get(id, ())]]
+        names = [
+            (id, key) for id in ids for key in [*self.all_aliases.keys_of(id), *also.get(id, ())]
+        ]
         return self._drop(names, {key for _, key in names})
+
+    def follow_deletions(self) -> bytes | None:
+        """Apply those of other machines. Returns `last_deletion`, which each of them changes."""
+        return None
 
     def share_name(self, id: str, key: ChunkKey) -> None:
         """Let other machines know of an alias."""
@@ -58,16 +65,16 @@ class Store:
 
     def release(self, ids: Iterable[str], keep: set[ChunkKey]) -> None:
         """Drop these ids, and delete their versions that are not kept or named by another id."""
-        names = [(id, key) for id in ids for key in self.records.keys_of(id)]
+        names = [(id, key) for id in ids for key in self.all_aliases.keys_of(id)]
         leaving, keys = {content_hash(id) for id, _ in names}, {key for _, key in names} - keep
         if names:
-            self._drop(names, {key for key in keys if self.records.is_named_only(key, leaving)})
+            self._drop(names, {key for key in keys if self.all_aliases.is_named_only(key, leaving)})
 
     def _drop(self, names: list[tuple[str, ChunkKey]], keys: set[ChunkKey]) -> int:
         deleted = sum(forget_segments(shelf, keys) for shelf in self.shelves())
         deleted += self.delete_chunks(keys)
         for id, key in names:  # after the files, so that an interrupted call can be repeated
-            self.records.remove(id, key)
+            self.all_aliases.remove(id, key)
         # A build that ended in between still saw its id, and so has kept its file.
         return deleted + self.delete_chunks(keys)
 

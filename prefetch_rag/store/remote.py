@@ -67,7 +67,9 @@ class Remote:
             self._if_present(lambda system, name: system.rm_file(name), path)
         return is_there
 
-    def names(self, folder: Path) -> set[str]:
+    def names(self, folder: Path, exists: bool = False) -> set[str]:
+        if not (exists or self.has(folder)):  # s3fs would look for it by listing all of its parent
+            return set()
         found = self._if_present(lambda system, name: system.ls(name, detail=False), folder)
         return {each.rstrip("/").rpartition("/")[2] for each in found or []}
 

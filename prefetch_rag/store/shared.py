@@ -60,20 +60,20 @@ class SharedAliases(Aliases):
 
 
 class SharedStore(Store):
-    records: SharedAliases
+    all_aliases: SharedAliases
 
     def __init__(self, url: str, cap_mb: float | None, timeout_s: float) -> None:
         super().__init__(cache_of(url), cap_mb or CACHE_CAP_MB)
         self.remote = Remote(url, self.path)
         self.name = self.remote.name
-        self.records = SharedAliases(self.root / "aliases", self.remote)
+        self.all_aliases = SharedAliases(self.root / "aliases", self.remote)
         self._timeout_s = timeout_s
         self._opened: dict[str, SharedShelf] = {}
 
     def shelf(self, name: str, hot_bytes: float) -> Shelf:
         if name not in self._opened:
             path = self.root / "models" / name
-            hooks = self.records.copy_ids, self.follow_deletions
+            hooks = self.all_aliases.copy_ids, self.follow_deletions
             self._opened[name] = SharedShelf(
                 path, hot_bytes, self.space, self.remote, self._timeout_s, *hooks
             )
@@ -81,7 +81,7 @@ class SharedStore(Store):
 
     def share_name(self, id: str, key: ChunkKey) -> None:
         if self.aliases.has(id, key):  # else it has been forgotten
-            self.records.add(id, key)
+            self.all_aliases.add(id, key)
 
     def delete_chunks(self, keys: set[ChunkKey]) -> int:
         super().delete_chunks(keys)
@@ -94,15 +94,16 @@ class SharedStore(Store):
             self.remote.put(self.root / FORGOT, uuid.uuid4().hex.encode())
         return deleted
 
-    def follow_deletions(self) -> None:
-        """If any machine has deleted something, drop the copies that the store no longer has."""
+    def follow_deletions(self) -> bytes | None:
         (mark,), seen = self.remote.get([self.root / FORGOT]), self.root / _SEEN
-        if not mark or (seen.exists() and seen.read_bytes() == mark):
-            return
-        for shelf in self.shelves():
-            copies = stored_files(shelf, "chunks")
-            gone = [each for each in copies if not self.remote.has(each.path)]
-            # Saved prompts never leave a machine, and any of them may hold what was forgotten.
-            for file in gone + stored_files(shelf, "prefixes"):
-                file.path.unlink(missing_ok=True)
-        write_atomically(seen, mark)
+        if mark and not (seen.exists() and seen.read_bytes() == mark):
+            write_atomically(self.root / FORGOT, b"")
+            for shelf in self.shelves():
+                copies = stored_files(shelf, "chunks")
+                gone = [each for each in copies if not self.remote.has(each.path)]
+                # Saved prompts never leave a machine, and any may hold what was forgotten.
+                for file in gone + stored_files(shelf, "prefixes"):
+                    file.path.unlink(missing_ok=True)
+            write_atomically(seen, mark)
+        self.last_deletion = mark
+        return mark

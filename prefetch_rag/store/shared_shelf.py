@@ -2,8 +2,9 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
@@ -41,7 +42,7 @@ class SharedShelf(Shelf):
         remote: Remote,
         timeout_s: float,
         copy_ids: Callable[[ChunkKey], None],
-        follow_deletions: Callable[[], None],
+        follow_deletions: Callable[[], object],
     ) -> None:
         super().__init__(path, hot_bytes, space)
         self.timeout_s = timeout_s
@@ -53,9 +54,12 @@ class SharedShelf(Shelf):
         self._damaged: set[ChunkKey] = set()
         self._transfers: dict[ChunkKey, Future[None]] = {}
         self._lock = threading.Lock()
-        self._paused_until = self._next_sync = 0.0
-        self._syncing = in_background(partial(self._attempt, self._sync))
-        if not wait([self._syncing], timeout_s).done:
+        self._paused_until = 0.0
+        self.is_listed = True
+        is_synced = threading.Event()
+        arguments = weakref.ref(self), is_synced
+        threading.Thread(target=_keep_in_sync, args=arguments, daemon=True).start()
+        if not is_synced.wait(timeout_s):
             self.failure = f"the store {remote.name} was not listed within {timeout_s:g} s"
 
     def find(self, text: str) -> set[tuple[int, ChunkKey]]:
@@ -70,8 +74,6 @@ class SharedShelf(Shelf):
         if time.monotonic() < self._paused_until:
             return set()
         with self._lock:
-            if self._syncing.done() and time.monotonic() > self._next_sync:
-                self._syncing = in_background(partial(self._attempt, self._sync))
             transfers = {key: each for key, each in self._transfers.items() if not each.done()}
             absent = [key for key in keys if not entry_path(self.path, key).exists()]
             if new := [key for key in absent if key not in transfers]:
@@ -138,18 +140,18 @@ class SharedShelf(Shelf):
             self._keep(key, data)
 
     def _sync(self) -> None:
-        began, chunks, names = time.monotonic(), self.path / "chunks", KeyIndex()
+        chunks, names = self.path / "chunks", KeyIndex()
         self._follow_deletions()
         self._adopt_calibration()
         folders = sorted(self._remote.names(chunks))
         for folder in folders:
-            found = self._remote.names(chunks / folder)
-            if len(found) * len(folders) > MAX_LISTED:
+            found = self._remote.names(chunks / folder, exists=True)
+            self.is_listed = len(found) * len(folders) <= MAX_LISTED
+            if not self.is_listed:
                 break
             for key in filter(None, (ChunkKey.parse(it.removesuffix(SUFFIX)) for it in found)):
                 names.add(key)
-        self._names, now = names, time.monotonic()
-        self._next_sync = now + max(SYNC_EVERY_S, 10 * (now - began))
+        self._names = names
 
     def _attempt(self, work: Callable[[], None]) -> None:
         try:
@@ -160,6 +162,17 @@ class SharedShelf(Shelf):
 
     def _fail(self, cause: str) -> None:
         self.failure, self._paused_until = cause, time.monotonic() + PAUSE_S
+
+
+def _keep_in_sync(reference: "weakref.ref[SharedShelf]", is_synced: threading.Event) -> None:
+    """Also while no call comes, so that what is forgotten leaves an idle machine's cache."""
+    while shelf := reference():
+        began = time.monotonic()
+        shelf._attempt(shelf._sync)
+        pause_s = PAUSE_S if shelf.failure else max(SYNC_EVERY_S, 4 * (time.monotonic() - began))
+        del shelf
+        is_synced.set()
+        time.sleep(pause_s)
 
 
 def _bytes_of(path: Path) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prefetch_rag.model.attention import GiveWay, Queries, Step, watched_rows
+from prefetch_rag.model.attention import GiveWay, Queries, Step, watched_places
 from prefetch_rag.model.compiled.binding import Kernels, Rows, address, packed_floats
 from prefetch_rag.model.compiled.weights import as_layer, as_matrix, norm_weight
 from prefetch_rag.model.inner import band
@@ -35,7 +35,7 @@ class CompiledModel(nn.Module):
     def forward(self, tokens: list[int], steps: list[Step], shift: int) -> Tensor:
         """The logits of the steps' watched rows."""
         # Those go last, because of the last layer the other rows need only their KV.
-        watched = watched_rows(steps)
+        watched = watched_places(steps)
         order = torch.tensor([*sorted(set(range(len(tokens))).difference(watched)), *watched])
         hidden = nn.functional.embedding(torch.tensor(tokens)[order], self._embeddings).float()
         keep, layers, first = len(watched), len(self._layers), self._layers[0]

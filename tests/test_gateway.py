@@ -1,0 +1,77 @@
+"""The gateway, in front of scripted replicas: what a real cluster does not do on demand."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from ray.exceptions import ActorDiedError
+from ray.serve.exceptions import BackPressureError
+from starlette.routing import request_response
+
+from prefetch_rag.serving import gateway
+
+CHAT = {"messages": [{"role": "user", "content": "Why?"}]}
+FULL = BackPressureError(num_queued_requests=1, max_queued_requests=1)
+
+
+class Replies:
+    """Like Ray's, it raises its refusal again when it is cancelled."""
+
+    def __init__(self, *events):
+        self._events = list(events)
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        if not self._events:
+            await asyncio.Event().wait()
+        if isinstance(self._events[0], Exception):
+            raise self._events[0]
+        return self._events.pop(0)
+
+    def cancel(self):
+        if self._events == [FULL]:
+            raise FULL
+
+
+def client_of(*events, host="localhost"):
+    answer = SimpleNamespace(remote=lambda _: Replies(*events))
+    replicas = SimpleNamespace(options=lambda stream: SimpleNamespace(answer=answer))
+    app = request_response(gateway.Gateway(replicas, "model", None).__call__)
+    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url=f"http://{host}")
+
+
+@pytest.mark.parametrize(
+    ("events", "status", "cause"),
+    [
+        ([FULL], 429, "too many"),
+        ([], 503, "no replica was free"),
+        ([ActorDiedError()], 503, "died"),
+    ],
+)
+async def test_a_request_that_no_replica_takes_is_refused(monkeypatch, events, status, cause):
+    monkeypatch.setattr(gateway, "QUEUE_TIMEOUT_S", 0.05)
+    response = await client_of(*events).post("/v1/chat/completions", json=CHAT)
+    assert (response.status_code, cause in response.json()["error"]["message"]) == (status, True)
+
+
+async def test_a_stream_whose_replica_dies_ends_in_an_error_and_repeats_nothing():
+    client = client_of("taken", "Because", ActorDiedError())
+    response = await client.post("/v1/chat/completions", json=CHAT | {"stream": True})
+    _, piece, last = (json.loads(line[6:]) for line in response.text.split("\n\n")[:-1])
+    assert piece["choices"][0]["delta"] == {"content": "Because"}
+    assert "died" in last["error"]["message"]
+
+
+async def test_what_a_web_page_could_send_and_what_is_too_large_is_refused():
+    route, as_json = "/v1/chat/completions", {"Content-Type": "application/json"}
+    responses = [
+        await client_of(host="other.test").post(route, json=CHAT),
+        await client_of().post(route, content=json.dumps(CHAT)),
+        await client_of().post(route, content=b" " * 9_000_000, headers=as_json),
+        await client_of().post(route, content=b"{half", headers=as_json),
+    ]
+    assert [each.status_code for each in responses] == [403, 415, 413, 400]
