@@ -11,8 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.peers.job import Job
 from benchmarks.task import Result
-from prefetch_rag.model.compiled.binding import Matrix, load_kernels
+from prefetch_rag.model.compiled.binding import load_kernels
 from prefetch_rag.model.compiled.build import KernelError
+from prefetch_rag.model.compiled.weights import as_matrix
 
 WIDTH, STREAMED_ROWS, PRODUCT_ROWS = 1024, 2**18, 384
 BYTES_A_VALUE = 2
@@ -39,9 +40,7 @@ class Arm:
             for dtype in (torch.float32, torch.bfloat16)
         ]
         with suppress(KernelError):
-            whole, part = (
-                Matrix(weights=it, outputs=len(it), inputs=WIDTH) for it in (streamed, weights)
-            )
+            whole, part = (as_matrix(_linear(it), is_int8=False) for it in (streamed, weights))
             self._readers.append(partial(load_kernels().multiply, whole, rows[:1]))
             self._products.append(partial(load_kernels().multiply, part, rows))
 
@@ -56,6 +55,12 @@ class Arm:
         values = self._body + self._head + 2 * tokens * head * config.num_key_value_heads
         text = f"{tokens} tokens, {bandwidth / 1e9:.1f} GB/s, {rate / 1e9:.0f} GFLOP/s"
         return Result(text, prefill_s, prefill_s + BYTES_A_VALUE * values / bandwidth, tokens=2)
+
+
+def _linear(weights: torch.Tensor) -> torch.nn.Linear:
+    linear = torch.nn.Linear(WIDTH, len(weights), bias=False, device="meta")
+    linear.weight = torch.nn.Parameter(weights, requires_grad=False)
+    return linear
 
 
 def _least_s(ways: list[Callable[[], object]]) -> float:
