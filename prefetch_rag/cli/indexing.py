@@ -134,7 +134,7 @@ def _lacking(engine: Engine, passages: list[Passage]) -> list[Chunk]:
         return chunks
     shares = [chunks[start::LOOKUPS_AT_ONCE] for start in range(LOOKUPS_AT_ONCE)]
     holds = library.holds
-    asked = [in_background(partial(set, filter(holds, share))) for share in shares]
+    asked = [in_background(partial(set[Chunk], filter(holds, share))) for share in shares]
     stored: set[Chunk] = set().union(*(each.result() for each in asked))
     return [chunk for chunk in chunks if chunk not in stored]
 

@@ -37,9 +37,9 @@ def read_table(path: Path, name: str) -> list[Document]:
 
 
 def _rows(text: str, separator: str) -> Iterator[list[str]]:
-    quoting = csv.QUOTE_NONE if separator == "\t" and not _is_quoted(text) else csv.QUOTE_MINIMAL
+    quote = None if separator == "\t" and not _is_quoted(text) else '"'
     reader = csv.reader(
-        io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True, quoting=quoting
+        io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True, quotechar=quote
     )
     start = 1
     try:
