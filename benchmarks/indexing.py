@@ -10,15 +10,14 @@ import time
 import timeit
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import psutil
 import typer
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from benchmarks.data import SAMPLE, read_corpus
 from benchmarks.output import print_table, run
-from prefetch_rag.cli import DEFAULT_MODEL
+from benchmarks.tiny import tiny_model
 from prefetch_rag.config import Settings
 from prefetch_rag.engine import Engine
 from prefetch_rag.model.cpu import cpu_name
@@ -31,7 +30,7 @@ def main(
 ) -> None:
     words, rows = " ".join(each.page_content for each in read_corpus(SAMPLE)).split(), []
     with tempfile.TemporaryDirectory() as work:
-        model = _tiny_model(Path(work, "model"))
+        model = tiny_model(Path(work, "model"), layers=2, heads=1)
         Engine(Settings(model=model, store=Path(work, "calibrated"))).prebuild([])
         for count in documents or [1_000, 10_000]:
             (docs := Path(work, f"docs-{count}")).mkdir()
@@ -46,15 +45,6 @@ def main(
     print(cpu_name())
     headings = ["Documents", "First run, s", "Peak MB", "After one edit, s", "Peak MB"]
     print_table([*headings, "Finding 5 chunks in a prompt, ms"], rows)
-
-
-def _tiny_model(folder: Path) -> str:
-    tokenizer: Any = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
-    sizes: Any = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=2, **sizes)
-    AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
 
 
 def _index(docs: Path, index: Path, model: str) -> list[str]:

@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from contextvars import ContextVar
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import chromadb
@@ -31,12 +32,12 @@ from benchmarks.chroma_server import HOST, chroma_server
 from benchmarks.data import SAMPLE, read_corpus
 from benchmarks.output import print_setup, print_table, run
 from benchmarks.pipeline import make_chain
+from benchmarks.tiny import tiny_model
 from langchain_prefetch_rag import AsyncPrefetchRetriever, PredictivePrefetchLLM
 from prefetch_rag import PrefetchConfig, collect_reports
 from prefetch_rag.corpus.manifest import EMBEDDER
 from prefetch_rag.errors import describe
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KINDS = ("whole", "streamed", "async", "closed", "cancelled", "error", "hang", "too long")
 WEIGHTS = (30, 20, 15, 10, 10, 7, 6, 2)
 PARTS = 10
@@ -48,7 +49,7 @@ EXPECTED = re.compile(r"ConnectError|ReadError|RemoteProtocolError|own fault|mod
 _script: ContextVar[list[str]] = ContextVar("script")
 
 
-def main(model: str = MODEL, requests: int = 1000, at_once: int = 8) -> None:
+def main(model: str | None = None, requests: int = 1000, at_once: int = 8) -> None:
     corpus = [Document(it.page_content[:300], id=it.id) for it in read_corpus(SAMPLE)]
     with chroma_server() as server, tempfile.TemporaryDirectory() as store:
         client = chromadb.HttpClient(
@@ -68,12 +69,13 @@ def main(model: str = MODEL, requests: int = 1000, at_once: int = 8) -> None:
 
         retriever = AsyncPrefetchRetriever(retriever=RunnableLambda(search))
         llm = PredictivePrefetchLLM(
-            model=model,
+            # Its KV is 8 KB a token, so that a leak of it would show.
+            model=model or tiny_model(Path(store, "model"), layers=8, heads=4),
             retriever=retriever,
             store=store,
             max_new_tokens=8,
             memory_cap_mb=64,
-            prefetch=PrefetchConfig(need_rate=500, max_retrievals=1, timeout_s=1),
+            prefetch=PrefetchConfig(entropy_threshold=0, max_retrievals=1, timeout_s=1),
         )
         llm.prebuild(corpus[::2])
         # A retriever of their own, or they would soon have the other one shut out.
@@ -127,7 +129,7 @@ def _request(
                 list(islice(stream, 2 if kind == "closed" else None))
                 stream.close()
             elif kind in ("async", "cancelled"):
-                patience_s = chance.random() if kind == "cancelled" else None
+                patience_s = 0.4 * chance.random() if kind == "cancelled" else None
                 with suppress(*[TimeoutError] if patience_s else []):
                     asyncio.run(asyncio.wait_for(chain.ainvoke(question), patience_s))
             else:
