@@ -170,7 +170,7 @@ def test_queries_are_generated_off_the_models_thread(make_trained, monkeypatch):
     monkeypatch.setattr(QueryGenerator, "queries", varied)
     config = ALWAYS | {"generate_queries": True, "max_retrievals": 1, "timeout_s": 60}
     report = ask(make_trained(search=search, **config), "Why?")[1]
-    assert threads == {"prefetch-rag fetch"}
+    assert threads == {"prefetch-rag background"}
     assert sorted(each.query for each in report.retrievals) == sorted(asked)
     assert [chunk.id for chunk in report.chunks] == ["a", "b"]
 
