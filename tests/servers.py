@@ -67,3 +67,12 @@ def outside_world():
             yield env | {"HF_HUB_OFFLINE": "1", "RAY_ADDRESS": "local"}, requests
         finally:
             proxy.shutdown()
+
+
+def workers_of(process, name):
+    found = []
+    for child in process.children(recursive=True):
+        with suppress(psutil.Error):
+            if (title := " ".join(child.cmdline())).startswith("ray::") and name in title:
+                found.append(child)
+    return found

@@ -1,26 +1,16 @@
-"""Ray: building on workers, and serving. Each runs as a user would, on a private cluster."""
+"""`prebuild` on Ray Data, on a private cluster."""
 
 import json
-import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
-import grpc
-import httpx
-import openai
-import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from prefetch_rag import PrefetchRagError
 from tests.helpers import ask, entries, rag_prompt, until
-from tests.servers import BIN, HOST, chroma_server, free_port, outside_world, running
-from tests.tiny import ROWS, A
+from tests.servers import outside_world, running, workers_of
+from tests.tiny import A
 
-KEY = "a key"
-QUESTION = [{"role": "user", "content": "What was Verrin Tidal Power's total revenue?"}]
 BUILD = """
 import json, sys
 from prefetch_rag.cli.own_ray import running_ray
@@ -35,15 +25,6 @@ with running_ray():
     dataset = ray.data.from_items(json.load(open(sys.argv[3])), override_num_blocks=2)
     print("Report:", llm.prebuild(dataset, workers=2).model_dump_json())
 """
-
-
-def workers_of(process, name):
-    found = []
-    for child in process.children(recursive=True):
-        with suppress(psutil.Error):
-            if (title := " ".join(child.cmdline())).startswith("ray::") and name in title:
-                found.append(child)
-    return found
 
 
 def test_a_build_on_ray_data_survives_the_loss_of_a_worker(make_llm, tiny_folder, store, tmp_path):
@@ -72,104 +53,3 @@ def test_a_build_on_ray_data_survives_the_loss_of_a_worker(make_llm, tiny_folder
 def test_a_library_call_starts_no_cluster_of_its_own(make_llm):
     with pytest.raises(PrefetchRagError, match=r"ray\.init"):
         make_llm().prebuild([A], workers=2)
-
-
-def test_serving_beyond_loopback_needs_a_key(cli, monkeypatch):
-    monkeypatch.delenv("PREFETCH_RAG_API_KEY", raising=False)
-    status, _, err = cli("serve", "--index", "nowhere", "--host", "0.0.0.0")
-    assert (status, "set PREFETCH_RAG_API_KEY" in err) == (1, True)
-
-
-def test_two_replicas_serve_the_openai_client_and_survive_losses(
-    cli, tiny_folder, tmp_path, embeddings
-):
-    (corpus := tmp_path / "corpus.jsonl").write_text("\n".join(map(json.dumps, ROWS[:4])))
-    index, port, chroma_port = tmp_path / "index", free_port(), free_port()
-    places = ["--chroma", f"http://{HOST}:{chroma_port}", "--store", f"file://{tmp_path}/shared"]
-    command = [BIN / "prefetch-rag", "serve", "--index", index, "--port", port, "--top-k=2"]
-    with chroma_server(tmp_path / "chroma", chroma_port) as chroma, outside_world() as world:
-        assert cli("index", corpus, "--index", index, "--model", tiny_folder, *places)[0] == 0
-        assert not (index / "chroma").exists() and not (index / "kv").exists()
-        asked = cli("ask", "--index", index, QUESTION[0]["content"], "--json", "--max-new-tokens=1")
-        assert json.loads(asked[1])["sources"][0]["id"] == ROWS[0]["id"]
-
-        env = world[0] | {"PREFETCH_RAG_API_KEY": KEY}
-        with running([*command, "--replicas=2"], env=env, stderr=subprocess.PIPE) as server:
-            lines = iter(server.stderr.readline, b"")
-            with ThreadPoolExecutor() as pool:
-                try:
-                    assert pool.submit(any, (b"Serving" in line for line in lines)).result(240)
-                    pool.submit(list, lines)
-                    use(server, f"http://{HOST}:{port}", chroma)
-                finally:
-                    server.send_signal(signal.SIGTERM)
-                    status = server.wait(90)
-        assert (status, world[1]) == (0, [])
-
-
-def use(server, url, chroma):
-    client = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0, timeout=120)
-
-    def chat(messages=QUESTION, max_tokens=12, client=client, **options):
-        create = client.chat.completions.create
-        return create(model="any", messages=messages, max_tokens=max_tokens, **options)
-
-    whole = chat()
-    text = whole.choices[0].message.content
-    assert (whole.choices[0].finish_reason, whole.usage.completion_tokens) == ("length", 12)
-    assert whole.usage.prompt_tokens_details.cached_tokens > 0
-    assert whole.sources[0] == {"id": ROWS[0]["id"], "text": ROWS[0]["text"]}
-    *pieces, usage = chat(stream=True, stream_options={"include_usage": True})
-    assert "".join(piece.choices[0].delta.content or "" for piece in pieces) == text
-    assert (pieces[-1].choices[0].finish_reason, usage.usage.completion_tokens) == ("length", 12)
-    assert [model.id for model in client.models.list()] == [whole.model]
-
-    with pytest.raises(openai.AuthenticationError):
-        chat(client=client.with_options(api_key="another"))
-    for options, cause in (
-        ({"n": 2}, "n is not supported"),
-        ({"messages": []}, "messages"),
-        ({"max_tokens": 9999, "stream": True}, "exceed the model's window"),
-    ):
-        with pytest.raises(openai.BadRequestError, match=cause):
-            chat(**options)
-
-    assert [httpx.get(f"{url}/{it}").status_code for it in ("health", "metrics")] == [200, 401]
-
-    def metrics():
-        page = httpx.get(f"{url}/metrics", headers={"Authorization": f"Bearer {KEY}"}).text
-        samples = (it for each in text_string_to_metric_families(page) for it in each.samples)
-        return {it.name.removeprefix("prefetch_rag_"): it.value for it in samples}
-
-    figures = metrics()
-    assert figures["chunk_hits_total"] >= 4 and figures["chunk_misses_total"] == 0
-    assert figures["reused_tokens_total"] >= whole.usage.prompt_tokens_details.cached_tokens
-    assert figures["first_token_seconds_count"] == figures["retrieval_wait_seconds_count"] == 2
-
-    assert_nothing_is_open_to_other_hosts(server)
-    victim, _ = workers_of(server, "Answerer")
-    text = chat(max_tokens=150).choices[0].message.content
-    begun = metrics()["first_token_seconds_count"]
-    with ThreadPoolExecutor(8) as pool:
-        answers = [pool.submit(chat, max_tokens=150) for _ in range(8)]
-        until(lambda: metrics()["first_token_seconds_count"] == begun + 8)
-        victim.kill()
-        assert {answer.result().choices[0].message.content for answer in answers} == {text}
-    assert metrics()["retries_total"] > 0
-
-    chroma.kill()
-    with pytest.raises(openai.InternalServerError, match="Chroma server"):
-        chat()
-    assert httpx.get(f"{url}/health", timeout=60).status_code == 503
-
-
-def assert_nothing_is_open_to_other_hosts(server):
-    """Ray gives each replica a port on all interfaces. Those must ask for the cluster's token."""
-    for process in server.children(recursive=True):
-        with suppress(psutil.Error):
-            for each in process.net_connections():
-                if each.status == "LISTEN" and not each.laddr.ip.endswith((HOST, "::1")):
-                    assert process.cmdline()[0].startswith("ray::ServeReplica")
-                    with grpc.insecure_channel(f"{HOST}:{each.laddr.port}") as channel:
-                        call = channel.unary_unary("/ray.serve.ASGIService/HandleRequest")
-                        assert call.future(b"", 30).code() == grpc.StatusCode.UNAUTHENTICATED
