@@ -141,11 +141,12 @@ class Engine:
 
     def _admit(self, call: _Call, report: Report, started: float) -> Steps[FinishReason]:
         budget = call.decoding.max_new_tokens
-        write = partial(self._prompt, call.request, call.retrieved)
         if is_long(call.request):  # the other calls must not wait while it is tokenised
-            yield Wait(written := in_background(write))
-            write = partial(written.result)
-        prompt = self._checked(write(), budget)
+            yield Wait(written := in_background(partial(self._prompt, call)))
+            prompt = written.result()
+        else:
+            prompt = self._prompt(call)
+        prompt = self._checked(prompt, budget)
         report.prompt_tokens = len(prompt.ids)
         size = self.runtime.kv_bytes(len(prompt.ids) + budget)
         with self.runtime.room.place(size, self._working_kv_mb) as place:
@@ -191,12 +192,12 @@ class Engine:
             constraint.require_whole(budget)
         return reason
 
-    def _prompt(self, request: Request, retrieved: Retrieved | None) -> Prompt:
-        prompt = self.writer.write(request)
-        if not isinstance(request, str):
+    def _prompt(self, call: _Call) -> Prompt:
+        prompt = self.writer.write(call.request)
+        if not isinstance(call.request, str):
             return prompt
         # Its special tokens are the template's, except within a chunk.
-        chunks = self.reader.find(prompt, retrieved, "only located")
+        chunks = self.reader.find(prompt, call.retrieved, "only located")
         return self.writer.protect(prompt, (range(each.start, each.stop) for each in chunks))
 
     def _build_later(self, context: Context, report: Report) -> None:

@@ -55,8 +55,11 @@ class EngineHost(Settings):
         """Made again when a setting that it was made from has been assigned or copied over."""
         values = [getattr(self, name) for name in _ENGINE_FIELDS]
         if not self._built or any(map(operator.is_not, values, self._built[0])):
-            self._built = values, Engine(Settings(**dict(zip(_ENGINE_FIELDS, values, strict=True))))
+            self._built = values, Engine(self._engine_settings())
         return self._built[1]
+
+    def _engine_settings(self) -> Settings:
+        return Settings(**{name: getattr(self, name) for name in _ENGINE_FIELDS})
 
     def _binding(self) -> str:
         """Bind the engine to the retriever, if that is still to do. Returns a name for the pair."""
@@ -72,12 +75,11 @@ class EngineHost(Settings):
 
         With `workers`, or for a Ray dataset of `text` and `id`, it runs on Ray Data.
         """
-        settings = Settings(**{name: getattr(self, name) for name in _ENGINE_FIELDS})
         if is_dataset(documents):
-            return prebuild_on_ray(self._engine, settings, documents, workers)
+            return prebuild_on_ray(self._engine, self._engine_settings(), documents, workers)
         chunks, total = self._chunks(self._contents(documents))
         if workers is not None:
-            return prebuild_on_ray(self._engine, settings, chunks, workers)
+            return prebuild_on_ray(self._engine, self._engine_settings(), chunks, workers)
         return self._engine.prebuild(chunks, total)
 
     def _chunks(self, documents: Any) -> tuple[Iterable[Chunk], int | None]:

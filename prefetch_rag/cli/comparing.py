@@ -27,8 +27,8 @@ def compare_on_index(
     index = Index.open(folder)
     found = {question: index.search(question, top_k) for question in [WARM_UP, *asked]}
     model, decoding = index.manifest.model, Decoding(max_new_tokens=max_new_tokens)
-    # A build in the background would slow the stock model.
     store = index.manifest.store_for(folder)
+    # A build in the background would slow the stock model.
     engine = Engine(Settings(model=model, store=store, reuse=reuse, build_misses=False))
     stock = Stock(model, engine.runtime.model.device, make_prompt(WARM_UP, found[WARM_UP][:1]))
 

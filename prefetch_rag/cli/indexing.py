@@ -121,10 +121,10 @@ def _revised(
 def _update(index: Index, engine: Engine, held: list[Passage], wanted: list[Passage]) -> str:
     """Chroma changes after the store, so that a killed run still sees what is outdated."""
     outdated = [passage.chunk.id for passage in set(held).difference(wanted)]
-    new = list(set(wanted).difference(held))
+    new = sorted(set(wanted).difference(held), key=lambda passage: passage.chunk.id)
     if outdated:
         engine.store.release(outdated, keep={ChunkKey.of(each.chunk.text) for each in wanted})
-    index.update(outdated, sorted(new, key=lambda passage: passage.chunk.id))
+    index.update(outdated, new)
     return f"{len(new)} added, {len(outdated)} removed"
 
 
