@@ -26,13 +26,13 @@ class Question:
 
 
 def read_corpus(folder: Path) -> list[Document]:
-    rows = _rows(folder / "corpus.jsonl")
+    rows = read_rows(folder / "corpus.jsonl")
     return [Document(row["text"], id=str(row["id"])) for row in rows]
 
 
 def read_questions(folder: Path, split: Split) -> list[Question]:
     """In a fixed shuffle: a quarter are for tuning, and the rest begin with those for testing."""
-    rows = _rows(folder / "questions.jsonl")
+    rows = read_rows(folder / "questions.jsonl")
     hashed = sorted((int(content_hash(row["question"]), 16), at) for at, row in enumerate(rows))
     chosen = [rows[at] for number, at in hashed if (number % 4 == 0) == (split == "tune")]
     if split != "tune":
@@ -49,6 +49,6 @@ def read_questions(folder: Path, split: Split) -> list[Question]:
     ]
 
 
-def _rows(path: Path) -> list[dict[str, Any]]:
+def read_rows(path: Path) -> list[dict[str, Any]]:
     with path.open(encoding="utf-8-sig") as lines:
         return [json.loads(line) for line in lines if line.strip()]

@@ -11,7 +11,6 @@ from prefetch_rag.events import Steps
 from prefetch_rag.model.chat import Message
 from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.reuse.find import find_question
-from prefetch_rag.reuse.late_repair import LateRepair
 
 DRAFT_TOKENS = 15
 
@@ -47,9 +46,9 @@ def _score(
     chunks = reader.find(prompt, None, None)
     with engine.runtime.tuned_sequence() as sequence:
         asked = find_question(prompt, chunks, [question])
-        reading = yield from reader.read(sequence, prompt, chunks, asked, [], 0)
-        late = LateRepair(engine.writer, reader.repair_share)
-        late.add(reading.stale, reading.look_alike)
+        reading = yield from reader.read(sequence, prompt, chunks, asked, [])
+        late = reader.late_repair()
+        late.begin(reading.staleness, reading.prefix)
         decoder = _Foreseeing(sequence, prompt.ids, reading.logits, drafts=False)
         decoder.whole = prompt.ids + answer
         yield from late.before_token(decoder, len(answer), is_first=True)
@@ -58,8 +57,8 @@ def _score(
             yield from decoder.advance(token, len(answer) - len(rows))
             yield from late.before_token(decoder, len(answer) - len(rows), is_first=False)
             rows.append(decoder.logits)
-    stored = len(reading.repaired) + len(reading.stale)
-    return torch.stack(rows), seconds, 1 - len(late.stale) / stored if stored else 1
+    stored = len(reading.repaired) + len(reading.staleness.errors)
+    return torch.stack(rows), seconds, 1 - len(late.staleness.errors) / stored if stored else 1
 
 
 class _Foreseeing(Decoder):

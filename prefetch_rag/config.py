@@ -7,6 +7,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 
 Reuse = Literal["repair", "exact", "off"]
 Codec = Literal["int8", "compact", "lossless"]
+Calibration = Literal["auto", "fitted"] | Path
 
 
 class PrefetchConfig(BaseModel):
@@ -70,7 +71,9 @@ class Settings(Decoding):
     dtype: Any = Field(default=None, exclude=True)
     store: str | Path | None = None
     reuse: Reuse = "repair"
-    repair_share: float = Field(default=0.15, ge=0, le=1)
+    repair_share: float | None = Field(default=None, ge=0, le=1)
+    """`None` is the calibration's."""
+    calibration: Calibration = Field(default="auto", union_mode="left_to_right")
     codec: Codec = "int8"
     build_misses: bool = True
     disk_cap_mb: float | None = Field(default=None, gt=0, allow_inf_nan=False)

@@ -10,9 +10,9 @@ from prefetch_rag.model.prompt import Prompt, PromptWriter
 from prefetch_rag.model.sequence import PlainSequence, TunedSequence
 from prefetch_rag.report import ChunkReport, Report
 from prefetch_rag.reuse.find import Found, find_question, sources_of, tokens_of
-from prefetch_rag.reuse.late_repair import LateRepair
-from prefetch_rag.reuse.prefixes import shared_length
-from prefetch_rag.reuse.reader import Reader, Reading
+from prefetch_rag.reuse.prefill import Reading
+from prefetch_rag.reuse.prefixes import Prefix, Turn, shared_length
+from prefetch_rag.reuse.reader import Reader
 from prefetch_rag.reuse.retrieved import Retrieved
 from prefetch_rag.reuse.saved_prefixes import MIN_TOKENS
 from prefetch_rag.store.keys import ChunkKey
@@ -45,7 +45,9 @@ class Context:
         self._report = report
         self._why_plain = sequence.reason if isinstance(sequence, PlainSequence) else None
         self._drafts = drafts
-        self._late = LateRepair(writer, reader.repair_share)
+        self._late = reader.late_repair()
+        self._asked = prompt
+        self._inherited = 0
         self._counted = len(prompt.ids)
         self.has_forgotten = has_forgotten
         self._on_growth = on_growth
@@ -62,11 +64,11 @@ class Context:
             )
 
     def read(self) -> Steps[Decoder]:
-        reading = yield from self._read([], kept=0)
+        reading = yield from self._read([], kept=None)
         trace, prompt = self._report._trace, self._prompt
         trace.prompt, trace.ends = prompt.text, prompt.ends
         trace.origins = [Origin.COMPUTED] * len(prompt.ids)
-        self._count([*range(reading.prefix), *reading.stale], Origin.REUSED)
+        self._count([*range(reading.prefix), *reading.staleness.errors], Origin.REUSED)
         self._count(reading.repaired, Origin.REPAIRED)
         self._report.note(self._why_plain)
         for chunk in self.chunks:
@@ -111,15 +113,15 @@ class Context:
         reading = yield from self._read(answer, kept)
         return Decoder(self._sequence, self._prompt.ids + answer, reading.logits, self._drafts)
 
-    def finish(self, decoder: Decoder) -> None:
-        """Keep what the next call can use exactly."""
+    def finish(self, ids: list[int], answer: str) -> None:
+        """Keep what the next call can use. The sequence holds the KV of `ids`."""
         if self.has_forgotten():
             self._report.note("nothing of this call was stored, because `forget` ran during it")
-        elif isinstance(self._sequence, TunedSequence) and self._report.exact:
+        elif isinstance(self._sequence, TunedSequence):
+            written = Prefix(ids, self._sequence.kv, None, self._late.staleness)
+            turn = Turn.of(self._asked, answer)
             try:
-                self._reader.keep_exact(
-                    self._sequence, self._prompt, self.chunks, decoder.ids, self.has_forgotten
-                )
+                self._reader.keep(written, turn, self._prompt, self.chunks, self.has_forgotten)
             except OSError as error:
                 self._report.note(f"this prompt's KV was not saved: {describe(error)}")
 
@@ -168,14 +170,21 @@ class Context:
         if reason:
             yield Notice("miss", {"id": id, "reason": reason})
 
-    def _read(self, answer: list[int], kept: int) -> Steps[Reading]:
-        if isinstance(self._sequence, PlainSequence):
-            ids = self._prompt.ids + answer
-            return Reading((yield from self._sequence.compute(ids, range(len(ids)), keep=1))[0])
+    def _read(self, answer: list[int], kept: int | None) -> Steps[Reading]:
+        """After a join, the first `kept` tokens are in place."""
+        sequence, prompt = self._sequence, self._prompt
+        if isinstance(sequence, PlainSequence):
+            ids = prompt.ids + answer
+            return Reading((yield from sequence.compute(ids, range(len(ids)), keep=1))[0])
+        held = Prefix(prompt.ids, sequence.kv, None, self._late.staleness)
         reading = yield from self._reader.read(
-            self._sequence, self._prompt, self.chunks, self.question, answer, kept
+            sequence, prompt, self.chunks, self.question, answer, held.cut(kept) if kept else None
         )
-        self._late.add(reading.stale, reading.look_alike, kept)
-        self._report.exact &= not reading.stale
+        self._inherited = reading.prefix if kept is None else min(self._inherited, kept)
+        self._late.begin(reading.staleness, self._inherited)
         self._report.note(reading.note)
+        if not reading.staleness.is_exact:
+            self._report.exact = False
+            self._report.calibration, note = self._reader.calibration()
+            self._report.note(note)
         return reading

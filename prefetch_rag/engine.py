@@ -34,6 +34,7 @@ from prefetch_rag.prefetch.outfit import Outfit
 from prefetch_rag.prefetch.prefetcher import Prefetcher
 from prefetch_rag.report import BuildReport, FinishReason, Report
 from prefetch_rag.reuse.background import BackgroundBuilder
+from prefetch_rag.reuse.learned import choose_calibration
 from prefetch_rag.reuse.prebuild import prebuild
 from prefetch_rag.reuse.reader import Reader
 from prefetch_rag.reuse.retrieved import Retrieved
@@ -89,7 +90,9 @@ class Engine:
         sample = self.writer.encode_text(_SELF_CHECK_TEXT)[0]
         self.runtime = shared_runtime(model, is_ours, device, dtype, sample)
         self._check_weights = loading.watch_weights([] if is_ours else model.parameters())
-        self.reader = Reader(self.runtime, self.writer, self.store, settings)
+        self.signature = signature(model)
+        self.calibration = choose_calibration(settings.calibration, self.signature, self.name)
+        self.reader = Reader(self.runtime, self.writer, self.store, settings, self.calibration)
         self.builder: BackgroundBuilder | None = None
         if settings.build_misses and (library := self.reader.library_in_use()):
             self.builder = BackgroundBuilder(library)
@@ -98,7 +101,6 @@ class Engine:
         self._stragglers = Stragglers()
         self._generation = copy.deepcopy(model.generation_config)
         self.end_tokens = end_tokens(self._generation, tokenizer)
-        self.signature = signature(model)
         self.outfit = Outfit(
             settings.prefetch, self.runtime, self.writer, self.signature, self.end_tokens
         )
@@ -121,9 +123,8 @@ class Engine:
     def without_reuse(self) -> Self:
         """A copy that computes every token."""
         twin = copy.copy(self)
-        twin.reader = Reader(
-            self.runtime, self.writer, self.store, Settings(model=None, reuse="off")
-        )
+        off = Settings(model=None, reuse="off")
+        twin.reader = Reader(self.runtime, self.writer, self.store, off, self.calibration)
         twin.builder = None
         return twin
 
@@ -212,10 +213,10 @@ class Engine:
             self.builder.add([] if context.has_forgotten() else missed)
         except OSError as error:
             failure = describe(error)
-        if not (failure or self.reader.library.drift):
+        if not (failure or self.reader.library.drift or self.calibration.folder):
             report.note(
                 "missed chunks are stored in the background once the model is calibrated, which "
-                "can take minutes and is lost if the process ends first; `prebuild` does it now"
+                "can take minutes and resumes in the next process; `prebuild` does it now"
             )
         report.note(failure and f"missed chunks are not being stored: {failure}")
 

@@ -46,7 +46,7 @@ class Loop:
 
         if piece := stream.finish():
             yield Text(piece)
-        self.context.finish(decoder)
+        self.context.finish(decoder.ids, stream.text)
         if self.prefetcher:
             self.prefetcher.finish()
         return "stop" if stream.stopped or report.output_tokens < max_new_tokens else "length"

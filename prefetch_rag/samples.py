@@ -7,6 +7,15 @@ from typing import Any
 
 def sample_topics() -> list[dict[str, Any]]:
     """Each has `questions` and `passages`."""
+    return _read("topics")
+
+
+def foreign_topics() -> list[dict[str, Any]]:
+    """The same, in other languages than English."""
+    return _read("foreign_topics")
+
+
+def _read(kind: str) -> list[dict[str, Any]]:
     text = (files(__package__) / "samples.json").read_text(encoding="utf-8")
-    topics: list[dict[str, Any]] = json.loads(text)["topics"]
+    topics: list[dict[str, Any]] = json.loads(text)[kind]
     return topics

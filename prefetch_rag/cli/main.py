@@ -1,5 +1,6 @@
 """Arguments and exit codes. The commands import torch, so they are loaded only when run."""
 
+import math
 import sys
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -132,6 +133,27 @@ def store(
     from prefetch_rag.cli.upkeep import tend_store
 
     if not tend_store(path, verify, prune, max_mb, as_json):
+        raise typer.Exit(1)
+
+
+@app.command()
+def calibrate(
+    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = DEFAULT_MODEL,
+    corpus: Annotated[
+        list[Path] | None,
+        typer.Option(help="Your documents, as for `index`. By default the package's own text."),
+    ] = None,
+    minutes: Annotated[float, typer.Option(help="When to stop.")] = 30,
+    out: Annotated[
+        Path | None, typer.Option(help="A folder for `calibration=`. By default every LLM finds it.")
+    ] = None,
+) -> None:
+    """Learn how to correct a model's stored KV, and what to repair. Run it again to resume."""
+    if not 0 < minutes < math.inf:
+        raise typer.BadParameter("it must be a number above 0", param_hint="--minutes")
+    from prefetch_rag.cli.calibrating import calibrate_on_files
+
+    if not calibrate_on_files(model, corpus or [], minutes, out):
         raise typer.Exit(1)
 
 

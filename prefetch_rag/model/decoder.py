@@ -61,10 +61,10 @@ class Decoder:
             return []
         return self.drafter.draft(limit, likely, self._sequence.batch.is_crowded)
 
-    def gaze(self) -> Tensor:
+    def gaze(self, head_weights: Tensor | None) -> Tensor:
         """How much the row that gave `logits` attends to each token of `ids`."""
         assert isinstance(self._sequence, TunedSequence)
-        return self._sequence.gaze(len(self.ids) - 1)
+        return self._sequence.gaze(len(self.ids) - 1, head_weights)
 
     def inner_state(self) -> Tensor:
         """Of the row that gave `logits`."""
@@ -78,9 +78,13 @@ def write_greedily(
     end_tokens: frozenset[int],
     limit: int,
     watch: Callable[[Decoder], None],
+    start: int = 0,
 ) -> Steps[list[int]]:
-    """An answer after a full prefill, with the token that ends it. `watch` sees each choice."""
-    logits = yield from sequence.compute(prompt, range(len(prompt)), keep=1)
+    """An answer after a full prefill, with the token that ends it. `watch` sees each choice.
+
+    The sequence already holds the prompt up to `start`.
+    """
+    logits = yield from sequence.compute(prompt, range(start, len(prompt)), keep=1)
     decoder, answer = Decoder(sequence, prompt, logits[0], drafts=True), []
     while True:
         watch(decoder)

@@ -113,10 +113,10 @@ class TunedSequence:
         step.loads, self.windows, self._last = self.loads, step.windows, step if keep else None
         return step
 
-    def gaze(self, position: int) -> Tensor:
+    def gaze(self, position: int, head_weights: Tensor | None = None) -> Tensor:
         """How much a row that the last step scored attends to each position up to its own."""
         assert self._last
-        return gaze(self._last, position)
+        return gaze(self._last, position, head_weights)
 
     def inner_state(self, position: int) -> Tensor:
         """Of a row that the last step scored."""

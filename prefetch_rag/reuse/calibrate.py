@@ -1,8 +1,8 @@
 """Fitting the drift correction, once per model, on the package's own text."""
 
 import random
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -38,40 +38,66 @@ TEMPLATES = (
     ("", "Context:\n{context}\n\nFrom the context above, answer this: {question}"),
     ("Help the user with the search results.", "{question}\n\nSearch results:\n\n{context}"),
 )
+_PARTS = ("fitted", "held_out")
 
 
-class _Moments:
+@dataclass
+class Moments:
     """Sums from which a ridge regression is solved and scored without keeping its samples."""
 
-    def __init__(self) -> None:
-        self.xx: Any = 0
-        self.xy: Any = 0
-        self.count = 0
+    xx: Any = 0
+    xy: Any = 0
+    count: int = 0
 
     def add(self, stored: Tensor, true: Tensor, features: Tensor) -> None:
         rows = as_rows(stored)
         inputs = torch.cat([features.to(rows).expand(*rows.shape[:2], -1, -1), rows], dim=-1)
-        self.xx += (inputs.mT @ inputs).cpu()
-        self.xy += (inputs.mT @ as_rows(true - stored)).cpu()
+        self.xx = self.xx + (inputs.mT @ inputs).cpu()
+        self.xy = self.xy + (inputs.mT @ as_rows(true - stored)).cpu()
         self.count += len(features)
 
 
-def calibrate(
-    runtime: Runtime, writer: PromptWriter, preamble: Preamble, advance: Callable[[], None]
-) -> Steps[Drift]:
-    topics = sample_topics()[-TOPICS:]
-    fitted, held_out = _Moments(), _Moments()
-    for number, topic in enumerate(topics):
-        moments = fitted if number < len(topics) - HELD_OUT_TOPICS else held_out
-        yield from _observe(runtime, writer, preamble, number, topic, moments)
-        advance()
+@dataclass
+class Observations:
+    """Of the first `topics`."""
+
+    topics: int = 0
+    fitted: Moments = field(default_factory=Moments)
+    held_out: Moments = field(default_factory=Moments)
+
+    def content(self) -> Sealed:
+        tensors = {"topics": torch.tensor(self.topics)}
+        for part in _PARTS:
+            sums = vars(getattr(self, part))
+            tensors |= {f"{part}.{name}": torch.as_tensor(it) for name, it in sums.items()}
+        return Sealed(tensors, {})
+
+    @classmethod
+    def of(cls, content: Sealed) -> Self:
+        def moments(part: str) -> Moments:
+            xx, xy, count = (content.tensors[f"{part}.{name}"] for name in ("xx", "xy", "count"))
+            return Moments(xx, xy, int(count)) if count else Moments()
+
+        return cls(int(content.tensors["topics"]), *map(moments, _PARTS))
+
+
+def observe_next(
+    runtime: Runtime, writer: PromptWriter, preamble: Preamble, seen: Observations
+) -> Steps[None]:
+    moments = seen.fitted if seen.topics < TOPICS - HELD_OUT_TOPICS else seen.held_out
+    topic = sample_topics()[-TOPICS:][seen.topics]
+    yield from _observe(runtime, writer, preamble, seen.topics, topic, moments)
+    seen.topics += 1
+
+
+def solve(runtime: Runtime, seen: Observations) -> Steps[Drift]:
+    fitted, held_out = seen.fitted, seen.held_out
     if not (fitted.count and held_out.count):
         return _absent("the model's window is too short for the calibration prompts")
     layers = []
     for layer in range(len(fitted.xx)):
         layers.append(_fit(fitted, held_out, layer))
         yield None
-    advance()
     weights = torch.stack(layers)
     if not weights.any():
         return _absent("it did not help on prompts that it was not fitted on")
@@ -91,7 +117,7 @@ def _observe(
     preamble: Preamble,
     number: int,
     topic: dict[str, list[str]],
-    moments: _Moments,
+    moments: Moments,
 ) -> Steps[None]:
     """Compare a topic's passages, read alone, with the same passages in whole prompts."""
     assert runtime.rotation
@@ -139,7 +165,7 @@ def _fit_window(
     return [], None
 
 
-def _fit(fitted: _Moments, held_out: _Moments, layer: int) -> Tensor:
+def _fit(fitted: Moments, held_out: Moments, layer: int) -> Tensor:
     """One layer's weights, at the ridge that does best on the held-out prompts; else zero."""
     xx, xy = fitted.xx[layer].double(), fitted.xy[layer].double()
     test_xx, test_xy = held_out.xx[layer].double(), held_out.xy[layer].double()

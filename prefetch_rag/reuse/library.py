@@ -1,6 +1,5 @@
 """The stored chunks of one model: building them, and looking them up for a prompt."""
 
-import logging
 from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
@@ -13,16 +12,14 @@ from torch import Tensor
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.config import Codec
-from prefetch_rag.errors import describe
 from prefetch_rag.events import Steps
-from prefetch_rag.files import cache_dir, make_private_dir
+from prefetch_rag.files import make_private_dir
 from prefetch_rag.model.prompt import PromptWriter
 from prefetch_rag.model.runtime import Runtime
-from prefetch_rag.progress import progress
-from prefetch_rag.reuse import calibrate
 from prefetch_rag.reuse.drift import Drift
 from prefetch_rag.reuse.find import Found
 from prefetch_rag.reuse.preamble import Preamble
+from prefetch_rag.reuse.quick_fit import QuickFit
 from prefetch_rag.store.codec import encode
 from prefetch_rag.store.folder import Store
 from prefetch_rag.store.keys import MIN_CHARACTERS, ChunkKey
@@ -38,8 +35,6 @@ from prefetch_rag.store.shelf import (
 )
 from prefetch_rag.threads import in_background
 
-logger = logging.getLogger(__name__)
-
 
 class Tokenised(NamedTuple):
     chunk: Chunk
@@ -49,13 +44,20 @@ class Tokenised(NamedTuple):
 
 class Library:
     def __init__(
-        self, runtime: Runtime, writer: PromptWriter, store: Store, shelf: Shelf, codec: Codec
+        self,
+        runtime: Runtime,
+        writer: PromptWriter,
+        store: Store,
+        shelf: Shelf,
+        codec: Codec,
+        quick_fit: QuickFit,
     ) -> None:
         self.store = store
         self.shelf = shelf
         self._runtime = runtime
         self._writer = writer
         self._codec = codec
+        self.quick_fit = quick_fit
         self._preamble = Preamble(runtime, writer)
         self._drift_path = shelf.path / DRIFT
         self.drift = self._read_drift(self._drift_path)  # now, so that no first token waits for it
@@ -157,24 +159,10 @@ class Library:
             make_private_dir(self.shelf.path)
             with FileLock(self.shelf.path / ".calibrating", mode=0o600):
                 if not (drift := self._read_drift(self._drift_path)):
-                    drift = self._remembered_or_fitted()
+                    drift = self.quick_fit.result()
                     write_calibration(self._drift_path, self.shelf.path.name, drift.content)
                     self.shelf.agree_on_calibration()  # another machine may have been quicker
                     drift = self._read_drift(self._drift_path) or drift
-        return drift
-
-    def _remembered_or_fitted(self) -> Drift:
-        name = f"{self.shelf.path.name}-{calibrate.TOPICS}.safetensors"
-        path = cache_dir() / f"calibrations-v{calibrate.VERSION}" / name
-        if drift := self._read_drift(path):
-            return drift
-        with progress("Calibrating this model (once)", calibrate.TOPICS + 1) as advance:
-            steps = calibrate.calibrate(self._runtime, self._writer, self._preamble, advance)
-            drift = self._runtime.worker.run(steps)
-        try:
-            write_calibration(path, self.shelf.path.name, drift.content)
-        except OSError as error:
-            logger.warning("cannot save %s for other stores: %s", path, describe(error))
         return drift
 
     def _read_drift(self, path: Path) -> Drift | None:

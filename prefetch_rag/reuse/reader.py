@@ -2,9 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-
-from torch import Tensor
+from typing import Literal
 
 from prefetch_rag.chunk import content_hash
 from prefetch_rag.config import Settings
@@ -12,13 +10,15 @@ from prefetch_rag.events import Steps, Wait
 from prefetch_rag.model.prompt import Prompt, PromptWriter
 from prefetch_rag.model.runtime import Runtime
 from prefetch_rag.model.sequence import TunedSequence
-from prefetch_rag.reuse.assemble import assemble, plan
+from prefetch_rag.reuse.assemble import plan
 from prefetch_rag.reuse.find import Found, Question, is_coincidence
+from prefetch_rag.reuse.late_repair import LateRepair
+from prefetch_rag.reuse.learned import Chosen
 from prefetch_rag.reuse.library import Library
-from prefetch_rag.reuse.look_alikes import look_alike_positions
 from prefetch_rag.reuse.preamble import preamble_ids
-from prefetch_rag.reuse.prefixes import Prefixes
-from prefetch_rag.reuse.repair import choose_repairs
+from prefetch_rag.reuse.prefill import Prefill, Reading
+from prefetch_rag.reuse.prefixes import Prefix, Prefixes, Turn
+from prefetch_rag.reuse.quick_fit import QuickFit
 from prefetch_rag.reuse.retrieved import Retrieved
 from prefetch_rag.reuse.rewritten import Haystack
 from prefetch_rag.reuse.saved_prefixes import SavedPrefixes
@@ -29,27 +29,27 @@ from prefetch_rag.store.segments import Segments
 from prefetch_rag.store.shared_shelf import SharedShelf
 
 
-@dataclass
-class Reading:
-    logits: Tensor
-    prefix: int = 0
-    """How many tokens at the start were copied from an earlier prompt."""
-    repaired: set[int] = field(default_factory=set)
-    stale: set[int] = field(default_factory=set)
-    """Positions that hold stored KV as it was loaded."""
-    look_alike: set[int] = field(default_factory=set)
-    note: str | None = None
+FITTED_SHARE = 0.15
 
 
 class Reader:
     def __init__(
-        self, runtime: Runtime, writer: PromptWriter, store: Store, settings: Settings
+        self,
+        runtime: Runtime,
+        writer: PromptWriter,
+        store: Store,
+        settings: Settings,
+        calibration: Chosen,
     ) -> None:
         self._runtime = runtime
         self._writer = writer
         self.store = store
         self.reuse = settings.reuse
-        self.repair_share = settings.repair_share
+        self._calibration = calibration
+        if learned := calibration.learned:
+            learned.correction.to(runtime.model.device)
+        share = learned.repair_share if learned else FITTED_SHARE
+        self.repair_share = share if settings.repair_share is None else settings.repair_share
         half_cap = settings.memory_cap_mb * 2**20 / 2
         self.prefixes = Prefixes(0 if self.reuse == "off" else half_cap)
         self._forgetting = store.last_forgetting()
@@ -59,7 +59,8 @@ class Reader:
         self.shelf.refresh()  # now, so that no first token waits for a large store's names
         self.library: Library | None = None
         if runtime.rotation:
-            self.library = Library(runtime, writer, store, self.shelf, settings.codec)
+            quick_fit = QuickFit(runtime, writer, self.shelf.path.name, calibration.folder)
+            self.library = Library(runtime, writer, store, self.shelf, settings.codec, quick_fit)
         segments = Segments(self.shelf.path, runtime.arithmetic.dtype, store.space)
         self._saved = SavedPrefixes(writer, segments) if self.reuse == "exact" else None
 
@@ -135,6 +136,19 @@ class Reader:
         if self.library and not chunk.reason:
             self.library.look_up(chunk)
 
+    def late_repair(self) -> LateRepair:
+        learned = self._calibration.learned
+        return LateRepair(self._writer, self.repair_share, learned and learned.repair.head_weights)
+
+    def calibration(self) -> tuple[Literal["learned", "fitted"] | None, str | None]:
+        """What corrects stored KV, and what its user should know."""
+        drift = self.library and self.library.drift
+        if self._calibration.learned:
+            return "learned", self._calibration.note
+        if drift and drift.absent_reason:
+            return None, f"stored KV was used without drift correction: {drift.absent_reason}"
+        return "fitted", self._calibration.note
+
     def read(
         self,
         sequence: TunedSequence,
@@ -142,72 +156,64 @@ class Reader:
         chunks: list[Found],
         question: Question,
         answer: list[int],
-        kept: int,
+        kept: Prefix | None = None,
     ) -> Steps[Reading]:
-        """Read the prompt and the answer so far, whose first `kept` tokens are in place already."""
+        """Read the prompt and the answer so far. After a join, a prefix is `kept` in place."""
         ids = prompt.ids + answer
         sequence.reserve(len(ids))
+        prefix, fault = (kept, None) if kept else self._restore(sequence, prompt, ids)
+        if prefix.logits is not None:
+            return Reading(prefix.logits, len(ids))
         # The last token is always computed: its scores are not stored.
-        placements = plan(prompt, chunks, range(kept, len(ids) - 1))
-        if not placements:
-            return (yield from self._read_exactly(sequence, ids, kept, keep=1))
-
-        assert self.library and self.library.drift
-        drift, start = self.library.drift, placements[0][2].position
-        reading = yield from self._read_exactly(sequence, ids[:start], kept, keep=0)
-        assemble(sequence, placements, self._runtime, drift, question.is_first)
-        runs = [range(at, at + length) for _, _, (at, _, length) in placements]
-        repairs = choose_repairs(self._writer, ids, runs, question.text, self.repair_share)
-        untouched = set().union(*runs).difference(repairs)
-        rest = (at for at in range(start, len(ids)) if at not in untouched)
-        reading.logits = (yield from sequence.compute(ids, rest, keep=1))[0]
-
-        reading.repaired = set(repairs)
-        reading.stale = untouched
-        reading.look_alike = look_alike_positions(ids, runs)
-        if drift.absent_reason:
-            reading.note = f"stored KV was used without drift correction: {drift.absent_reason}"
+        prefix, forgetting = prefix.cut(len(ids) - 1), self._forgetting
+        start = len(prefix.ids)
+        if placements := plan(prompt, chunks, range(start, len(ids) - 1)):
+            assert self.library and self.library.drift
+            learned, drift = self._calibration.learned, self.library.drift
+            reading = yield from Prefill(
+                self._runtime, self._writer, drift, learned, self.repair_share
+            ).run(sequence, prompt, ids, chunks, placements, question, start, prefix.staleness)
+            opening = Prefix(ids[: placements[0][2].position], sequence.kv)
+        else:
+            logits = (yield from sequence.compute(ids, range(start, len(ids)), keep=1))[0]
+            reading = Reading(logits, start, staleness=prefix.staleness)
+            # A copy, because these are a view of the scores of all calls in the step.
+            opening = Prefix(ids, sequence.kv, logits.clone())
+        is_new = not kept and prefix.staleness.is_exact and len(opening.ids) > start
+        if is_new and self.store.last_forgetting() == forgetting:
+            self.prefixes.keep(opening)
+        reading.note = fault
         return reading
 
-    def _read_exactly(
-        self, sequence: TunedSequence, ids: list[int], kept: int, keep: int
-    ) -> Steps[Reading]:
-        if kept:  # what is in place may be approximate, so nothing behind it is remembered
-            logits = yield from sequence.compute(ids, range(kept, len(ids)), keep)
-            return Reading(logits.flatten())
+    def _restore(
+        self, sequence: TunedSequence, prompt: Prompt, ids: list[int]
+    ) -> tuple[Prefix, str | None]:
+        """Copy in the longest opening that an earlier call left. Also returns any fault."""
         if (forgetting := self.store.last_forgetting()) != self._forgetting:  # by any process
             self._forgetting = forgetting
             self.prefixes.clear()
-        reused, fault = 0, None
-        if prefix := self.prefixes.longest(ids):
-            reused = prefix.kv.shape[3]
-            sequence.kv[..., :reused, :] = prefix.kv
-            if prefix.logits is not None:
-                return Reading(prefix.logits, reused)
-        if self._saved:
-            reused, fault = self._saved.load(ids, sequence.kv, reused)
-        reused = min(reused, len(ids) - keep)
-        logits = (yield from sequence.compute(ids, range(reused, len(ids)), keep)).flatten()
-        if self.store.last_forgetting() == forgetting:
-            # A copy, because these are a view of the scores of all calls in the step.
-            self.prefixes.keep(ids, sequence.kv, logits.clone() if keep else None)
-        return Reading(logits, reused, note=fault)
+        prefix = self.prefixes.longest(prompt, ids) or Prefix([], sequence.kv[..., :0, :])
+        sequence.kv[..., : len(prefix.ids), :] = prefix.kv
+        if not self._saved or prefix.logits is not None:
+            return prefix, None
+        length, fault = self._saved.load(ids, sequence.kv, len(prefix.ids))
+        return Prefix(ids[:length], sequence.kv), fault
 
-    def keep_exact(
+    def keep(
         self,
-        sequence: TunedSequence,
+        written: Prefix,
+        turn: Turn,
         prompt: Prompt,
         chunks: list[Found],
-        ids: list[int],
         has_forgotten: Callable[[], bool],
     ) -> None:
-        """Keep a prompt and its answer, read exactly, for the next turn. Raises `OSError`."""
-        if len(ids) > len(prompt.ids):
-            self.prefixes.keep(ids, sequence.kv, None)
+        """Keep a prompt and its answer for the next turn. Raises `OSError`."""
+        if len(written.ids) > len(prompt.ids) or not written.staleness.is_exact:
+            self.prefixes.keep(written, turn)
         if self._saved:
             for chunk in chunks:  # so that `forget` finds them
                 self.store.aliases.add(chunk.id, chunk.key)
-            self._saved.save(prompt, chunks, ids, sequence.kv, has_forgotten)
+            self._saved.save(prompt, chunks, list(written.ids), written.kv, has_forgotten)
 
     def drop_memory(self) -> None:
         self.prefixes.clear()

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from prefetch_rag.model.prompt import PromptWriter
+from prefetch_rag.reuse.features import token_rarity
 
 # Weights of a log-linear score, fitted to attention times squared error, and rounded.
 NEAR_THE_QUESTION = 0.9
@@ -24,17 +25,20 @@ FOLLOWS_AN_ECHO = 0.8
 FULL_SHARE_TOKENS = 800
 OPENING_TOKENS = 30
 REACH_BEFORE, REACH_AFTER = 8, 12
-# Tokenizers number their tokens from common to rare.
-COMMON_ID, RARE_ID = 300, 3000
 _SENTENCE_ENDS = (".", "?", "!", "\u3002")
 
 
 def choose_repairs(
-    writer: PromptWriter, ids: list[int], stored: Sequence[range], question: str, share: float
+    writer: PromptWriter,
+    ids: list[int],
+    stored: Sequence[range],
+    question: str,
+    share: float,
+    extra: int = 0,
 ) -> list[int]:
-    """The positions to repair, among the runs of `stored` ones."""
+    """The positions to repair, among the runs of `stored` ones: a share, and some `extra`."""
     words = [writer.word(id) for id in ids]
-    rarity = [_rarity(id) for id in ids]
+    rarity = list(map(token_rarity, ids))
     relevance = _relevance(words, rarity, _words_of(writer, question))
     first_seen = {word: at for at, word in reversed(list(enumerate(words)))}
 
@@ -55,7 +59,7 @@ def choose_repairs(
             )
             after_echo += 0.4 * (echo - after_echo)
             in_run.add(words[at])
-    return heapq.nlargest(_budget(share, len(scores)), scores, key=scores.__getitem__)
+    return heapq.nlargest(_budget(share, len(scores)) + extra, scores, key=scores.__getitem__)
 
 
 def _budget(share: float, stored: int) -> int:
@@ -63,10 +67,6 @@ def _budget(share: float, stored: int) -> int:
     of their length. A share of 1 is still every token."""
     thinning: float = (FULL_SHARE_TOKENS / max(stored, FULL_SHARE_TOKENS)) ** ((1 - share) / 2)
     return math.ceil(share * thinning * stored)
-
-
-def _rarity(id: int) -> float:
-    return min(1.0, math.log(max(id / COMMON_ID, 1), RARE_ID / COMMON_ID))
 
 
 def _words_of(writer: PromptWriter, question: str) -> set[str]:

@@ -1,0 +1,1 @@
+"""Pipelines as people build them, each timed and judged in one run."""

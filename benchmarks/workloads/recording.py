@@ -1,0 +1,58 @@
+"""Keeping every LLM call that a pipeline makes, with the scores of its tokens."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest.mock import patch
+
+from torch import Tensor
+
+from prefetch_rag.answer import Answer
+from prefetch_rag.chunk import Chunk
+from prefetch_rag.engine import Engine, Source
+from prefetch_rag.model.chat import Chat
+from prefetch_rag.model.sampling import Sampler
+
+
+@dataclass
+class Call:
+    chat: Chat
+    lead_s: float
+    """What the pipeline spent before it, on retrieval and the prompt."""
+    chunks: list[Chunk]
+    answer: Answer
+    tokens: list[int] = field(default_factory=list)
+    logits: list[Tensor] = field(default_factory=list)
+
+
+@contextmanager
+def recorded() -> Iterator[list[Call]]:
+    """The calls that are made meanwhile, one at a time.
+
+    Before each, and off its clock, the chunks just retrieved are stored and dropped from memory.
+    So a run builds only what it uses, and every call reads its KV from files.
+    """
+    calls: list[Call] = []
+    answer, pick, since = Engine.answer, Sampler.pick, time.perf_counter()
+
+    def answering(
+        engine: Engine, chat: Chat, decoding: Any, source: Source | None = None, *rest: Any
+    ) -> Answer:
+        lead_s = time.perf_counter() - since
+        if chunks := source.retrieved.latest() if source and source.retrieved else []:
+            engine.prebuild(chunks)
+            engine.reader.shelf.hot.clear()
+        calls.append(Call(chat, lead_s, chunks, answer(engine, chat, decoding, source, *rest)))
+        return calls[-1].answer
+
+    def picking(sampler: Sampler, logits: Tensor, ids: list[int]) -> int:
+        nonlocal since
+        calls[-1].tokens.append(token := pick(sampler, logits, ids))
+        calls[-1].logits.append(logits)
+        since = time.perf_counter()
+        return token
+
+    with patch.object(Engine, "answer", answering), patch.object(Sampler, "pick", picking):
+        yield calls

@@ -1,0 +1,124 @@
+"""`prefetch-rag calibrate`."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from prefetch_rag.chunk import content_hash
+from prefetch_rag.cli.indexing import name_problems
+from prefetch_rag.cli.terminal import warn
+from prefetch_rag.config import PrefetchConfig, Settings
+from prefetch_rag.corpus.scan import Scan
+from prefetch_rag.engine import Engine
+from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.escapes import printable
+from prefetch_rag.files import cache_dir, make_private_dir
+from prefetch_rag.model.loading import load_model
+from prefetch_rag.progress import progress
+from prefetch_rag.reuse.learned import QUICK_FIT, CalibrationFolder
+from prefetch_rag.reuse.quick_fit import OutOfTimeError
+from prefetch_rag.training.reuse.run import Outcome, Run
+from prefetch_rag.training.reuse.student import Student
+from prefetch_rag.training.reuse.syllabus import Source
+from prefetch_rag.training.reuse.topics import Corpus
+
+# Where no bar can be shown, a line is written at every such percent.
+LINE_EVERY = 10
+
+
+def calibrate_on_files(model: str, paths: list[Path], minutes: float, out: Path | None) -> bool:
+    """Says whether every file could be read, and the time was enough."""
+    if not paths:
+        return calibrate_model(model, None, "", minutes, out)
+    scan = Scan(paths, leave_out=[out] if out else [])
+    is_whole, texts = name_problems(scan), [passage.chunk.text for passage in scan.passages]
+    name = content_hash("\0".join(texts))
+    return calibrate_model(model, Corpus(texts).topic, name, minutes, out) and is_whole
+
+
+def calibrate_model(
+    model: str, corpus: Source | None, corpus_name: str, minutes: float, out: Path | None
+) -> bool:
+    deadline = time.monotonic() + 60 * minutes
+    start = out if out and (out / QUICK_FIT).exists() else "auto"
+    engine = Engine(Settings(model=model, calibration=start, prefetch=PrefetchConfig(mode="off")))
+    library, rotation = engine.reader.library, engine.runtime.rotation
+    if not (library and rotation):
+        raise PrefetchRagError(f"there is nothing to calibrate: {engine.runtime.why_fixed()}")
+    folder = CalibrationFolder.of_user(engine.signature)
+    folder = CalibrationFolder(out, engine.signature) if out else folder
+    make_private_dir(folder.path)
+    if not os.access(folder.path, os.W_OK):  # now, and not after an hour
+        raise PrefetchRagError(f"cannot write to {folder.path}")
+    before = engine.calibration.learned
+    job = content_hash(f"{engine.reader.shelf.path.name} {corpus_name} {folder.path.resolve()}")
+
+    with _alone(work := cache_dir() / "calibrating" / job):
+        try:
+            drift = library.quick_fit.result(deadline)
+            student = Student(load_model(model, None), engine.runtime.model.device, rotation)
+            with _shown() as show:
+                run = Run(engine, student, work, before, max(deadline - time.monotonic(), 1), show)
+                if run.is_resumed:
+                    warn("Resuming an unfinished calibration.")
+                outcome = run.finish(drift, corpus)
+        except OutOfTimeError as error:
+            warn(f"error: out of time: {error}. Run it again to go on, or raise --minutes")
+            return False
+        is_better = outcome.after_kl < outcome.before_kl
+        if is_better or out:  # a folder that was asked for can always be used
+            folder.save(engine.name, drift, outcome.learned if is_better else before)
+        run.clean_up()
+    print(printable(_summary(outcome, is_better, out)))
+    return True
+
+
+@contextmanager
+def _alone(work: Path) -> Iterator[None]:
+    make_private_dir(work.parent)
+    try:
+        held = FileLock(work.with_suffix(".lock")).acquire(timeout=0)
+    except Timeout:
+        raise PrefetchRagError("another process is running this same calibration") from None
+    with held:
+        yield
+
+
+@contextmanager
+def _shown() -> Iterator[Callable[[float, str], None]]:
+    percent = 0
+
+    def show(done: float, stage: str) -> None:
+        nonlocal percent
+        before, percent = percent, min(100, int(100 * done))
+        for _ in range(before, percent):
+            advance(stage)
+        if percent // LINE_EVERY > before // LINE_EVERY and not sys.stderr.isatty():
+            warn(f"{percent}% of the time: {stage}")
+
+    with progress("Calibrating", 100) as advance:
+        yield show
+
+
+def _summary(outcome: Outcome, is_better: bool, out: Path | None) -> str:
+    lines = [
+        f"Trained on {outcome.trained_on} contexts. KL from the full prefill, in nats a token, on "
+        f"{outcome.held_out} held-out ones:",
+        f"  quick fit alone  {outcome.fitted_kl:.4f}",
+        f"  before           {outcome.before_kl:.4f}",
+        f"  after            {outcome.after_kl:.4f}",
+    ]
+    if is_better:
+        lines.append(f"It was kept, with repair_share={outcome.learned.repair_share:g}.")
+    else:
+        lines.append("That is no better, so the calibration stays as it was. More --minutes may help.")
+    if out:
+        lines.append(f"Use it with calibration={str(out)!r}.")
+    elif is_better:
+        lines.append("Every LLM that is made on this model from now on uses it.")
+    return "\n".join(lines)

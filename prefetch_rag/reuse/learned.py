@@ -1,0 +1,156 @@
+"""What `prefetch-rag calibrate` makes for a model, and where an LLM finds it."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from prefetch_rag.config import Calibration
+from prefetch_rag.errors import PrefetchRagError, describe
+from prefetch_rag.files import cache_dir
+from prefetch_rag.reuse.correction import Correction
+from prefetch_rag.reuse.drift import Drift
+from prefetch_rag.reuse.features import StoredTokens
+from prefetch_rag.store.sealed import (
+    AbsentError,
+    MissError,
+    Sealed,
+    read_facts,
+    read_sealed,
+    write_sealed,
+)
+
+logger = logging.getLogger(__name__)
+
+VERSION = "1"
+LEARNED = "learned.safetensors"
+QUICK_FIT = "quick-fit.safetensors"
+SHIPPED = Path(__file__).parent / "calibrations"
+
+
+class RepairModel(NamedTuple):
+    """The divergence that a stale token causes in a row, in nats, is about the row's doubt, times
+    the token's error, times the sum over heads of a weight and the squared attention."""
+
+    head_weights: Tensor
+    """`[layers, heads]`, zero in most layers."""
+    error_weights: Tensor
+
+    def errors(self, tokens: StoredTokens) -> Tensor:
+        return (tokens.features @ self.error_weights).exp()
+
+
+@dataclass(frozen=True)
+class Learned:
+    correction: Correction
+    repair: RepairModel
+    repair_share: float
+
+    def content(self) -> Sealed:
+        tensors = self.correction.state_dict() | self.repair._asdict()
+        return Sealed({name: it.cpu() for name, it in tensors.items()}, {"share": str(self.repair_share)})
+
+    @classmethod
+    def of(cls, content: Sealed) -> Self:
+        tensors = dict(content.tensors)
+        repair = RepairModel(*map(tensors.pop, RepairModel._fields))
+        planes, _, width = tensors["mean"].shape
+        with torch.device("meta"):  # random weights would move the user's generator on
+            correction = Correction(planes, width)
+        correction.load_state_dict(tensors, assign=True)
+        return cls(correction.requires_grad_(False), repair, float(content.facts["share"]))
+
+
+@dataclass(frozen=True)
+class CalibrationFolder:
+    """A quick fit, and what was learnt on top of it if that was better. Reading raises `MissError`."""
+
+    path: Path
+    signature: str
+
+    @classmethod
+    def of_user(cls, signature: str) -> Self:
+        return cls(cache_dir() / f"learned-v{VERSION}" / signature, signature)
+
+    @classmethod
+    def shipped(cls, signature: str) -> Self | None:
+        for path in sorted(SHIPPED.glob(f"*/{QUICK_FIT}")):
+            if read_facts(path)["signature"] == signature:
+                return cls(path.parent, signature)
+        return None
+
+    def learned(self) -> Learned | None:
+        if (self.path / QUICK_FIT).exists() and not (self.path / LEARNED).exists():
+            self._read(QUICK_FIT)
+            return None
+        return Learned.of(self._read(LEARNED))
+
+    def quick_fit(self) -> Drift:
+        tensors, facts = self._read(QUICK_FIT)
+        if "absent" in facts:
+            return Drift(Sealed({}, {"absent": facts["absent"]}))
+        own = (tensors["codes"] * tensors["scales"]).half()
+        return Drift(Sealed({"own": own, "place": tensors["place"].float()}, {}))
+
+    def save(self, model: str, drift: Drift, learned: Learned | None) -> None:
+        label = {"version": VERSION, "signature": self.signature, "model": model}
+        if learned:
+            tensors, facts = learned.content()
+            write_sealed(self.path / LEARNED, Sealed(tensors, facts | label))
+        tensors, facts = drift.content
+        if tensors:  # in 8 bits, with a scale for each input
+            scales = tensors["own"].float().abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+            codes = (tensors["own"] / scales).round().to(torch.int8)
+            tensors = {"codes": codes, "scales": scales, "place": tensors["place"].half()}
+        write_sealed(self.path / QUICK_FIT, Sealed(tensors, facts | label))
+
+    def _read(self, name: str) -> Sealed:
+        content = read_sealed(self.path / name)
+        if (version := content.facts.get("version")) != VERSION:
+            raise MissError(f"it has the version {version!r}, not {VERSION!r}")
+        if content.facts.get("signature") != self.signature:
+            raise MissError(f"it was made for another model, {content.facts.get('model')!r}")
+        return content
+
+
+class Chosen(NamedTuple):
+    """The calibration that an LLM's setting stands for."""
+
+    folder: CalibrationFolder | None
+    learned: Learned | None
+    note: str | None = None
+
+
+ADVICE = (
+    "stored KV had only the quick fit: `prefetch-rag calibrate --model {model}` learns a "
+    "correction that comes as close to a full prefill with about half of the repair"
+)
+
+
+def choose_calibration(setting: Calibration, signature: str, model: str) -> Chosen:
+    if isinstance(setting, Path):
+        folder = CalibrationFolder(setting.expanduser(), signature)
+        try:
+            learned = folder.learned()
+        except MissError as miss:
+            is_absent = isinstance(miss, AbsentError)
+            cause = "`prefetch-rag calibrate --out` wrote none there" if is_absent else miss
+            raise PrefetchRagError(f"cannot use the calibration in {setting}: {cause}") from miss
+        return Chosen(folder, learned, None if learned else ADVICE.format(model=model))
+    shipped = CalibrationFolder.shipped(signature)
+    if setting == "fitted":
+        return Chosen(shipped, None)
+    fault = None
+    for folder in filter(None, (CalibrationFolder.of_user(signature), shipped)):
+        try:
+            if learned := folder.learned():
+                return Chosen(folder, learned, fault)
+        except AbsentError:
+            continue
+        except MissError as miss:
+            fault = f"the calibration in {folder.path} was not used: {describe(miss)}"
+            logger.warning("%s", fault)
+    return Chosen(shipped, None, fault or ADVICE.format(model=model))

@@ -1,0 +1,76 @@
+"""A model's drift correction for a new store: remembered, shipped, or fitted a topic at a time."""
+
+import logging
+import math
+import time
+from contextlib import suppress
+
+from prefetch_rag.errors import PrefetchRagError, describe
+from prefetch_rag.files import cache_dir
+from prefetch_rag.model.prompt import PromptWriter
+from prefetch_rag.model.runtime import Runtime
+from prefetch_rag.progress import progress
+from prefetch_rag.reuse import calibrate
+from prefetch_rag.reuse.drift import Drift
+from prefetch_rag.reuse.learned import CalibrationFolder
+from prefetch_rag.reuse.preamble import Preamble
+from prefetch_rag.store.sealed import MissError, Sealed
+from prefetch_rag.store.shelf import read_calibration, write_calibration
+
+logger = logging.getLogger(__name__)
+
+
+class OutOfTimeError(PrefetchRagError):
+    """What was done is kept, and the next attempt goes on from there."""
+
+
+class QuickFit:
+    def __init__(
+        self, runtime: Runtime, writer: PromptWriter, shelf: str, given: CalibrationFolder | None
+    ) -> None:
+        self._runtime = runtime
+        self._writer = writer
+        self._shelf = shelf
+        self._given = given
+        self._folder = cache_dir() / f"calibrations-v{calibrate.VERSION}"
+        self._name = f"{shelf}-{calibrate.TOPICS}.safetensors"
+
+    def result(self, deadline: float = math.inf) -> Drift:
+        """A remembered one comes first, since entries may have been built with it."""
+        if content := self._read(self._name):
+            return Drift(content)
+        if self._given:
+            try:
+                return self._given.quick_fit()
+            except MissError as miss:
+                logger.warning("the quick fit in %s is made anew: %s", self._given.path, miss)
+        return self._fit(deadline)
+
+    def _fit(self, deadline: float) -> Drift:
+        runtime, unfinished = self._runtime, f"unfinished-{self._name}"
+        preamble, saved = Preamble(runtime, self._writer), self._read(unfinished)
+        seen = calibrate.Observations.of(saved) if saved else calibrate.Observations()
+        with progress("Calibrating this model (once)", calibrate.TOPICS + 1 - seen.topics) as advance:
+            while seen.topics < calibrate.TOPICS:
+                runtime.worker.run(calibrate.observe_next(runtime, self._writer, preamble, seen))
+                self._write(unfinished, seen.content())
+                advance()
+                if time.monotonic() > deadline:
+                    raise OutOfTimeError(f"the quick fit has read {seen.topics} of {calibrate.TOPICS} topics")
+            drift = runtime.worker.run(calibrate.solve(runtime, seen))
+            advance()
+        self._write(self._name, drift.content)
+        with suppress(OSError):
+            (self._folder / unfinished).unlink()
+        return drift
+
+    def _read(self, name: str) -> Sealed | None:
+        with suppress(MissError):
+            return read_calibration(self._folder / name, self._shelf)
+        return None
+
+    def _write(self, name: str, content: Sealed) -> None:
+        try:
+            write_calibration(self._folder / name, self._shelf, content)
+        except OSError as error:
+            logger.warning("cannot save %s: %s", self._folder / name, describe(error))

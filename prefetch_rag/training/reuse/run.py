@@ -1,0 +1,201 @@
+"""One calibration, within a budget of time: gather examples, train, and judge on held-out ones."""
+
+import copy
+import logging
+import random
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import count, islice
+from pathlib import Path
+from statistics import mean
+from typing import NamedTuple
+
+import torch
+
+from prefetch_rag.engine import Engine
+from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.files import require_room
+from prefetch_rag.reuse.correction import Correction
+from prefetch_rag.reuse.drift import Drift
+from prefetch_rag.reuse.features import FEATURES
+from prefetch_rag.reuse.learned import Learned, RepairModel
+from prefetch_rag.reuse.quick_fit import OutOfTimeError
+from prefetch_rag.reuse.reader import FITTED_SHARE
+from prefetch_rag.store.sealed import MissError, Sealed, checksum, read_sealed, write_sealed
+from prefetch_rag.training.reuse.examples import Example, Teacher
+from prefetch_rag.training.reuse.fitting import fit_repair_model, new_correction
+from prefetch_rag.training.reuse.simulation import Blame, Simulation, blame
+from prefetch_rag.training.reuse.student import Student
+from prefetch_rag.training.reuse.syllabus import Source, context_of, is_held_out
+
+logger = logging.getLogger(__name__)
+
+# Where each stage ends, as a share of the budget.
+GATHERED, SURVEYED, TRAINED, BLAMED = 0.52, 0.55, 0.83, 0.9
+MAX_EXAMPLES_BYTES = 16 * 2**30
+MAX_UNFIT = 20
+MAX_EPOCHS = 3
+SURVEY_EXAMPLES, BLAME_EXAMPLES = 16, 100
+RATE, WARM_UP_STEPS, SAVE_EVERY = 6e-3, 10, 10
+TRAINING_SHARES = (0.04, 0.08, 0.15)
+# The loss is the log of the KL and this, so that no kind of text outweighs the others.
+KL_FLOOR = 0.005
+# The repair share is lowered only if that still leaves the KL this far below the quick fit's.
+LOW_SHARE, MARGIN = 0.1, 0.9
+
+
+class Outcome(NamedTuple):
+    learned: Learned
+    trained_on: int
+    held_out: int
+    fitted_kl: float
+    before_kl: float
+    after_kl: float
+    """All at the quick fit's repair share, and without repair on doubt."""
+
+
+class Run:
+    """Its folder holds the examples and a checkpoint, from which the same run resumes."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        student: Student,
+        folder: Path,
+        before: Learned | None,
+        seconds: float,
+        show: Callable[[float, str], None],
+    ) -> None:
+        self._engine = engine
+        self._student = student
+        self._folder = folder
+        self._before = before
+        self._seconds = seconds
+        self._show = show
+        self._correction = copy.deepcopy(before.correction) if before else None
+        self._steps, self._done, self._began = 0, 0.0, time.monotonic()
+        with suppress(MissError):
+            tensors, facts = read_sealed(folder / "checkpoint.safetensors")
+            self._steps, self._done = int(facts["steps"]), float(facts["done"])
+            if self._steps:
+                self._correction = Learned.of(Sealed(tensors, facts)).correction
+        self.is_resumed = self._done > 0
+
+    def finish(self, drift: Drift, corpus: Source | None) -> Outcome:
+        numbers = self._gather(Teacher(self._engine, drift), corpus)
+        held_out = [number for number in numbers if is_held_out(number)]
+        training = [number for number in numbers if not is_held_out(number)]
+        if not (held_out and training):
+            self._done, self._began = 0, time.monotonic()
+            self._save()
+            raise OutOfTimeError(f"only {len(numbers)} examples have been gathered")
+        if not self._correction:
+            surveyed = self._blames(training[:SURVEY_EXAMPLES], None, SURVEYED)
+            simulations = self._simulations(training[:SURVEY_EXAMPLES], LOW_SHARE)
+            self._correction = new_correction(surveyed, simulations)
+        correction = self._correction.to(self._engine.runtime.model.device).requires_grad_()
+        self._train(correction, training)
+        correction.requires_grad_(False)
+        blames = self._blames(training[:BLAME_EXAMPLES], correction, BLAMED)
+        # A few answers say less about the heads than an earlier calibration knew.
+        is_enough = not self._before or len(blames) >= BLAME_EXAMPLES / 4
+        repair = self._before.repair if self._before and not is_enough else fit_repair_model(blames)
+
+        fitted = self._divergence(held_out, None, FITTED_SHARE)
+        earlier = self._before and self._before.correction
+        before = self._divergence(held_out, earlier, FITTED_SHARE) if earlier else fitted
+        after = self._divergence(held_out, correction, FITTED_SHARE)
+        is_low_enough = self._divergence(held_out, correction, LOW_SHARE) < MARGIN * fitted
+        learned = Learned(correction, repair, LOW_SHARE if is_low_enough else FITTED_SHARE)
+        return Outcome(learned, len(training), len(held_out), fitted, before, after)
+
+    def clean_up(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _progress(self, stage: str) -> float:
+        done = self._done + (time.monotonic() - self._began) / self._seconds
+        self._show(done, stage)
+        return done
+
+    def _path(self, number: int) -> Path:
+        return self._folder / f"example-{number}.safetensors"
+
+    def _gather(self, teacher: Teacher, corpus: Source | None) -> list[int]:
+        paths = list(self._folder.glob("example-*"))
+        numbers = sorted(int(path.stem.removeprefix("example-")) for path in paths)
+        size, unfit = sum(path.stat().st_size for path in paths), 0
+        # Going on from an earlier calibration takes new examples, also to judge by.
+        seed = checksum(self._before.content()) if self._before else ""
+        for number in count(max(numbers, default=-1) + 1):
+            done = self._progress(f"gathering: {len(numbers)} examples")
+            is_usable = any(map(is_held_out, numbers))
+            if done > (GATHERED if is_usable else 1) or (size > MAX_EXAMPLES_BYTES and is_usable):
+                break
+            if example := teacher.example(context_of(number, corpus, seed)):
+                require_room(self._folder)
+                example.save(self._path(number))
+                numbers.append(number)
+                size += self._path(number).stat().st_size
+                self._save()
+            elif (unfit := unfit + 1) > MAX_UNFIT and not numbers:
+                raise PrefetchRagError("the model's window is too short for the calibration prompts")
+        return numbers
+
+    def _simulations(self, numbers: list[int], *shares: float) -> Iterator[Simulation]:
+        for number in numbers:
+            try:
+                example = Example.load(self._path(number), self._engine.runtime.model.device)
+            except MissError as miss:
+                logger.warning("%s was left out: %s", self._path(number), miss)
+                continue
+            share = random.Random(self._steps).choice(shares)
+            yield Simulation(example, self._engine.writer, share)
+
+    def _blames(self, numbers: list[int], correction: Correction | None, until: float) -> list[Blame]:
+        blames = []
+        for simulation in self._simulations(numbers, LOW_SHARE):
+            kv = simulation.kv(correction)
+            # The first third of the layers hardly depends on what precedes a chunk.
+            blames.append(blame(self._student, simulation, kv, len(kv) // 3))
+            if self._progress("finding what matters") > until:
+                break
+        return blames
+
+    def _train(self, correction: Correction, numbers: list[int]) -> None:
+        optimiser = torch.optim.AdamW(correction.parameters(), betas=(0.9, 0.99))
+        epochs = (random.Random(epoch).sample(numbers, len(numbers)) for epoch in range(MAX_EPOCHS))
+        order = list(islice((number for epoch in epochs for number in epoch), self._steps, None))
+        for step, simulation in enumerate(self._simulations(order, *TRAINING_SHARES), start=1):
+            time_left = (TRAINED - self._progress(f"training: step {self._steps}")) / (TRAINED - SURVEYED)
+            if time_left <= 0:
+                break
+            left = min(time_left, 1 - self._steps / (MAX_EPOCHS * len(numbers)))
+            optimiser.param_groups[0]["lr"] = RATE * min(step / WARM_UP_STEPS, left)
+            kl = self._student.divergence(simulation.example, simulation.kv(correction))
+            (kl.mean() + KL_FLOOR).log().backward()
+            if torch.nn.utils.clip_grad_norm_(correction.parameters(), 1.0).isfinite():
+                optimiser.step()
+            optimiser.zero_grad()
+            self._steps += 1
+            if self._steps % SAVE_EVERY == 0:
+                self._save()
+        self._save()
+
+    @torch.no_grad()
+    def _divergence(self, numbers: list[int], correction: Correction | None, share: float) -> float:
+        self._progress("judging")
+        return mean(
+            float(self._student.divergence(each.example, each.kv(correction)).mean())
+            for each in self._simulations(numbers, share)
+        )
+
+    def _save(self) -> None:
+        content = Sealed({}, {})
+        if self._correction:
+            unfitted = RepairModel(torch.zeros(0), torch.zeros(FEATURES))
+            content = Learned(self._correction, unfitted, LOW_SHARE).content()
+        done = self._done + (time.monotonic() - self._began) / self._seconds
+        facts = content.facts | {"steps": str(self._steps), "done": str(done)}
+        write_sealed(self._folder / "checkpoint.safetensors", Sealed(content.tensors, facts))

@@ -1,0 +1,113 @@
+"""The model reading an example's questions and answers over given KV, with gradients."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from prefetch_rag.model.attention import key_weights
+from prefetch_rag.model.loading import make_twin
+from prefetch_rag.model.positions import Rotation
+from prefetch_rag.training.reuse.examples import Example
+
+_ATTENTION = "prefetch_rag_student"
+
+
+@dataclass
+class _Pass:
+    """All of an example's tails at once. Each sees the context, and itself."""
+
+    kv: list[Tensor]
+    rotation: Rotation
+    positions: Tensor
+    tails: Tensor
+    attention: list[Tensor] | None
+    _masks: dict[int | None, Tensor] = field(default_factory=dict)
+
+    def context(self, layer: int) -> tuple[Tensor, Tensor]:
+        keys, values = self.kv[layer]
+        own = Rotation(self.rotation.frequencies[layer : layer + 1], self.rotation.interleaved)
+        own.turn_(keys := keys[None].clone(), *own.tables(torch.arange(values.shape[1])))
+        return keys[0], values
+
+    def mask(self, window: int | None) -> Tensor:
+        if window not in self._masks:
+            before = torch.arange(self.kv[0].shape[2], device=self.positions.device)
+            distance = self.positions[:, None] - torch.cat([before, self.positions])
+            hidden = (distance < 0) | (distance >= window) if window else distance < 0
+            hidden[:, len(before) :] |= self.tails[:, None] != self.tails
+            self._masks[window] = torch.where(hidden, -torch.inf, 0)
+        return self._masks[window]
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    reading: _Pass,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    _batch, heads, rows, width = query.shape
+    pairs = zip(reading.context(module.layer_idx), (key, value), strict=True)
+    keys, values = (torch.cat([context, own[0].float()], dim=1) for context, own in pairs)
+    mask = reading.mask(sliding_window).repeat(heads // len(keys), 1)
+    stacked = query.float().reshape(len(keys), -1, width)
+    weights = key_weights(stacked, keys, mask, scaling or width**-0.5, softcap, s_aux)
+    if reading.attention is not None:
+        reading.attention.append(weights.detach().reshape(heads, rows, -1))
+    return (weights @ values).view(1, heads, rows, -1).transpose(1, 2).to(query.dtype), None
+
+
+class Student:
+    def __init__(self, model: Any, device: torch.device, rotation: Rotation) -> None:
+        """The model is our own copy, and is frozen here."""
+        dtype = torch.float32 if device.type == "cpu" else model.dtype
+        self._model = make_twin(model.requires_grad_(False), device, dtype)
+        self._rotation = rotation
+        AttentionInterface.register(_ATTENTION, _attend)
+        self._model.config._attn_implementation = _ATTENTION
+
+    def divergence(
+        self, example: Example, kv: list[Tensor], attention: list[Tensor] | None = None
+    ) -> Tensor:
+        """The KL from the teacher at each token of its answers, over each layer's fp32 KV.
+
+        `attention` gets each layer's `[heads, those tokens, context]`.
+        """
+        ids: list[int] = []
+        positions: list[int] = []
+        tails: list[int] = []
+        scored: list[int] = []
+        for number, (prompt, answer) in enumerate(example.tails):
+            own = prompt + answer[:-1]
+            scored += range(len(ids) + len(prompt) - 1, len(ids) + len(own))
+            positions += range(len(example.ids), len(example.ids) + len(own))
+            ids, tails = ids + own, tails + [number] * len(own)
+        tensor = example.top_ids.new_tensor
+        logits = self._model(
+            input_ids=tensor([ids]),
+            position_ids=tensor([positions]),
+            use_cache=False,
+            logits_to_keep=tensor(scored),
+            reading=_Pass(kv, self._rotation, tensor(positions), tensor(tails), attention),
+        ).logits[0]
+        logits = logits if len(logits) == len(scored) else logits[scored]  # it scores every row
+        if attention is not None:
+            attention[:] = [each[:, scored, : len(example.ids)] for each in attention]
+        ours = _with_the_rest(logits.float().log_softmax(-1).gather(1, example.top_ids))
+        theirs = _with_the_rest(example.top_log_probabilities)
+        return (theirs.exp() * (theirs - ours)).sum(-1)
+
+
+def _with_the_rest(top: Tensor) -> Tensor:
+    rest = (1 - top.exp().sum(-1, keepdim=True)).clamp_min(1e-5)
+    return torch.cat([top, rest.log()], dim=-1).log_softmax(-1)
