@@ -35,7 +35,12 @@ def questions_of(data: list[Path]) -> Source:
     return topic
 
 
-def main(data: list[Path], out: Annotated[Path, typer.Option()], model: str = DEFAULT_MODEL, minutes: float = 30) -> None:
+def main(
+    data: list[Path],
+    out: Annotated[Path, typer.Option()],
+    model: str = DEFAULT_MODEL,
+    minutes: float = 30,
+) -> None:
     calibrate_model(model, questions_of(data), " ".join(each.name for each in data), minutes, out)
 
 

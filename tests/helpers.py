@@ -41,6 +41,11 @@ def is_mostly_reused(report):
     return loaded > 0.8 * report.prompt_tokens and report.reused_tokens > 0.55 * loaded
 
 
+def faults(report):
+    """The notes, but for the advice that every uncalibrated model gets."""
+    return [note for note in report.notes if "`prefetch-rag calibrate" not in note]
+
+
 def hits(report):
     return [(chunk.id, chunk.hit) for chunk in report.chunks]
 

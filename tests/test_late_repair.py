@@ -10,7 +10,7 @@ from prefetch_rag.model import batch, decoder
 from prefetch_rag.model.chat import Message
 from prefetch_rag.reuse import late_repair
 from prefetch_rag.reuse.look_alikes import look_alike_positions
-from tests.helpers import ask, documents, rag_prompt, retriever_of
+from tests.helpers import ask, documents, faults, rag_prompt, retriever_of
 from tests.test_families import MOVABLE, reference
 from tests.tiny import (
     A,
@@ -63,7 +63,7 @@ def test_the_report_counts_it_and_it_keeps_to_its_budget(make_llm, computed):
     assert report.reused_tokens == len(set(range(report.prompt_tokens)).difference(*computed))
     early = ask(llm, rag_prompt(A, B), max_new_tokens=1)[1].repaired_tokens
     assert early < report.repaired_tokens <= 3 * early
-    assert (report.exact, report.notes) == (False, [])
+    assert (report.exact, faults(report)) == (False, [])
 
 
 @pytest.mark.parametrize("chunks", [(A, B, C), (A, B, LIKE_A)], ids=["unlike", "alike"])
@@ -91,7 +91,7 @@ def test_a_look_alike_is_computed_in_full_and_the_report_says_so(
     second_half = set(range(report.prompt_tokens - len(ids_of(LIKE_A)), report.prompt_tokens))
     assert not second_half.difference(*computed[2:])  # the first two steps read the prompt
     assert report.reused_tokens > 0
-    assert "look-alikes" in report.notes[0]
+    assert "look-alikes" in faults(report)[0]
 
 
 def test_a_share_of_zero_repairs_nothing(make_llm):
@@ -115,7 +115,7 @@ def test_it_follows_a_join_at_once_and_counts_only_the_callers_prompt(make_llm):
     llm = make_llm(retriever=retriever, prefetch=config, repair_share=0.3, max_new_tokens=2)
     llm.prebuild([A, B, LIKE_A])
     _, report = ask(llm, rag_prompt(B))
-    assert "look-alikes" in report.notes[0]
+    assert "look-alikes" in faults(report)[0]
     assert 0 < report.reused_tokens < report.reused_tokens + report.repaired_tokens
     assert report.reused_tokens + report.repaired_tokens <= len(ids_of(B))
 
@@ -125,7 +125,7 @@ def test_a_copy_is_a_look_alike_and_text_of_other_tokens_is_not(text):
     size = len(text)
     runs = [range(start, start + size) for start in (0, size, 2 * size)]
     ids = [*text, *(token + 100 for token in text), *text]
-    assert look_alike_positions(ids, runs) == set(runs[2])
+    assert look_alike_positions(ids, runs, set()) == set(runs[2])
 
 
 def test_a_repair_that_leaves_the_best_token_also_scores_the_one_after(make_llm, monkeypatch):

@@ -66,9 +66,10 @@ def test_figures_are_read_right_from_stored_kv(real_llm, chroma, question, figur
     text, report = ask(real_llm, prompt_for(chroma, question, k=3))
     assert figure in text
     assert is_mostly_reused(report)
+    assert (report.calibration, report.notes) == ("learned", [])
 
 
-def test_drift_correction_and_repair_each_come_closer_to_the_full_prefill(
+def test_each_correction_and_repair_come_closer_to_the_full_prefill(
     stock, stock_answers, real_llm, corpus, store, monkeypatch
 ):
     references = []
@@ -82,15 +83,14 @@ def test_drift_correction_and_repair_each_come_closer_to_the_full_prefill(
         cases = zip(stock_answers, QUESTIONS, references, strict=True)
         return sum(divergence(engine, [Message("user", p)], q, logits) for p, q, logits in cases)
 
-    repaired, corrected = (total(store=real_llm.store, repair_share=s) for s in (0.2, 0))
-    uncorrected = PredictivePrefetchLLM(model=SMALL_MODEL, store=store)
+    repaired, learned = (total(store=real_llm.store, repair_share=s) for s in (0.2, 0))
+    fitted = total(store=real_llm.store, repair_share=0, calibration="fitted")
+    uncorrected = PredictivePrefetchLLM(model=SMALL_MODEL, store=store, calibration="fitted")
     absent = Drift(Sealed({}, {"absent": "switched off"}))
-    monkeypatch.setattr(
-        type(uncorrected._engine.reader.library), "_remembered_or_fitted", lambda _: absent
-    )
+    monkeypatch.setattr(uncorrected._engine.reader.library.quick_fit, "result", lambda: absent)
     used = [each for each in corpus if any(each.page_content in p for p in stock_answers)]
     uncorrected.prebuild(used)
-    assert repaired < corrected < total(store=store, repair_share=0)
+    assert repaired < learned < fitted < total(store=store, repair_share=0, calibration="fitted")
     assert "switched off" in ask(uncorrected, next(iter(stock_answers)))[1].notes[0]
 
 

@@ -127,10 +127,10 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced_for_all(machine, url):
 
 def test_machines_that_calibrated_differently_agree_on_one(machine, url, monkeypatch):
     first, second = machine("first", url), machine("second", url)
-    library = second._engine.reader.library
-    other = library._remembered_or_fitted()
+    quick_fit = second._engine.reader.library.quick_fit
+    other = quick_fit.result()
     other.content.facts["fitted"] = "elsewhere"
-    monkeypatch.setattr(library, "_remembered_or_fitted", lambda: other)
+    monkeypatch.setattr(quick_fit, "result", lambda: other)
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda llm, text: llm.prebuild([text]), [first, second], [A, B]))
     assert [hit for _, hit in hits(ask(machine("third", url), PROMPT)[1])] == [True, True]

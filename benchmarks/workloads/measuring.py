@@ -65,7 +65,9 @@ class Peers:
     def _scores(self, ids: list[int], answer: list[int]) -> Steps[Tensor]:
         whole = ids + answer[:-1]
         with self.off.runtime.tuned_sequence() as last_used:
-            return (yield from last_used.compute(whole, range(len(ids) - 1, len(whole)), len(answer)))
+            return (
+                yield from last_used.compute(whole, range(len(ids) - 1, len(whole)), len(answer))
+            )
 
     def stock_times(self, chat: Chat) -> Times:
         timed = self.stock.answer(list(chat.messages), self.decoding.max_new_tokens)

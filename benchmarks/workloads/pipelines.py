@@ -82,7 +82,9 @@ def _passages(name: str, data: Path, split: Split) -> Iterator[Dialogue]:
 
 def _records(_: Path, split: Split) -> Iterator[Dialogue]:
     for number, (question, found) in enumerate(make_records(150, seed=int(split == "test"))):
-        yield Dialogue(partial(_in_template, {question.text: found}.__getitem__, number), [question])
+        yield Dialogue(
+            partial(_in_template, {question.text: found}.__getitem__, number), [question]
+        )
 
 
 def _with_sources(found: list[Document]) -> str:
@@ -165,7 +167,9 @@ def _conversations(data: Path, split: Split) -> Iterator[list[Question]]:
 
 
 def _chats(keeps_context: bool, data: Path, split: Split) -> Iterator[Dialogue]:
-    search = _split_and_indexed({it.id or "": it.page_content for it in read_corpus(data / "mtrag")})
+    search = _split_and_indexed(
+        {it.id or "": it.page_content for it in read_corpus(data / "mtrag")}
+    )
     start = partial(_chat, lambda question: search(question)[:CHAT_TOP_K], keeps_context)
     return (Dialogue(start, turns, False) for turns in _conversations(data, split))
 

@@ -116,7 +116,9 @@ def _summary(outcome: Outcome, is_better: bool, out: Path | None) -> str:
     if is_better:
         lines.append(f"It was kept, with repair_share={outcome.learned.repair_share:g}.")
     else:
-        lines.append("That is no better, so the calibration stays as it was. More --minutes may help.")
+        lines.append(
+            "That is no better, so the calibration stays as it was. More --minutes may help."
+        )
     if out:
         lines.append(f"Use it with calibration={str(out)!r}.")
     elif is_better:

@@ -41,7 +41,6 @@ def run_demo(model: str) -> None:
     console.print(f"1/5 Loading {printable(model)} and tuning it for this machine", style="bold")
     engine = Engine(Settings(model=model, store=folder / STORE, prefetch=PREFETCH))
     console.print("2/5 Indexing the sample corpus, whose facts are all invented", style="bold")
-    console.print("A first run calibrates the model, which takes a few minutes.", style="dim")
     console.print(add_documents(read_file(SAMPLE / "corpus.jsonl"), folder, engine))
 
     console.print("3/5 Loading the stock model and warming both up", style="bold")

@@ -145,7 +145,8 @@ def calibrate(
     ] = None,
     minutes: Annotated[float, typer.Option(help="When to stop.")] = 30,
     out: Annotated[
-        Path | None, typer.Option(help="A folder for `calibration=`. By default every LLM finds it.")
+        Path | None,
+        typer.Option(help="A folder for `calibration=`. By default every LLM finds it."),
     ] = None,
 ) -> None:
     """Learn how to correct a model's stored KV, and what to repair. Run it again to resume."""

@@ -74,7 +74,9 @@ def _portable(settings: Settings, engine: Engine) -> dict[str, Any]:
     names = {key: str(Path(it).resolve()) if Path(it).is_dir() else it for key, it in names.items()}
     store = settings.store if is_url(settings.store) else str(engine.store.path)
     dtype = settings.dtype and str(settings.dtype).removeprefix("torch.")
-    return settings.model_dump(mode="json") | names | {"store": store, "dtype": dtype}
+    # Building takes its calibration from the store, so no worker needs the caller's folder.
+    own = {"store": store, "dtype": dtype, "calibration": "fitted"}
+    return settings.model_dump(mode="json") | names | own
 
 
 class _Builder:

@@ -50,7 +50,9 @@ def token_rarity(id: int) -> float:
     return min(1.0, math.log(max(id / COMMON_ID, 1), RARE_ID / COMMON_ID))
 
 
-def describe_tokens(ids: list[int], runs: Sequence[StoredRun], question_first: bool) -> StoredTokens:
+def describe_tokens(
+    ids: list[int], runs: Sequence[StoredRun], question_first: bool
+) -> StoredTokens:
     """A chunk that was read alone could not know which of its words had come up before."""
     starts = {at: run.position - run.row for run in runs for at in run.positions}
     first: dict[tuple[int, ...], int] = {}
@@ -64,7 +66,10 @@ def describe_tokens(ids: list[int], runs: Sequence[StoredRun], question_first: b
             echoes.append(is_echo * (FAINT if last.get(phrase, -1) >= start else 1.0))
             last[phrase] = at
         if at in starts:
-            rare, depth = token_rarity(ids[at]), math.log1p(min(max(start, 0), MAX_DEPTH_TOKENS) / 200)
+            rare, depth = (
+                token_rarity(ids[at]),
+                math.log1p(min(max(start, 0), MAX_DEPTH_TOKENS) / 200),
+            )
             rows.append([*echoes, echoes[0] * rare, lately, before, depth, rare])
         lately, before = lately + (echoes[1] - lately) / 4, echoes[1]
     places = [

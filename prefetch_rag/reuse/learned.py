@@ -51,7 +51,9 @@ class Learned:
 
     def content(self) -> Sealed:
         tensors = self.correction.state_dict() | self.repair._asdict()
-        return Sealed({name: it.cpu() for name, it in tensors.items()}, {"share": str(self.repair_share)})
+        return Sealed(
+            {name: it.cpu() for name, it in tensors.items()}, {"share": str(self.repair_share)}
+        )
 
     @classmethod
     def of(cls, content: Sealed) -> Self:
@@ -66,7 +68,7 @@ class Learned:
 
 @dataclass(frozen=True)
 class CalibrationFolder:
-    """A quick fit, and what was learnt on top of it if that was better. Reading raises `MissError`."""
+    """A quick fit, and what was learnt on top of it, if any. Reading raises `MissError`."""
 
     path: Path
     signature: str

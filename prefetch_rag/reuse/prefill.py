@@ -67,7 +67,9 @@ class Prefill:
         if self.learned and stale:
             assert self.runtime.rotation
             tokens = describe_tokens(ids, runs, question.is_first)
-            correcting = Correcting(self.learned.correction, sequence, self.runtime.rotation, tokens)
+            correcting = Correcting(
+                self.learned.correction, sequence, self.runtime.rotation, tokens
+            )
             if repairs:
                 among = [at for at in rows if at < stored[-1].stop]
                 yield from sequence.compute(ids, among)

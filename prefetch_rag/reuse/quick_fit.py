@@ -50,13 +50,17 @@ class QuickFit:
         runtime, unfinished = self._runtime, f"unfinished-{self._name}"
         preamble, saved = Preamble(runtime, self._writer), self._read(unfinished)
         seen = calibrate.Observations.of(saved) if saved else calibrate.Observations()
-        with progress("Calibrating this model (once)", calibrate.TOPICS + 1 - seen.topics) as advance:
+        with progress(
+            "Calibrating this model (once)", calibrate.TOPICS + 1 - seen.topics
+        ) as advance:
             while seen.topics < calibrate.TOPICS:
                 runtime.worker.run(calibrate.observe_next(runtime, self._writer, preamble, seen))
                 self._write(unfinished, seen.content())
                 advance()
                 if time.monotonic() > deadline:
-                    raise OutOfTimeError(f"the quick fit has read {seen.topics} of {calibrate.TOPICS} topics")
+                    raise OutOfTimeError(
+                        f"the quick fit has read {seen.topics} of {calibrate.TOPICS} topics"
+                    )
             drift = runtime.worker.run(calibrate.solve(runtime, seen))
             advance()
         self._write(self._name, drift.content)

@@ -28,7 +28,6 @@ from prefetch_rag.store.sealed import FORMAT
 from prefetch_rag.store.segments import Segments
 from prefetch_rag.store.shared_shelf import SharedShelf
 
-
 FITTED_SHARE = 0.15
 
 

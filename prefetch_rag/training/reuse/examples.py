@@ -61,9 +61,7 @@ class Teacher:
 
     def example(self, context: Context) -> Example | None:
         """Nothing if the model's window is too short for it."""
-        texts = [
-            "".join(message.content for message in chat) + "." * 200 for chat in context.chats
-        ]
+        texts = ["".join(message.content for message in chat) + "." * 200 for chat in context.chats]
         longest = max(len(self._engine.writer.encode_text(text)[0]) for text in texts)
         if longest + ANSWER_TOKENS > self._preamble.max_chunk_tokens:
             return None

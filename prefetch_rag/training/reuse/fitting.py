@@ -1,4 +1,4 @@
-"""The parts of a calibration that are fitted without the model: where to start, and what to repair."""
+"""What is fitted without the model: where the correction starts, and what to repair."""
 
 from collections.abc import Iterable, Sequence
 

@@ -140,7 +140,9 @@ class Run:
                 size += self._path(number).stat().st_size
                 self._save()
             elif (unfit := unfit + 1) > MAX_UNFIT and not numbers:
-                raise PrefetchRagError("the model's window is too short for the calibration prompts")
+                raise PrefetchRagError(
+                    "the model's window is too short for the calibration prompts"
+                )
         return numbers
 
     def _simulations(self, numbers: list[int], *shares: float) -> Iterator[Simulation]:
@@ -153,7 +155,9 @@ class Run:
             share = random.Random(self._steps).choice(shares)
             yield Simulation(example, self._engine.writer, share)
 
-    def _blames(self, numbers: list[int], correction: Correction | None, until: float) -> list[Blame]:
+    def _blames(
+        self, numbers: list[int], correction: Correction | None, until: float
+    ) -> list[Blame]:
         blames = []
         for simulation in self._simulations(numbers, LOW_SHARE):
             kv = simulation.kv(correction)
@@ -168,7 +172,9 @@ class Run:
         epochs = (random.Random(epoch).sample(numbers, len(numbers)) for epoch in range(MAX_EPOCHS))
         order = list(islice((number for epoch in epochs for number in epoch), self._steps, None))
         for step, simulation in enumerate(self._simulations(order, *TRAINING_SHARES), start=1):
-            time_left = (TRAINED - self._progress(f"training: step {self._steps}")) / (TRAINED - SURVEYED)
+            time_left = (TRAINED - self._progress(f"training: step {self._steps}")) / (
+                TRAINED - SURVEYED
+            )
             if time_left <= 0:
                 break
             left = min(time_left, 1 - self._steps / (MAX_EPOCHS * len(numbers)))

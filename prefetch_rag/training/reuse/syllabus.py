@@ -4,7 +4,13 @@ import random
 from collections.abc import Callable, Sequence
 
 from prefetch_rag.training.reuse.prompts import Context, make_context
-from prefetch_rag.training.reuse.topics import Topic, code_topic, foreign_topic, record_topic, sample_topic
+from prefetch_rag.training.reuse.topics import (
+    Topic,
+    code_topic,
+    foreign_topic,
+    record_topic,
+    sample_topic,
+)
 
 Source = Callable[[random.Random], Topic]
 

@@ -1,4 +1,4 @@
-"""What calibration reads: groups of related chunks, with questions about them. Nothing is labelled."""
+"""What calibration reads: groups of related chunks, with unlabelled questions about them."""
 
 import inspect
 import random
@@ -88,7 +88,9 @@ class Corpus:
 
     def search(self, query: str) -> list[str]:
         words = bm25s.tokenize([f"{query} chunk"], show_progress=False)
-        found, _ = self._index.retrieve(words, k=min(CHUNKS, len(self._chunks)), show_progress=False)
+        found, _ = self._index.retrieve(
+            words, k=min(CHUNKS, len(self._chunks)), show_progress=False
+        )
         return [self._chunks[at] for at in found[0]]
 
     def topic(self, draw: random.Random) -> Topic:
