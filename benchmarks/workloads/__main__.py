@@ -92,6 +92,10 @@ def _print(out: Path) -> None:
         groups["all"] = [turn for _, turn in own]
         print(f"\n{arm}")
         print_table(HEADINGS, ([name, *_summary(some)] for name, some in groups.items() if some))
+        for score, name in enumerate(("lack", "hold")):
+            verdicts = [it.is_supported for it in groups["with gold"] if it.score == score]
+            print(f"The verifier rejects {verdicts.count(False)} of the", end=" ")
+            print(f"{len(verdicts)} answers that {name} the gold.")
 
 
 def _summary(turns: list[Turn]) -> list[object]:

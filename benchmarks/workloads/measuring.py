@@ -12,6 +12,7 @@ from benchmarks.divergence import kl
 from benchmarks.scoring import contains_gold, f1
 from benchmarks.workloads.pipelines import Dialogue, Llms
 from benchmarks.workloads.recording import Call, recorded
+from prefetch_rag import verify
 from prefetch_rag.cli.stock import Stock
 from prefetch_rag.config import Decoding
 from prefetch_rag.engine import Engine
@@ -39,6 +40,8 @@ class Turn(BaseModel):
     full_score: float
     is_gold: bool
     """The scores say whether the answer holds the gold, and are otherwise F1."""
+    is_supported: bool
+    """The verifier's verdict."""
     ours: Times
     off: Times
     stock: Times | None
@@ -96,6 +99,7 @@ def measure(
         for name, own in calls.items():
             keys, reports = [repr(it.chat) for it in own], [it.answer.report for it in own]
             lead_s, full_text = sum(call.lead_s for call in own), full[keys[-1]].strip()
+            sources = [chunk.text for chunk in own[-1].chunks]
             yield Turn(
                 arm=name,
                 prompt_tokens=sum(it.prompt_tokens for it in reports),
@@ -108,6 +112,7 @@ def measure(
                 score=judge(texts[name], question.answers),
                 full_score=judge(full_text, question.answers),
                 is_gold=dialogue.has_short_answers,
+                is_supported=verify(texts[name], sources, question.text).supported,
                 ours=_joined(lead_s, list(map(_times, own))),
                 off=_joined(lead_s, [off[key] for key in keys]),
                 stock=_joined(lead_s, [stock[it] for it in keys]) if {*keys} <= {*stock} else None,
