@@ -12,7 +12,7 @@ from benchmarks.pipeline import WORK, make_chain
 from benchmarks.task import Result
 from langchain_prefetch_rag import AsyncPrefetchRetriever, PredictivePrefetchLLM
 from prefetch_rag import collect_reports
-from prefetch_rag.threads import wait_for_background
+from prefetch_rag.util.threads import wait_for_background
 
 Retriever = Runnable[str, list[Document]]
 
@@ -44,9 +44,9 @@ class Ours:
 
     def _make_cold(self) -> None:
         """Take the chunks' KV out of our memory and, where it allows that, out of the system's."""
-        shelf = self.engine.reader.shelf
-        shelf.hot.clear()
+        model_store = self.engine.reader.model_store
+        model_store.hot.clear()
         if hasattr(os, "posix_fadvise"):
-            for path in shelf.path.glob("chunks/*/*"):
+            for path in model_store.path.glob("chunks/*/*"):
                 with path.open("rb") as file:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -18,13 +18,18 @@ from benchmarks.task import TEMPLATE
 from benchmarks.vectors import open_chroma
 from prefetch_rag.chunk import Chunk, content_hash
 from prefetch_rag.config import Decoding, Settings
-from prefetch_rag.engine import Engine, Source
-from prefetch_rag.events import Steps
-from prefetch_rag.model.chat import Message
-from prefetch_rag.model.decoder import write_greedily
-from prefetch_rag.report import Report
-from prefetch_rag.reuse.retrieved import Retrieved
-from prefetch_rag.store.sealed import MissError, Sealed, read_sealed, write_sealed
+from prefetch_rag.engine.facade import Engine, Source
+from prefetch_rag.model.decoder import decode_greedily
+from prefetch_rag.model.text.chat import Message
+from prefetch_rag.reporting.report import Report
+from prefetch_rag.reuse.retrieved import RecentRetrievals
+from prefetch_rag.scheduling.events import Steps
+from prefetch_rag.store.tensor_file import (
+    MissError,
+    TensorFile,
+    read_tensor_file,
+    write_tensor_file,
+)
 
 MAX_NEW_TOKENS = 64
 
@@ -105,9 +110,9 @@ def make_engine(model: str, cases: list[Case], store: str = "kv", **settings: An
 
 
 def answer(engine: Engine, case: Case, max_new_tokens: int = MAX_NEW_TOKENS) -> tuple[str, Report]:
-    retrieved = Retrieved()
+    retrieved = RecentRetrievals()
     retrieved.record(case.question.text, case.chunks)
-    engine.reader.shelf.hot.clear()
+    engine.reader.model_store.hot.clear()
     decoding = Decoding(max_new_tokens=max_new_tokens)
     call = engine.answer(case.messages, decoding, Source(None, retrieved))
     return "".join(call.stream()), call.report
@@ -126,21 +131,21 @@ class Reference:
 
 def reference(engine: Engine, case: Case) -> Reference:
     messages = [message.as_dict() for message in case.messages]
-    identity = [engine.runtime.fingerprint, str(engine.runtime.arithmetic), messages]
+    identity = [engine.runtime.fingerprint, str(engine.runtime.compute_config), messages]
     path = WORK / "references" / f"{content_hash(json.dumps(identity))}.safetensors"
     with suppress(MissError):
-        saved = read_sealed(path)
-        return Reference(saved.facts["text"], saved.tensors["logits"])
+        saved = read_tensor_file(path)
+        return Reference(saved.metadata["text"], saved.tensors["logits"])
     logits = engine.runtime.worker.run(_full_prefill(engine, case))
-    text = engine.writer.backend.decode(logits.argmax(-1).tolist())
-    write_sealed(path, Sealed({"logits": logits}, {"text": text}))
+    text = engine.encoder.backend.decode(logits.argmax(-1).tolist())
+    write_tensor_file(path, TensorFile({"logits": logits}, {"text": text}))
     return Reference(text, logits)
 
 
 def _full_prefill(engine: Engine, case: Case) -> Steps[Tensor]:
-    ids, rows = engine.writer.write(case.messages).ids, []
+    ids, rows = engine.encoder.encode(case.messages).ids, []
     with engine.runtime.tuned_sequence() as sequence:
-        yield from write_greedily(
+        yield from decode_greedily(
             sequence, ids, engine.end_tokens, MAX_NEW_TOKENS, lambda it: rows.append(it.logits)
         )
         return torch.stack(rows).cpu()

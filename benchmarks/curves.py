@@ -17,7 +17,7 @@ from benchmarks.divergence import Measured, measure
 from benchmarks.output import print_setup, print_table, run
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.config import Calibration
-from prefetch_rag.engine import Engine
+from prefetch_rag.engine.facade import Engine
 
 SHARES = (0, 0.05, 0.1, 0.15, 0.3)
 
@@ -71,7 +71,7 @@ def main(
 def _measure(engine: Engine, case: Case, share: float) -> Measured:
     logits = reference(engine, case).logits
     engine.reader.repair_share = share
-    engine.reader.shelf.hot.clear()
+    engine.reader.model_store.hot.clear()
     return measure(engine, case.messages, case.question.text, logits)
 
 

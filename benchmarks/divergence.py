@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from prefetch_rag.engine import Engine
-from prefetch_rag.events import Steps
-from prefetch_rag.model.chat import Message
+from prefetch_rag.engine.facade import Engine
 from prefetch_rag.model.decoder import Decoder
+from prefetch_rag.model.text.chat import Message
 from prefetch_rag.reuse.find import find_question
+from prefetch_rag.scheduling.events import Steps
 
 DRAFT_TOKENS = 15
 
@@ -42,7 +42,7 @@ def _score(
     engine: Engine, messages: list[Message], question: str, answer: list[int]
 ) -> Steps[tuple[Tensor, float, float]]:
     began = time.perf_counter()
-    prompt, reader = engine.writer.write(messages), engine.reader
+    prompt, reader = engine.encoder.encode(messages), engine.reader
     chunks = reader.find(prompt, None, None)
     with engine.runtime.tuned_sequence() as sequence:
         asked = find_question(prompt, chunks, [question])

@@ -21,7 +21,7 @@ from prefetch_rag.config import Decoding, Settings
 from prefetch_rag.corpus.chunking import Document
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.manifest import STORE
-from prefetch_rag.engine import Engine
+from prefetch_rag.engine.facade import Engine
 from prefetch_rag.store.upkeep import summarise
 
 DECODING = Decoding(max_new_tokens=64)
@@ -46,7 +46,7 @@ def main(
     engine.prebuild([])  # calibration is once for a model, not for a document
     start = time.perf_counter()
     print(add_documents([Document("document", "", "\n\n".join(texts))], folder, engine))
-    built_s, stored = time.perf_counter() - start, summarise(engine.reader.shelf.path).bytes
+    built_s, stored = time.perf_counter() - start, summarise(engine.reader.model_store.path).bytes
     print(f"{size / 1e6:.2f} MB indexed in {built_s:.0f} s; the store is {stored / 1e9:.2f} GB.")
 
     index, rows = Index.open(folder), []

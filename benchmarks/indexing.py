@@ -19,8 +19,8 @@ from benchmarks.data import SAMPLE, read_corpus
 from benchmarks.output import print_table, run
 from benchmarks.tiny import tiny_model
 from prefetch_rag.config import Settings
-from prefetch_rag.engine import Engine
-from prefetch_rag.model.cpu import cpu_name
+from prefetch_rag.engine.facade import Engine
+from prefetch_rag.model.backends.cpu import cpu_name
 
 WORDS = 40
 
@@ -61,12 +61,12 @@ def _index(docs: Path, index: Path, model: str) -> list[str]:
 
 
 def _finding_ms(index: Path, model: str, texts: list[str]) -> str:
-    shelf, prompt = (
-        Engine(Settings(model=model, store=index / "kv")).reader.shelf,
+    model_store, prompt = (
+        Engine(Settings(model=model, store=index / "kv")).reader.model_store,
         "\n\n".join(texts),
     )
-    assert len(shelf.find(prompt)) == len(texts)
-    return f"{1000 * min(timeit.repeat(lambda: shelf.find(prompt), number=1, repeat=50)):.1f}"
+    assert len(model_store.find(prompt)) == len(texts)
+    return f"{1000 * min(timeit.repeat(lambda: model_store.find(prompt), number=1, repeat=50)):.1f}"
 
 
 if __name__ == "__main__":

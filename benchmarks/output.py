@@ -6,8 +6,8 @@ import torch
 import typer
 from transformers.utils import logging
 
-from prefetch_rag.engine import Engine
-from prefetch_rag.model.cpu import cpu_name
+from prefetch_rag.engine.facade import Engine
+from prefetch_rag.model.backends.cpu import cpu_name
 
 
 def run(main: Callable[..., None]) -> None:
@@ -20,7 +20,7 @@ def print_setup(engine: Engine, stock_dtype: object = None) -> None:
     runtime, threads = engine.runtime, torch.get_num_threads()
     print(f"{engine.name} on {runtime.model.device}; {cpu_name()}", end=" ")
     print(f"({torch.backends.cpu.get_cpu_capability()}), {threads} threads.")
-    print(f"Ours: {runtime.arithmetic}.", f"Stock: {stock_dtype}." if stock_dtype else "")
+    print(f"Ours: {runtime.compute_config}.", f"Stock: {stock_dtype}." if stock_dtype else "")
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -9,7 +9,7 @@ from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.runnables import Runnable, RunnablePassthrough
 
 from benchmarks.task import TEMPLATE
-from prefetch_rag.files import cache_dir
+from prefetch_rag.util.files import cache_dir
 
 WORK = cache_dir() / "benchmarks"
 TOP_K = 5

@@ -14,7 +14,7 @@ from benchmarks.pipeline import WORK
 from benchmarks.scoring import ratio_text
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.store.keys import ChunkKey
-from prefetch_rag.store.shelf import entry_path
+from prefetch_rag.store.model_store import entry_path
 
 SIZES = (1_000, 100_000)
 
@@ -26,12 +26,12 @@ def main(data: Path, model: str = DEFAULT_MODEL, questions: int = 12) -> None:
     engines, opening_s = [], []
     for size in SIZES:
         shutil.rmtree(WORK / f"kv-{size}", ignore_errors=True)
-        shelf = make_engine(model, cases[:1], store=f"kv-{size}").reader.shelf.path
+        model_store = make_engine(model, cases[:1], store=f"kv-{size}").reader.model_store.path
         # Only the names of the other entries are ever read, so empty files stand in for them.
         for key in (*real, *(ChunkKey.of(f"{n} " * 200) for n in range(size - len(real)))):
-            (path := entry_path(shelf, key)).parent.mkdir(exist_ok=True)
+            (path := entry_path(model_store, key)).parent.mkdir(exist_ok=True)
             path.write_bytes(
-                entry_path(built.reader.shelf.path, key).read_bytes() if key in real else b""
+                entry_path(built.reader.model_store.path, key).read_bytes() if key in real else b""
             )
         began = time.perf_counter()
         engines.append(open_engine(model, store=f"kv-{size}"))

@@ -13,7 +13,7 @@ from benchmarks.data import read_corpus, read_questions
 from benchmarks.output import run
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.cli.calibrating import calibrate_model
-from prefetch_rag.training.reuse.syllabus import Source
+from prefetch_rag.training.reuse.mixture import Source
 from prefetch_rag.training.reuse.topics import Corpus, Topic, with_cut_questions
 
 MAX_CHARACTERS = 1300

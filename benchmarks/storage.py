@@ -16,10 +16,10 @@ from benchmarks.output import print_setup, print_table, run
 from benchmarks.pipeline import WORK
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.cli.stock import Stock
-from prefetch_rag.model.chat import Message
+from prefetch_rag.model.text.chat import Message
 from prefetch_rag.store.codec import decode
 from prefetch_rag.store.keys import ChunkKey
-from prefetch_rag.store.shelf import entry_path
+from prefetch_rag.store.model_store import entry_path
 
 SCRATCH = "kv-scratch"
 EXACT_PROMPTS = 6
@@ -44,17 +44,17 @@ def _codec(model: str, codec: str, cases: list[Case]) -> list[object]:
     shutil.rmtree(WORK / SCRATCH, ignore_errors=True)
     engine = make_engine(model, [], store=SCRATCH, codec=codec)
     chunks = list({chunk.text: chunk for case in cases for chunk in case.chunks}.values())
-    keys, shelf = [ChunkKey.of(chunk.text) for chunk in chunks], engine.reader.shelf
+    keys, model_store = [ChunkKey.of(chunk.text) for chunk in chunks], engine.reader.model_store
 
     start = time.perf_counter()
     engine.prebuild(chunks, len(chunks))
     built = time.perf_counter()
     for key in keys:
-        decode(shelf.read(key).content.tensors, slice(None))
+        decode(model_store.read(key).content.tensors, slice(None))
     loaded = time.perf_counter()
 
-    tokens = sum(len(shelf.read(key).ids) for key in keys)
-    size = sum(entry_path(shelf.path, key).stat().st_size for key in keys)
+    tokens = sum(len(model_store.read(key).ids) for key in keys)
+    size = sum(entry_path(model_store.path, key).stat().st_size for key in keys)
     kl = mean(reference(engine, case).divergence_of(engine, case) for case in cases)
     load_ms, build_ms = 1000 * (loaded - built) / len(keys), 1000 * (built - start) / tokens
     return [codec, size // tokens, f"{load_ms:.0f}", f"{build_ms:.2f}", f"{kl:.3f}"]

@@ -3,11 +3,11 @@
 The names in `__all__` are public. Every submodule is internal.
 """
 
-from prefetch_rag.comparison import compare
 from prefetch_rag.config import PrefetchConfig
+from prefetch_rag.corpus.verifier import verify
 from prefetch_rag.errors import BusyError, ContextWindowError, PrefetchRagError
-from prefetch_rag.report import Report, collect_reports
-from prefetch_rag.verifier import verify
+from prefetch_rag.reporting.comparison import compare
+from prefetch_rag.reporting.report import Report, collect_reports
 
 __all__ = [
     "BusyError",

@@ -10,7 +10,7 @@ from prefetch_rag.prefetch import adaptation
 from prefetch_rag.prefetch.bandit import Bandit, Episode, reward_of
 from prefetch_rag.prefetch.forecast import Forecast
 from prefetch_rag.prefetch.policy import Action, Moment, Policy, Rules
-from prefetch_rag.report import RetrievalReport
+from prefetch_rag.reporting.report import RetrievalReport
 from tests.helpers import ask, documents, retriever_of
 from tests.tiny import A, tiny_model
 

@@ -14,10 +14,12 @@ from hypothesis import strategies as st
 from langchain_core.documents import Document
 
 from langchain_prefetch_rag import PredictivePrefetchTextLLM
-from prefetch_rag import BusyError, PrefetchRagError, answer, collect_reports, threads
+from prefetch_rag import BusyError, PrefetchRagError, collect_reports
+from prefetch_rag.engine import answer
 from prefetch_rag.model import batch, runtime, sequence
-from prefetch_rag.model.probe import Verdict
-from prefetch_rag.worker import Priority
+from prefetch_rag.model.backends.probe import Verdict
+from prefetch_rag.scheduling.worker import Priority
+from prefetch_rag.util import threads
 from tests.helpers import PATIENCE_S, ask, rag_prompt, retriever_of, until
 from tests.test_families import reference
 from tests.test_kernels import bf16_model

@@ -12,11 +12,11 @@ from prefetch_rag.cli.calibrating import calibrate_model
 from prefetch_rag.model.sampling import Sampler
 from prefetch_rag.reuse import calibrate, learned
 from prefetch_rag.reuse.quick_fit import OutOfTimeError
-from prefetch_rag.store.sealed import Sealed, read_sealed, write_sealed
+from prefetch_rag.store.tensor_file import TensorFile, read_tensor_file, write_tensor_file
 from prefetch_rag.training.reuse import run
 from prefetch_rag.training.reuse.examples import Teacher
+from prefetch_rag.training.reuse.mixture import context_of
 from prefetch_rag.training.reuse.student import Student
-from prefetch_rag.training.reuse.syllabus import context_of
 from tests.helpers import ask, faults, hits, rag_prompt
 from tests.test_families import MOVABLE, reference
 from tests.tiny import ROWS, A, B, C, chat_ids, stock_text, tiny_model, tiny_tokenizer
@@ -168,8 +168,8 @@ def test_without_stored_kv_the_scores_are_stocks(make_llm, made, reuse):
 
 def test_the_share_is_the_calibrations_unless_one_is_given(make_llm, made, tmp_path):
     folder = shutil.copytree(made, tmp_path / "half")
-    tensors, facts = read_sealed(folder / learned.LEARNED)
-    write_sealed(folder / learned.LEARNED, Sealed(tensors, facts | {"share": "0.5"}))
+    tensors, metadata = read_tensor_file(folder / learned.LEARNED)
+    write_tensor_file(folder / learned.LEARNED, TensorFile(tensors, metadata | {"share": "0.5"}))
     shares = []
     for options in ({}, {"repair_share": 0.25}, {"repair_share": 0}):
         llm = make_llm(calibration=folder, max_new_tokens=1, memory_cap_mb=0, **options)
@@ -195,8 +195,8 @@ def test_a_folder_that_cannot_be_used_is_refused_with_its_cause(make_llm, made, 
     with pytest.raises(PrefetchRagError, match="made for another model"):
         make_llm(tiny_model(seed=1), calibration=str(made))
     folder = shutil.copytree(made, tmp_path / "later")
-    tensors, facts = read_sealed(folder / learned.LEARNED)
-    write_sealed(folder / learned.LEARNED, Sealed(tensors, facts | {"version": "2"}))
+    tensors, metadata = read_tensor_file(folder / learned.LEARNED)
+    write_tensor_file(folder / learned.LEARNED, TensorFile(tensors, metadata | {"version": "2"}))
     with pytest.raises(PrefetchRagError, match="version '2'"):
         make_llm(calibration=folder)
 
@@ -220,7 +220,7 @@ def test_each_shipped_calibration_is_whole_and_small():
     folders = [path.parent for path in learned.SHIPPED.glob(f"*/{learned.LEARNED}")]
     assert {each.name for each in folders} == {"SmolLM2-135M-Instruct", "SmolLM2-360M-Instruct"}
     for path in folders:
-        signature = read_sealed(path / learned.LEARNED).facts["signature"]
+        signature = read_tensor_file(path / learned.LEARNED).metadata["signature"]
         folder = learned.CalibrationFolder.shipped(signature)
         assert folder.path == path and folder.learned() and not folder.quick_fit().absent_reason
         assert sum(each.stat().st_size for each in path.iterdir()) < 20e6

@@ -15,7 +15,7 @@ from llama_index.core.schema import NodeWithScore, TextNode
 
 import llama_index_prefetch_rag
 from prefetch_rag import collect_reports
-from prefetch_rag.openmp import _find_pause, dismiss_team
+from prefetch_rag.util.openmp import _find_pause, release_openmp_threads
 from tests.helpers import PATIENCE_S, rag_prompt
 from tests.tiny import A, B, C, Steps, ids_of, scripted_model, tiny_model
 
@@ -142,10 +142,10 @@ def test_dismissing_a_team_ends_its_threads_and_keeps_the_thread_count():
 
     setting = torch.get_num_threads()
     try:
-        dismiss_team()
+        release_openmp_threads()
         torch.set_num_threads(3)
         assert [team_started_by_a_sum(), team_started_by_a_sum()] == [2, 0]
-        dismiss_team()
+        release_openmp_threads()
         assert team_started_by_a_sum() == 2
     finally:
         torch.set_num_threads(setting)

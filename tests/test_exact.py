@@ -3,7 +3,7 @@
 import pytest
 
 from langchain_prefetch_rag import AsyncPrefetchRetriever
-from prefetch_rag.store.sealed import read_facts
+from prefetch_rag.store.tensor_file import read_metadata
 from tests.helpers import ask, documents, hits, rag_prompt, retriever_of, snapshot
 from tests.tiny import EOS, A, B, C, ids_of, scripted_model, stock_text, tiny_model, tiny_tokenizer
 
@@ -59,7 +59,7 @@ def test_the_next_turn_of_a_chat_reuses_the_answer_too(make_llm):
 def test_a_damaged_segment_is_reported_and_saved_again(fresh, store):
     fresh(rag_prompt(A, B))
     whole = fresh(rag_prompt(A, B)).reused_tokens
-    first = min(segments(store), key=lambda path: len(read_facts(path)["text"]))
+    first = min(segments(store), key=lambda path: len(read_metadata(path)["text"]))
     first.write_bytes(first.read_bytes()[:-4] + b"oops")
     report = fresh(rag_prompt(A, B))
     assert (report.reused_tokens, "damaged" in report.notes[0]) == (0, True)

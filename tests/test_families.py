@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from benchmarks.divergence import divergence
-from prefetch_rag.model import probe, runtime
+from prefetch_rag.model import runtime
 from prefetch_rag.model.attention import KERNELS
-from prefetch_rag.model.chat import Message
-from prefetch_rag.model.linears import BACKENDS
+from prefetch_rag.model.backends import probe
+from prefetch_rag.model.backends.linears import BACKENDS
+from prefetch_rag.model.text.chat import Message
 from tests.helpers import ask, documents, hits, rag_prompt, retriever_of
 from tests.tiny import (
     A,
@@ -183,8 +184,8 @@ def test_every_back_end_answers_as_generate_does(make_llm, monkeypatch, tmp_path
     except (RuntimeError, AttributeError):
         pytest.skip(f"this build of torch has no {backend}")
     monkeypatch.setenv("PREFETCH_RAG_CACHE", str(tmp_path))
-    chosen = probe.Arithmetic(dtype="float32", backend=backend, attention=kernel)
-    monkeypatch.setattr(runtime, "choose_arithmetic", lambda *_: chosen)
+    chosen = probe.ComputeConfig(dtype="float32", backend=backend, attention=kernel)
+    monkeypatch.setattr(runtime, "choose_compute_config", lambda *_: chosen)
     text, report = ask(make_llm(model), PROMPT)
     assert (text, report.notes) == (stock_text(model, tiny_tokenizer(), PROMPT, 12), [])
 
@@ -199,7 +200,7 @@ def test_the_probe_skips_a_back_end_that_is_gone_and_is_remembered(make_llm, mon
     monkeypatch.setenv("PREFETCH_RAG_CACHE", str(tmp_path))
     monkeypatch.setitem(BACKENDS, "onednn", gone)
     first = make_llm()
-    assert (first._engine.runtime.arithmetic.backend, len(tried)) == ("torch", 1)
+    assert (first._engine.runtime.compute_config.backend, len(tried)) == ("torch", 1)
     assert make_llm()._engine.runtime is not first._engine.runtime
     assert len(tried) == 1
 

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from prefetch_rag.model.graphs import RECORDERS
+from prefetch_rag.model.backends.graphs import RECORDERS
 from tests.helpers import ask, rag_prompt
 from tests.test_families import PROMPT, reference
 from tests.tiny import A, B, stock_text, tiny_tokenizer

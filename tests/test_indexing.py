@@ -14,8 +14,8 @@ from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.keywords import Keywords
 from prefetch_rag.store.aliases import Aliases
 from prefetch_rag.store.folder import Store
-from prefetch_rag.store.sealed import read_facts
-from prefetch_rag.store.shelf import Shelf
+from prefetch_rag.store.model_store import ModelStore
+from prefetch_rag.store.tensor_file import read_metadata
 from tests.helpers import entries, snapshot
 from tests.tiny import A, B, C
 
@@ -48,7 +48,7 @@ def contents(folder):
     keywords = json.loads((folder / "bm25" / "ids.json").read_text())["ids"]
     assert sorted(keywords) == sorted(passage.chunk.id for passage in passages)
     texts = {passage.chunk.text for passage in passages}
-    assert {read_facts(path)["text"] for path in entries(folder)} == texts
+    assert {read_metadata(path)["text"] for path in entries(folder)} == texts
     assert len(list(folder.glob("kv/v1/aliases/by-id/*/*"))) == len(passages)
     return texts
 
@@ -116,7 +116,7 @@ def test_a_run_that_ends_before_any_of_its_writes_is_finished_by_the_next(
 
         return wrapped
 
-    writers = {Collection: "call", Keywords: "save", Shelf: "write", Store: "delete_chunks"}
+    writers = {Collection: "call", Keywords: "save", ModelStore: "write", Store: "delete_chunks"}
     for owner, name in [*writers.items(), (Aliases, "add"), (Aliases, "remove")]:
         monkeypatch.setattr(owner, name, mortal(getattr(owner, name)))
     (docs / "same.txt").write_text(A)

@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.model import runtime
-from prefetch_rag.model.compiled import build
-from prefetch_rag.model.compiled.binding import load_kernels
-from prefetch_rag.model.compiled.model import CompiledModel
-from prefetch_rag.model.compiled.weights import as_matrix, quantise
-from prefetch_rag.model.cpu import cpu_flags
-from prefetch_rag.model.inner import watch_hidden_states
-from prefetch_rag.model.probe import Verdict
+from prefetch_rag.model.backends.compiled import build
+from prefetch_rag.model.backends.compiled.binding import load_kernels
+from prefetch_rag.model.backends.compiled.model import CompiledModel
+from prefetch_rag.model.backends.compiled.weights import as_matrix, quantise
+from prefetch_rag.model.backends.cpu import cpu_flags
+from prefetch_rag.model.backends.probe import Verdict
+from prefetch_rag.model.hidden_states import watch_hidden_states
 from prefetch_rag.model.sequence import TunedSequence, use_tuned_attention
-from prefetch_rag.reuse.move import Move
+from prefetch_rag.reuse.move import KVTransfer
 from tests.helpers import ask, entries, hits, rag_prompt
 from tests.test_families import MIXED, ORIGINAL, rope
 from tests.tiny import VOCABULARY, A, B, tiny_model, with_adapter
@@ -166,13 +166,13 @@ def test_the_signals_are_those_of_the_modules(name):
     ours, theirs = sequence_on(model), TunedSequence(modules)
     for sequence in (ours, theirs):
         step(sequence, range(100), keep=3)
-    assert error(ours.gaze(98), theirs.gaze(98)) < 0.02
+    assert error(ours.attention_weights(98), theirs.attention_weights(98)) < 0.02
     assert error(ours.inner_state(98), theirs.inner_state(98)) < 0.02
 
 
 @pytest.mark.parametrize("name", ["llama", "wide heads, yarn", "smollm3"])
 def test_stored_kv_is_placed_as_torch_places_it(make_llm, monkeypatch, name):
-    llm, moves, by_kernel = make_llm(bf16_model(name), dtype=None), [], Move.by_kernel
+    llm, moves, by_kernel = make_llm(bf16_model(name), dtype=None), [], KVTransfer.by_kernel
 
     def both_ways(move, kernels):
         shifts = torch.randn(*move.target.shape[:3], 3, move.target.shape[4])
@@ -182,7 +182,7 @@ def test_stored_kv_is_placed_as_torch_places_it(make_llm, monkeypatch, name):
             theirs.by_torch(llm._engine.runtime.rotation, slice(None))
             moves.append(error(move.target, theirs.target))
 
-    monkeypatch.setattr(Move, "by_kernel", both_ways)
+    monkeypatch.setattr(KVTransfer, "by_kernel", both_ways)
     llm.prebuild([A, B])
     assert not ask(llm, PROMPT)[1].exact
     assert len(moves) == 4

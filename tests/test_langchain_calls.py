@@ -19,7 +19,8 @@ from langchain_prefetch_rag import (
     PredictivePrefetchLLM,
     PredictivePrefetchTextLLM,
 )
-from prefetch_rag import PrefetchConfig, PrefetchRagError, collect_reports, collection
+from prefetch_rag import PrefetchConfig, PrefetchRagError, collect_reports
+from prefetch_rag.plugin import collection
 from tests.helpers import documents, rag_prompt, retriever_of
 from tests.tiny import END, A, B, C, Steps, chat_ids, tiny_model, tiny_tokenizer
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from benchmarks.divergence import divergence
 from prefetch_rag.model import batch, decoder
-from prefetch_rag.model.chat import Message
+from prefetch_rag.model.text.chat import Message
 from prefetch_rag.reuse import late_repair
 from prefetch_rag.reuse.look_alikes import look_alike_positions
 from tests.helpers import ask, documents, faults, rag_prompt, retriever_of
@@ -42,7 +42,7 @@ def test_a_rows_gaze_is_stocks_attention(make_llm, name):
     with torch.no_grad(), runtime.tuned_sequence() as sequence:
         expected = model(torch.tensor([ids]), output_attentions=True).attentions[1][0, :, -3]
         runtime.worker.run(sequence.compute(ids, range(len(ids)), keep=4))
-        actual = sequence.gaze(len(ids) - 3)
+        actual = sequence.attention_weights(len(ids) - 3)
     torch.testing.assert_close(actual, expected.square().mean(0).sqrt()[:-2], atol=1e-5, rtol=1e-3)
 
 

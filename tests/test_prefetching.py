@@ -13,7 +13,7 @@ from langchain_core.caches import InMemoryCache
 
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchConfig, collect_reports
-from prefetch_rag.worker import Priority
+from prefetch_rag.scheduling.worker import Priority
 from tests.helpers import PATIENCE_S, ask, documents, hits, rag_prompt, retriever_of
 from tests.tiny import (
     EOS,
@@ -119,8 +119,8 @@ def joined_prompt(make_llm, request, stored, told=None):
     llm.prebuild(stored)
     if told:
         retriever.invoke(told)
-    prompts, insert = [], llm._engine.writer.insert
-    llm._engine.writer.insert = lambda *args: prompts.append(insert(*args)) or prompts[-1]
+    prompts, insert = [], llm._engine.encoder.insert
+    llm._engine.encoder.insert = lambda *args: prompts.append(insert(*args)) or prompts[-1]
     llm.invoke(request)
     return prompts[0].text
 

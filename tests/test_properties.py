@@ -5,17 +5,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefetch_rag.model.chat import Message
 from prefetch_rag.model.drafts import Drafter
-from prefetch_rag.model.prompt import PromptWriter
-from prefetch_rag.model.text import TextStream
+from prefetch_rag.model.text.chat import Message
+from prefetch_rag.model.text.prompt import PromptEncoder
+from prefetch_rag.model.text.stream import TextStream
 from prefetch_rag.reuse.find import matching_runs
 from prefetch_rag.store import codec
 from prefetch_rag.store.keys import MIN_CHARACTERS, ChunkKey, KeyIndex
 from tests.tiny import SPECIAL, chat_ids, ids_of, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
-WRITER = PromptWriter(TOKENIZER, window=10_000)
+ENCODER = PromptEncoder(TOKENIZER, window=10_000)
 PIECES = ["the", " the", "ing", " ", "\n", "\n\n", "84", "$", ".", "a", "é", "鬱", "🙂", "<", "|"]
 
 
@@ -41,8 +41,8 @@ def test_the_index_finds_what_a_plain_search_finds(chunks, data):
 @given(texts(), texts(min_size=1), texts())
 def test_only_identical_tokens_are_matched_and_all_but_the_edges_are(before, middle, after):
     chunk = f"start of{middle} its end"
-    prompt = WRITER.write([Message("user", before + chunk + after)])
-    ids, ends = WRITER.encode_text(chunk)
+    prompt = ENCODER.encode([Message("user", before + chunk + after)])
+    ids, ends = ENCODER.encode_text(chunk)
     runs = list(matching_runs(prompt, len("<|user|>" + before), ids, ends))
     for position, row, length in runs:
         assert prompt.ids[position : position + length] == ids[row : row + length]
@@ -51,7 +51,7 @@ def test_only_identical_tokens_are_matched_and_all_but_the_edges_are(before, mid
 
 @given(texts([*PIECES, *SPECIAL]))
 def test_a_users_text_stays_text_and_is_otherwise_tokenised_as_stock(text):
-    ids = WRITER.write([Message("user", text)]).ids
+    ids = ENCODER.encode([Message("user", text)]).ids
     assert TOKENIZER.decode(ids) == f"<|user|>{text}<|end|><|assistant|>"
     assert sum(id < len(SPECIAL) for id in ids) == 3
     assert any(special in text for special in SPECIAL) or ids == chat_ids(TOKENIZER, text)
@@ -59,7 +59,7 @@ def test_a_users_text_stays_text_and_is_otherwise_tokenised_as_stock(text):
 
 @given(texts(), st.lists(texts(min_size=1, max_size=3), max_size=2))
 def test_streamed_pieces_join_to_the_text_before_its_first_stop(text, stops):
-    stream, pieces, ids = TextStream(WRITER.backend, stops), [], ids_of(text)
+    stream, pieces, ids = TextStream(ENCODER.backend, stops), [], ids_of(text)
     for id in ids:
         pieces.append(stream.push(id))
         if stream.stopped:

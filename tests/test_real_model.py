@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.divergence import divergence
 from langchain_prefetch_rag import PredictivePrefetchLLM
 from prefetch_rag import PrefetchConfig
-from prefetch_rag.model.chat import Message
+from prefetch_rag.model.text.chat import Message
 from prefetch_rag.reuse.drift import Drift
-from prefetch_rag.store.sealed import Sealed
-from prefetch_rag.worker import Worker
+from prefetch_rag.scheduling.worker import Worker
+from prefetch_rag.store.tensor_file import TensorFile
 from tests.helpers import PATIENCE_S, SMALL_MODEL, ask, is_mostly_reused, rag_prompt
 from tests.tiny import chat_ids, stock_ids
 
@@ -86,7 +86,7 @@ def test_each_correction_and_repair_come_closer_to_the_full_prefill(
     repaired, learned = (total(store=real_llm.store, repair_share=s) for s in (0.2, 0))
     fitted = total(store=real_llm.store, repair_share=0, calibration="fitted")
     uncorrected = PredictivePrefetchLLM(model=SMALL_MODEL, store=store, calibration="fitted")
-    absent = Drift(Sealed({}, {"absent": "switched off"}))
+    absent = Drift(TensorFile({}, {"absent": "switched off"}))
     monkeypatch.setattr(uncorrected._engine.reader.library.quick_fit, "result", lambda: absent)
     used = [each for each in corpus if any(each.page_content in p for p in stock_answers)]
     uncorrected.prebuild(used)

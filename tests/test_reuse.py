@@ -6,7 +6,7 @@ import torch
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.chunk import content_hash
-from prefetch_rag.model.prompt import PromptWriter
+from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.reuse.repair import choose_repairs
 from tests.helpers import ask, documents, hits, rag_prompt, retriever_of, snapshot
 from tests.tiny import (
@@ -185,10 +185,10 @@ def test_edited_text_is_a_miss_and_the_same_text_under_a_new_id_is_a_hit(make_ll
 
 @pytest.mark.parametrize("topic", ["turbines", "dividend"])
 def test_repair_goes_where_the_question_points(topic):
-    writer = PromptWriter(tiny_tokenizer(), window=10_000)
+    encoder = PromptEncoder(tiny_tokenizer(), window=10_000)
     text = f"{ROWS[12]['text']} Turbines rust in salt. {ROWS[24]['text']} Dividend paid in May. {B}"
-    ids, ends = writer.encode_text(text)
-    chosen = choose_repairs(writer, ids, [range(len(ids))], f"what about {topic}", share=0.1)
+    ids, ends = encoder.encode_text(text)
+    chosen = choose_repairs(encoder, ids, [range(len(ids))], f"what about {topic}", share=0.1)
 
     def repaired_near(word):
         return sum(abs(ends[at] - text.index(word)) < 30 for at in chosen)

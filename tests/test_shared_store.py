@@ -13,7 +13,7 @@ import pytest
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.reuse import background
-from prefetch_rag.store import remote, shared, shared_shelf
+from prefetch_rag.store import remote_model_store, remote_store, transfers
 from tests.helpers import ask, documents, entries, hits, rag_prompt, retriever_of, until
 from tests.servers import BIN, HOST, free_port, running
 from tests.tiny import A, B, C
@@ -58,7 +58,7 @@ def url(request, monkeypatch, tmp_path):
 @pytest.fixture
 def machine(make_llm, monkeypatch, tmp_path):
     def start(name, url, **options):
-        monkeypatch.setattr(shared, "cache_of", lambda _: tmp_path / name)
+        monkeypatch.setattr(remote_store, "cache_of", lambda _: tmp_path / name)
         return make_llm(store=url, **options)
 
     return start
@@ -89,7 +89,7 @@ def test_another_machine_answers_as_from_a_folder_and_builds_nothing(machine, ur
 
 def test_a_store_too_large_to_list_serves_what_a_retriever_names(machine, url, monkeypatch):
     machine("first", url).prebuild(documents(a=A, b=B))
-    monkeypatch.setattr(shared_shelf, "MAX_LISTED", 0)
+    monkeypatch.setattr(remote_model_store, "MAX_LISTED", 0)
     second = machine("second", url, prefetch={"mode": "off"})
     assert "too large to list" in ask(second, PROMPT)[1].notes[0]
     assert hits(ask(bound_to(second, a=A, b=B), PROMPT)[1]) == [("b", True), ("a", True)]
@@ -104,11 +104,11 @@ def test_forgetting_reaches_the_store_and_every_cache(machine, url, tmp_path):
 
 
 def test_a_running_machine_follows_a_forget_and_does_not_undo_it(machine, url, monkeypatch):
-    monkeypatch.setattr(shared_shelf, "SYNC_EVERY_S", 0.05)
+    monkeypatch.setattr(remote_model_store, "SYNC_EVERY_S", 0.05)
     monkeypatch.setattr(background, "PAUSE_S", 0)
     first, second = machine("first", url), machine("second", url, build_misses=True)
     second.prebuild(documents(a=A))
-    monkeypatch.setattr(background, "require_room", lambda _: first.forget(["a", "b"]))
+    monkeypatch.setattr(background, "require_free_disk", lambda _: first.forget(["a", "b"]))
     ask(bound_to(second, b=B), rag_prompt(B))
     second._engine.builder.wait()
     assert remote_files(url)[1] == []
@@ -129,7 +129,7 @@ def test_machines_that_calibrated_differently_agree_on_one(machine, url, monkeyp
     first, second = machine("first", url), machine("second", url)
     quick_fit = second._engine.reader.library.quick_fit
     other = quick_fit.result()
-    other.content.facts["fitted"] = "elsewhere"
+    other.content.metadata["fitted"] = "elsewhere"
     monkeypatch.setattr(quick_fit, "result", lambda: other)
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda llm, text: llm.prebuild([text]), [first, second], [A, B]))
@@ -138,7 +138,7 @@ def test_machines_that_calibrated_differently_agree_on_one(machine, url, monkeyp
 
 @pytest.mark.parametrize("is_silent", [True, False], ids=["silent", "refusing"])
 def test_an_unreachable_store_is_a_reported_miss(machine, make_llm, monkeypatch, is_silent):
-    monkeypatch.setattr(remote, "TRANSFER_TIMEOUT_S", 2)
+    monkeypatch.setattr(transfers, "TRANSFER_TIMEOUT_S", 2)
     with socket.socket() as server:
         server.bind((HOST, 0))
         if is_silent:

@@ -12,9 +12,10 @@ import torch
 from safetensors.torch import load_file
 
 from langchain_prefetch_rag import AsyncPrefetchRetriever
-from prefetch_rag import PrefetchRagError, files
+from prefetch_rag import PrefetchRagError
 from prefetch_rag.store.folder import Store
 from prefetch_rag.store.upkeep import verify
+from prefetch_rag.util import files
 from tests.helpers import PATIENCE_S, ask, documents, entries, hits, rag_prompt, retriever_of
 from tests.tiny import ROWS, A, B, C, Steps, ids_of, stock_text, tiny_model, tiny_tokenizer
 
@@ -59,7 +60,7 @@ def test_the_memory_cap_holds_and_changes_no_answer(make_llm):
     roomy, tight = make_llm(), make_llm(memory_cap_mb=0.04)
     roomy.prebuild([A, B, C])
     assert tight.invoke(rag_prompt(A, B, C)).text == roomy.invoke(rag_prompt(A, B, C)).text
-    assert [len(llm._engine.reader.shelf.hot.items()) for llm in (roomy, tight)] == [3, 2]
+    assert [len(llm._engine.reader.model_store.hot.items()) for llm in (roomy, tight)] == [3, 2]
 
 
 @pytest.mark.parametrize("window", [None, 20])
@@ -99,7 +100,7 @@ def test_a_build_gives_way_to_a_request_between_two_layers(make_llm):
     def first_layer_ends(*_):
         if watching.is_set() and not building.is_set():
             building.set()
-            while not llm._engine.runtime.worker.is_outranked():
+            while not llm._engine.runtime.worker.should_preempt():
                 threading.Event().wait(0.01)
 
     model.model.layers[0].register_forward_hook(first_layer_ends)
@@ -180,7 +181,7 @@ BUILD = """
 import os, signal, sys
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.config import Settings
-from prefetch_rag.engine import Engine
+from prefetch_rag.engine.facade import Engine
 from tests.tiny import ROWS, tiny_model, tiny_tokenizer
 
 def chunks():
@@ -210,4 +211,6 @@ def test_processes_build_one_store_at_once_and_a_killed_build_resumes(make_llm, 
 
     report = llm.prebuild(row["text"] for row in ROWS)
     assert 25 <= report.already_stored == len(ROWS) - report.built < 30  # but for the last batch
-    assert [problem for shelf in Store(store).shelves() for problem in verify(shelf)] == []
+    assert [
+        problem for model_store in Store(store).model_folders() for problem in verify(model_store)
+    ] == []

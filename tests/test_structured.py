@@ -15,7 +15,7 @@ import llama_index_prefetch_rag
 from langchain_prefetch_rag.messages import Reply
 from prefetch_rag import PrefetchRagError, Report
 from prefetch_rag.model.sampling import Sampler
-from prefetch_rag.model.tools import CallFormat, ToolCall
+from prefetch_rag.model.text.tools import CallFormat, ToolCall
 from tests.helpers import ask, rag_prompt
 from tests.templates import BARE_JSON, HERMES, MARKED_LIST, XML
 from tests.tiny import (
@@ -31,14 +31,14 @@ from tests.tiny import (
 )
 
 
-class Place(BaseModel):
+class Reservation(BaseModel):
     name: str = Field(max_length=6)
     kind: Literal["port", "island"]
 
 
 class Finding(BaseModel):
     year: int = Field(ge=1800, le=2100)
-    places: list[Place] = Field(min_length=1, max_length=2)
+    places: list[Reservation] = Field(min_length=1, max_length=2)
     is_sure: bool
 
 

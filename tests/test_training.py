@@ -14,10 +14,10 @@ from prefetch_rag.cli.training import train_parts
 from prefetch_rag.prefetch import parts
 from prefetch_rag.prefetch.generator import QueryGenerator
 from prefetch_rag.prefetch.parts import Parts, Predictor
-from prefetch_rag.training import fit, run, traces
-from prefetch_rag.training.figures import HeldOut
-from prefetch_rag.training.labels import UNKNOWN, labels_of
-from prefetch_rag.training.traces import Account, Pair, Trace
+from prefetch_rag.training.prefetch import fit, run, traces
+from prefetch_rag.training.prefetch.figures import HeldOut
+from prefetch_rag.training.prefetch.labels import UNKNOWN, labels_of
+from prefetch_rag.training.prefetch.traces import Account, Pair, Trace
 from tests.helpers import ask, documents, rag_prompt, retriever_of
 from tests.tiny import ROWS, A, B, chat_ids, tiny_model, tiny_tokenizer
 

@@ -21,9 +21,9 @@ from benchmarks.peers.summary import Round
 from benchmarks.pipeline import TOP_K
 from benchmarks.vectors import open_chroma
 from prefetch_rag.cli import DEFAULT_MODEL
-from prefetch_rag.model.cpu import cpu_name
-from prefetch_rag.openmp import dismiss_team
-from prefetch_rag.progress import progress
+from prefetch_rag.model.backends.cpu import cpu_name
+from prefetch_rag.util.openmp import release_openmp_threads
+from prefetch_rag.util.progress import progress
 
 QUICK_QUESTIONS = 3
 
@@ -59,7 +59,7 @@ def main(
         base = Job("", model, port, threads, max_new_tokens)
         arms = Lineup(base, corpus, trials, quick).arms()
         jobs = {arm: job() for arm, job in arms.items() if not any(it in arm for it in skip or [])}
-        dismiss_team()
+        release_openmp_threads()
         processes, starts = {}, {}
         for arm, job in jobs.items():
             began = time.perf_counter()

@@ -11,9 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.peers.job import Job
 from benchmarks.task import Result
-from prefetch_rag.model.compiled.binding import load_kernels
-from prefetch_rag.model.compiled.build import KernelError
-from prefetch_rag.model.compiled.weights import as_matrix
+from prefetch_rag.model.backends.compiled.binding import load_kernels
+from prefetch_rag.model.backends.compiled.build import KernelError
+from prefetch_rag.model.backends.compiled.weights import as_matrix
 
 WIDTH, STREAMED_ROWS, PRODUCT_ROWS = 1024, 2**18, 384
 BYTES_A_VALUE = 2

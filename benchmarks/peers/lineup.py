@@ -13,8 +13,8 @@ from benchmarks.peers.job import Job
 from benchmarks.peers.processes import Process
 from benchmarks.pipeline import TOP_K, WORK
 from langchain_prefetch_rag import PredictivePrefetchLLM
-from prefetch_rag.model.cpu import cpu_identity
-from prefetch_rag.model.remember import remembered
+from prefetch_rag.model.backends.cpu import cpu_identity
+from prefetch_rag.model.measurements import measured_once
 
 Options = dict[str, Any]
 STOCK, OURS, LIMIT = "ChatHuggingFace", "Ours: the default", "The limit"
@@ -85,7 +85,7 @@ class Lineup:
     def _fastest(self, module: str, rivals: list[Options]) -> Job:
         def seconds(job: Job) -> float:
             subject = f"{replace(job, port=0)} {self.trials} {cpu_identity()}"
-            return remembered(Trial, subject, partial(self._try, job)).seconds
+            return measured_once(Trial, subject, partial(self._try, job)).seconds
 
         return min((self._job(module, options) for options in rivals), key=seconds)
 

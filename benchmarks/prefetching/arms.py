@@ -59,8 +59,8 @@ class Arm(Ours):
         self.forecasting_s = 0.0
         self.explores = True
         self._is_interval = setup.arm == INTERVAL
-        outfit: Any = self.engine.outfit
-        self._make_prefetcher, outfit.prefetcher = outfit.prefetcher, self._prefetcher
+        prefetchers: Any = self.engine.prefetchers
+        self._make_prefetcher, prefetchers.prefetcher = prefetchers.prefetcher, self._prefetcher
 
     def _prefetcher(self, *arguments: Any) -> Prefetcher:
         prefetcher: Prefetcher = self._make_prefetcher(*arguments)

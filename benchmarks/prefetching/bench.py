@@ -24,7 +24,7 @@ from benchmarks.task import Result
 from prefetch_rag import Report
 from prefetch_rag.corpus.keywords import Keywords
 from prefetch_rag.corpus.manifest import EMBEDDER
-from prefetch_rag.progress import progress
+from prefetch_rag.util.progress import progress
 
 # Storing the KV of a whole corpus takes hours, so a sample gets a pool: for each question, its
 # gold passages and those that BM25 ranks best.

@@ -14,16 +14,16 @@ from prefetch_rag.chunk import Chunk
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.config import Settings
 from prefetch_rag.corpus.chunking import Passage
-from prefetch_rag.engine import Engine
-from prefetch_rag.training import run
-from prefetch_rag.training.figures import HeldOut
-from prefetch_rag.training.questions import Question
+from prefetch_rag.engine.facade import Engine
+from prefetch_rag.training.prefetch import run
+from prefetch_rag.training.prefetch.figures import HeldOut
+from prefetch_rag.training.prefetch.questions import Question
 
 
 def foresight(data: list[Path], questions: int = 60, split: Split = "test") -> None:
     """The shipped predictor's AUROC, on answers that are labelled as in training."""
     engine, rows = Engine(Settings(model=DEFAULT_MODEL, reuse="off")), []
-    assert engine.outfit.parts
+    assert engine.prefetchers.parts
     for folder in data:
         asked = read_questions(folder, split)[:questions]
         pool = [
@@ -33,7 +33,7 @@ def foresight(data: list[Path], questions: int = 60, split: Split = "test") -> N
         work = run.work_folder(pool)
         plain = [Question(each.text, tuple(each.gold_ids)) for each in asked]
         judge = HeldOut(
-            engine.outfit.parts, run.label_all(engine, run.open_index(work, pool), plain, work)
+            engine.prefetchers.parts, run.label_all(engine, run.open_index(work, pool), plain, work)
         )
         for rate in (DEFAULT_RATE, run.PUBLISHED_RATE):
             entropy, rule = judge.need(rate)

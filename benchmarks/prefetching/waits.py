@@ -27,8 +27,8 @@ from benchmarks.scoring import ratio_text
 from benchmarks.task import Result
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.prefetch.needs import HORIZON_TOKENS
-from prefetch_rag.report import RetrievalReport
-from prefetch_rag.training.run import PUBLISHED_RATE
+from prefetch_rag.reporting.report import RetrievalReport
+from prefetch_rag.training.prefetch.run import PUBLISHED_RATE
 
 HEADINGS = [
     *("Needs in 1,000: set, met", "Delay, ms", "Arm", "Retrievals in 1,000", "Used; lead"),

@@ -20,7 +20,7 @@ from benchmarks.workloads.pipelines import WORKLOADS, Llms
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.cli.stock import Stock
 from prefetch_rag.config import Decoding
-from prefetch_rag.model.chat import Message
+from prefetch_rag.model.text.chat import Message
 
 DECODING = Decoding(max_new_tokens=64)
 WARM_UP = "Describe a ferry. " * 40

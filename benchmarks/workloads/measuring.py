@@ -15,9 +15,9 @@ from benchmarks.workloads.recording import Call, recorded
 from prefetch_rag import verify
 from prefetch_rag.cli.stock import Stock
 from prefetch_rag.config import Decoding
-from prefetch_rag.engine import Engine
-from prefetch_rag.events import Steps
-from prefetch_rag.model.chat import Chat
+from prefetch_rag.engine.facade import Engine
+from prefetch_rag.model.text.chat import Chat
+from prefetch_rag.scheduling.events import Steps
 
 
 class Times(NamedTuple):
@@ -57,7 +57,7 @@ class Peers:
         """The answer with `reuse="off"`, and the KL of each of our calls along its own answer."""
         with recorded() as own:
             text = "".join(self.off.answer(chat, self.decoding).stream())
-        ids, kls = self.off.writer.write(chat).ids, []
+        ids, kls = self.off.encoder.encode(chat).ids, []
         for call in calls:
             logits = self.off.runtime.worker.run(self._scores(ids, call.tokens))
             if not kl(own[0].logits[0], logits[0]) < 1e-3:
@@ -121,8 +121,8 @@ def measure(
 
 def _stored_tokens(engine: Engine, call: Call) -> int:
     """Of the chunks that were retrieved for this call."""
-    text = engine.writer.write(call.chat).text
-    return sum(len(engine.writer.encode_text(it.text)[0]) for it in call.chunks if it.text in text)
+    text = engine.encoder.encode(call.chat).text
+    return sum(len(engine.encoder.encode_text(it.text)[0]) for it in call.chunks if it.text in text)
 
 
 def _times(call: Call) -> Times:

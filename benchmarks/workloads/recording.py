@@ -9,11 +9,11 @@ from unittest.mock import patch
 
 from torch import Tensor
 
-from prefetch_rag.answer import Answer
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.engine import Engine, Source
-from prefetch_rag.model.chat import Chat
+from prefetch_rag.engine.answer import Answer
+from prefetch_rag.engine.facade import Engine, Source
 from prefetch_rag.model.sampling import Sampler
+from prefetch_rag.model.text.chat import Chat
 
 
 @dataclass
@@ -43,7 +43,7 @@ def recorded() -> Iterator[list[Call]]:
         lead_s = time.perf_counter() - since
         if chunks := source.retrieved.latest() if source and source.retrieved else []:
             engine.prebuild(chunks)
-            engine.reader.shelf.hot.clear()
+            engine.reader.model_store.hot.clear()
         calls.append(Call(chat, lead_s, chunks, answer(engine, chat, decoding, source, *rest)))
         return calls[-1].answer
 

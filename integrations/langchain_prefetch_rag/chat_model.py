@@ -21,9 +21,9 @@ from langchain_prefetch_rag.host import LangChainHost, apieces_of, overrides_of,
 from langchain_prefetch_rag.messages import Reply, as_message
 from langchain_prefetch_rag.notices import ListenedChatModel, Listeners
 from prefetch_rag import PrefetchRagError
-from prefetch_rag.answer import Answer
-from prefetch_rag.model.chat import Chat
-from prefetch_rag.model.grammar import json_grammar
+from prefetch_rag.engine.answer import Answer
+from prefetch_rag.model.text.chat import Chat
+from prefetch_rag.model.text.grammar import json_grammar
 
 
 class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):

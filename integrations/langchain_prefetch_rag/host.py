@@ -11,10 +11,10 @@ from langchain_core.vectorstores import InMemoryVectorStore, VectorStore
 from langchain_prefetch_rag.notices import Listeners
 from langchain_prefetch_rag.retriever import as_chunk, as_source
 from prefetch_rag import ContextWindowError, Report
-from prefetch_rag.answer import Answer
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.engine import Source
-from prefetch_rag.host import REPORT_KEY, EngineHost
+from prefetch_rag.engine.answer import Answer
+from prefetch_rag.engine.facade import Source
+from prefetch_rag.plugin.base import REPORT_KEY, PluginBase
 
 JOINED_KEY = "joined_documents"
 
@@ -23,7 +23,7 @@ class _WindowError(ContextWindowError, ContextOverflowError):
     """Caught by code that is written against either package."""
 
 
-class LangChainHost(EngineHost):
+class LangChainHost(PluginBase):
     def _as_source(self, retriever: Any) -> Source:
         return as_source(retriever)
 
@@ -44,7 +44,7 @@ class LangChainHost(EngineHost):
         return self._description()
 
     def get_token_ids(self, text: str) -> list[int]:
-        return self._engine.writer.encode_text(text)[0]
+        return self._engine.encoder.encode_text(text)[0]
 
     def _metadata(self, report: Report) -> dict[str, Any]:
         return {

@@ -15,8 +15,8 @@ from langchain_core.messages.tool import tool_call_chunk
 
 from langchain_prefetch_rag.host import JOINED_KEY
 from prefetch_rag import PrefetchRagError, Report
-from prefetch_rag.model.chat import Message
-from prefetch_rag.model.tools import CallFormat, ToolCall
+from prefetch_rag.model.text.chat import Message
+from prefetch_rag.model.text.tools import CallFormat, ToolCall
 
 _READABLE = {"text", "reasoning", "tool_call", "invalid_tool_call"}
 

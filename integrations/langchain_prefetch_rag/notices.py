@@ -15,7 +15,7 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.tracers.base import AsyncBaseTracer, BaseTracer
 from langchain_core.utils.uuid import uuid7
 
-from prefetch_rag.events import Notice
+from prefetch_rag.scheduling.events import Notice
 
 # LangChain hands a chat model no run manager when it streams.
 _current: ContextVar["Listeners | None"] = ContextVar("listeners", default=None)

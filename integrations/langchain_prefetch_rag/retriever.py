@@ -20,8 +20,8 @@ from pydantic import ConfigDict, Field, PrivateAttr
 
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.engine import Source
-from prefetch_rag.reuse.retrieved import Retrieved
+from prefetch_rag.engine.facade import Source
+from prefetch_rag.reuse.retrieved import RecentRetrievals
 
 _TAKE_NO_OPTIONS = (RunnableLambda, RunnableSequence)
 
@@ -34,7 +34,7 @@ class AsyncPrefetchRetriever(BaseRetriever):
     retriever: Runnable[str, list[Document]]
     k: int | None = Field(default=None, gt=0)
     """The most documents to return. It is passed on, so a vector store finds that many."""
-    _retrieved: Retrieved = PrivateAttr(default_factory=Retrieved)
+    _retrieved: RecentRetrievals = PrivateAttr(default_factory=RecentRetrievals)
 
     # A retriever is not handed its call's config, which may hold the inner one's filters.
     def invoke(

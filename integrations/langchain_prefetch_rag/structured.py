@@ -12,7 +12,7 @@ from langchain_core.utils.pydantic import is_basemodel_subclass
 from pydantic import BaseModel
 
 from prefetch_rag import PrefetchRagError
-from prefetch_rag.model.chat import Message
+from prefetch_rag.model.text.chat import Message
 
 ANY_OBJECT = {"type": "object"}
 METHODS = ("json_schema", "function_calling", "json_mode")

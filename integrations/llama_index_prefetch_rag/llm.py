@@ -27,12 +27,12 @@ from llama_index_prefetch_rag.retriever import as_chunk, as_source
 from llama_index_prefetch_rag.sources import watch_responses
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.collection import is_collection
-from prefetch_rag.engine import Source
-from prefetch_rag.host import EngineHost
-from prefetch_rag.model.chat import Chat, Message, render
-from prefetch_rag.model.grammar import json_grammar
-from prefetch_rag.model.prompt import Request
+from prefetch_rag.engine.facade import Source
+from prefetch_rag.model.text.chat import Chat, Message, render
+from prefetch_rag.model.text.grammar import json_grammar
+from prefetch_rag.model.text.prompt import Request
+from prefetch_rag.plugin.base import PluginBase
+from prefetch_rag.plugin.collection import is_collection
 
 _SCHEMA = "json_schema"
 
@@ -47,7 +47,7 @@ class _ByTemplate:
         return render(self._tokenizer, Chat(list(map(_as_message, messages))))
 
 
-class PredictivePrefetchLLM(EngineHost, LLM):
+class PredictivePrefetchLLM(PluginBase, LLM):
     """A local Hugging Face chat model that reuses stored KV and looks things up as it writes."""
 
     model_config = ConfigDict(extra="forbid")
@@ -65,7 +65,7 @@ class PredictivePrefetchLLM(EngineHost, LLM):
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
         if self.messages_to_prompt in (None, generic_layout):
-            self.messages_to_prompt = _ByTemplate(self._engine.writer.tokenizer)
+            self.messages_to_prompt = _ByTemplate(self._engine.encoder.tokenizer)
 
     def _as_source(self, retriever: Any) -> Source:
         watch_responses()
@@ -82,7 +82,7 @@ class PredictivePrefetchLLM(EngineHost, LLM):
 
     def tokenize(self, text: str) -> list[int]:
         """For `Settings.tokenizer`, so that LlamaIndex counts tokens as the model does."""
-        return self._engine.writer.encode_text(text)[0]
+        return self._engine.encoder.encode_text(text)[0]
 
     @classmethod
     def class_name(cls) -> str:

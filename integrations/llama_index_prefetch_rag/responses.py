@@ -10,10 +10,10 @@ from llama_index.core.instrumentation.events import BaseEvent
 
 from llama_index_prefetch_rag.sources import Sources
 from prefetch_rag import ContextWindowError, PrefetchRagError
-from prefetch_rag.answer import Answer
+from prefetch_rag.engine.answer import Answer
 from prefetch_rag.errors import describe
-from prefetch_rag.events import Notice
-from prefetch_rag.host import REPORT_KEY
+from prefetch_rag.plugin.base import REPORT_KEY
+from prefetch_rag.scheduling.events import Notice
 
 dispatcher = get_dispatcher(__name__)
 

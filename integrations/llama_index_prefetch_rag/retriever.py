@@ -13,9 +13,9 @@ from llama_index.core.vector_stores.types import BasePydanticVectorStore
 
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.engine import Source
-from prefetch_rag.reuse.retrieved import Retrieved
-from prefetch_rag.threads import in_background
+from prefetch_rag.engine.facade import Source
+from prefetch_rag.reuse.retrieved import RecentRetrievals
+from prefetch_rag.util.threads import in_background
 
 
 class AsyncPrefetchRetriever(BaseRetriever):
@@ -33,7 +33,7 @@ class AsyncPrefetchRetriever(BaseRetriever):
         self.retriever = _checked(retriever)
         super().__init__()
         self._postprocessors = list(node_postprocessors or [])
-        self._retrieved = Retrieved()
+        self._retrieved = RecentRetrievals()
 
     def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
         return self._announce(query_bundle, self._search(query_bundle))

@@ -17,7 +17,7 @@ from llama_index.core.instrumentation.span_handlers import NullSpanHandler
 from llama_index.core.response_synthesizers import BaseSynthesizer
 from llama_index.core.schema import NodeWithScore
 
-from prefetch_rag.host import EngineHost
+from prefetch_rag.plugin.base import PluginBase
 
 _current: ContextVar["Sources | None"] = ContextVar("sources", default=None)
 _lock = threading.RLock()
@@ -91,7 +91,7 @@ class _Watcher(NullSpanHandler):
     ) -> None:
         if isinstance(instance, BaseSynthesizer | BaseChatEngine):
             llm = getattr(instance, "_llm", None)
-            if isinstance(getattr(llm, "llm", llm), EngineHost):  # a StructuredLLM wraps one
+            if isinstance(getattr(llm, "llm", llm), PluginBase):  # a StructuredLLM wraps one
                 _current.set(Sources(id_))
 
     def span_exit(

@@ -13,9 +13,9 @@ from prefetch_rag.cli.terminal import warn
 from prefetch_rag.config import Decoding, Reuse, Settings
 from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
-from prefetch_rag.engine import Engine
+from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import PrefetchRagError, describe
-from prefetch_rag.escapes import printable
+from prefetch_rag.util.escapes import printable
 
 
 def ask_index(

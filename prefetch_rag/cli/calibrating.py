@@ -14,18 +14,18 @@ from prefetch_rag.cli.indexing import name_problems
 from prefetch_rag.cli.terminal import warn
 from prefetch_rag.config import PrefetchConfig, Settings
 from prefetch_rag.corpus.scan import Scan
-from prefetch_rag.engine import Engine
+from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.escapes import printable
-from prefetch_rag.files import cache_dir, make_private_dir
 from prefetch_rag.model.loading import load_model
-from prefetch_rag.progress import progress
 from prefetch_rag.reuse.learned import QUICK_FIT, CalibrationFolder
 from prefetch_rag.reuse.quick_fit import OutOfTimeError
+from prefetch_rag.training.reuse.mixture import Source
 from prefetch_rag.training.reuse.run import Outcome, Run
 from prefetch_rag.training.reuse.student import Student
-from prefetch_rag.training.reuse.syllabus import Source
 from prefetch_rag.training.reuse.topics import Corpus
+from prefetch_rag.util.escapes import printable
+from prefetch_rag.util.files import cache_dir, make_private_dir
+from prefetch_rag.util.progress import progress
 
 # Where no bar can be shown, a line is written at every such percent.
 LINE_EVERY = 10
@@ -49,14 +49,18 @@ def calibrate_model(
     engine = Engine(Settings(model=model, calibration=start, prefetch=PrefetchConfig(mode="off")))
     library, rotation = engine.reader.library, engine.runtime.rotation
     if not (library and rotation):
-        raise PrefetchRagError(f"there is nothing to calibrate: {engine.runtime.why_fixed()}")
+        raise PrefetchRagError(
+            f"there is nothing to calibrate: {engine.runtime.why_not_relocatable()}"
+        )
     folder = CalibrationFolder.of_user(engine.signature)
     folder = CalibrationFolder(out, engine.signature) if out else folder
     make_private_dir(folder.path)
     if not os.access(folder.path, os.W_OK):  # now, and not after an hour
         raise PrefetchRagError(f"cannot write to {folder.path}")
     before = engine.calibration.learned
-    job = content_hash(f"{engine.reader.shelf.path.name} {corpus_name} {folder.path.resolve()}")
+    job = content_hash(
+        f"{engine.reader.model_store.path.name} {corpus_name} {folder.path.resolve()}"
+    )
 
     with _alone(work := cache_dir() / "calibrating" / job):
         try:

@@ -5,12 +5,12 @@ from pathlib import Path
 from prefetch_rag.chunk import well_formed
 from prefetch_rag.cli.lookup import make_prompt, timed_answer
 from prefetch_rag.cli.stock import Stock, describe_setup
-from prefetch_rag.comparison import WARM_UP, Timed, compare
 from prefetch_rag.config import Decoding, Reuse, Settings
 from prefetch_rag.corpus.index import Index
-from prefetch_rag.engine import Engine
+from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.training.questions import read_question_file
+from prefetch_rag.reporting.comparison import WARM_UP, Timed, compare
+from prefetch_rag.training.prefetch.questions import read_question_file
 
 
 def compare_on_index(

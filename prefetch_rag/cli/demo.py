@@ -12,14 +12,14 @@ from prefetch_rag.chunk import Chunk
 from prefetch_rag.cli.indexing import add_documents
 from prefetch_rag.cli.lookup import answer_from, make_prompt, timed_answer
 from prefetch_rag.cli.stock import Stock, describe_setup
-from prefetch_rag.comparison import Timed
 from prefetch_rag.config import Decoding, PrefetchConfig, Settings
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.manifest import STORE
 from prefetch_rag.corpus.reading import read_file
-from prefetch_rag.engine import Engine
-from prefetch_rag.escapes import printable
-from prefetch_rag.files import cache_dir
+from prefetch_rag.engine.facade import Engine
+from prefetch_rag.reporting.comparison import Timed
+from prefetch_rag.util.escapes import printable
+from prefetch_rag.util.files import cache_dir
 
 SAMPLE = Path(__file__).parent / "sample"
 QUESTIONS = 5
@@ -84,7 +84,7 @@ def _look_up_while_writing(
     question = " ".join(item["question"] for item in subjects)
     passages = index.search(question, SUBJECTS_TOP_K)
     once = timed_answer(engine, question, passages, DECODING)
-    engine.outfit.prepare()
+    engine.prefetchers.prepare()
     answer = answer_from(engine, question, passages, DECODING, search)
     text, report = "".join(answer.stream()), answer.report
 

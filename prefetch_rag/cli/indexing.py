@@ -18,13 +18,13 @@ from prefetch_rag.corpus.chunking import Document, Passage, split
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.manifest import LEDGER, PARTS, Manifest, read_manifest
 from prefetch_rag.corpus.scan import Scan, read_ledger, write_ledger
-from prefetch_rag.engine import Engine
+from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import PrefetchRagError, require_extra
-from prefetch_rag.files import make_private_dir
-from prefetch_rag.report import BuildReport
+from prefetch_rag.reporting.report import BuildReport
 from prefetch_rag.store.keys import ChunkKey
-from prefetch_rag.threads import in_background
-from prefetch_rag.urls import is_url
+from prefetch_rag.util.files import make_private_dir
+from prefetch_rag.util.threads import in_background
+from prefetch_rag.util.urls import is_url
 
 # Each is a round trip to a remote store.
 LOOKUPS_AT_ONCE = 8
@@ -83,11 +83,11 @@ def add_documents(documents: list[Document], folder: Path, engine: Engine) -> st
 
 def name_problems(scan: Scan, may_be_empty: bool = False) -> bool:
     """Says whether there was none."""
-    is_hopeless = not (scan.passages or may_be_empty)
+    cannot_fit = not (scan.passages or may_be_empty)
     *first, last = scan.problems or ["there is no text in these paths"]
-    for problem in first if is_hopeless else scan.problems:
+    for problem in first if cannot_fit else scan.problems:
         warn(f"error: {problem}")
-    if is_hopeless:
+    if cannot_fit:
         raise PrefetchRagError(last)
     return not scan.problems
 

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from prefetch_rag.answer import Answer
-from prefetch_rag.comparison import Timed
 from prefetch_rag.config import Decoding
 from prefetch_rag.corpus.chunking import Passage, as_task
-from prefetch_rag.engine import Engine, Source
-from prefetch_rag.model.chat import Message
+from prefetch_rag.corpus.verifier import Verdict, verify
+from prefetch_rag.engine.answer import Answer
+from prefetch_rag.engine.facade import Engine, Source
+from prefetch_rag.model.text.chat import Message
 from prefetch_rag.prefetch.fetch import Search
-from prefetch_rag.report import Report
-from prefetch_rag.reuse.retrieved import Retrieved
-from prefetch_rag.verifier import Verdict, verify
+from prefetch_rag.reporting.comparison import Timed
+from prefetch_rag.reporting.report import Report
+from prefetch_rag.reuse.retrieved import RecentRetrievals
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def answer_from(
     decoding: Decoding,
     search: Search | None = None,
 ) -> Answer:
-    retrieved = Retrieved()
+    retrieved = RecentRetrievals()
     retrieved.record(question, [passage.chunk for passage in passages])
     return engine.answer(make_prompt(question, passages), decoding, Source(search, retrieved))
 

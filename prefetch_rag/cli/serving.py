@@ -10,7 +10,7 @@ from prefetch_rag.cli.own_ray import is_foreign_cluster, running_ray
 from prefetch_rag.cli.terminal import warn
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.errors import PrefetchRagError, require_extra
-from prefetch_rag.urls import is_loopback
+from prefetch_rag.util.urls import is_loopback
 
 KEY = "PREFETCH_RAG_API_KEY"
 

@@ -7,10 +7,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prefetch_rag.cli.clock import Clock
-from prefetch_rag.comparison import Timed
-from prefetch_rag.engine import Engine
-from prefetch_rag.model.chat import Message
-from prefetch_rag.model.cpu import cpu_name
+from prefetch_rag.engine.facade import Engine
+from prefetch_rag.model.backends.cpu import cpu_name
+from prefetch_rag.model.text.chat import Message
+from prefetch_rag.reporting.comparison import Timed
 
 
 class Stock:
@@ -47,5 +47,5 @@ def describe_setup(stock: Stock, engine: Engine) -> str:
     return (
         f"On {cpu_name() if device.type == 'cpu' else device}. "
         f"Stock: {str(stock.model.dtype).removeprefix('torch.')}, its faster dtype here. "
-        f"prefetch-rag: {engine.runtime.arithmetic}."
+        f"prefetch-rag: {engine.runtime.compute_config}."
     )

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 
-from prefetch_rag.escapes import printable
+from prefetch_rag.util.escapes import printable
 
 
 def warn(message: str) -> None:

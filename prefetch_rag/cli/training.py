@@ -7,13 +7,13 @@ from prefetch_rag.cli.indexing import name_problems
 from prefetch_rag.cli.terminal import warn
 from prefetch_rag.config import PrefetchConfig, Settings
 from prefetch_rag.corpus.scan import Scan
-from prefetch_rag.engine import Engine
+from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.escapes import printable
-from prefetch_rag.files import make_private_dir, write_atomically
-from prefetch_rag.training.figures import WINNING_ERRORS
-from prefetch_rag.training.questions import read_questions
-from prefetch_rag.training.run import MIN_QUESTIONS, Outcome, train
+from prefetch_rag.training.prefetch.figures import WINNING_ERRORS
+from prefetch_rag.training.prefetch.questions import read_questions
+from prefetch_rag.training.prefetch.run import MIN_QUESTIONS, Outcome, train
+from prefetch_rag.util.escapes import printable
+from prefetch_rag.util.files import make_private_dir, write_atomically
 
 FIGURES = "figures.md"
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from prefetch_rag.corpus.manifest import read_manifest
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.escapes import printable
 from prefetch_rag.store.folder import Store
-from prefetch_rag.store.shared import cache_of
+from prefetch_rag.store.remote_store import cache_of
 from prefetch_rag.store.upkeep import Problem, abandoned_files, summarise, verify
-from prefetch_rag.urls import is_url
+from prefetch_rag.util.escapes import printable
+from prefetch_rag.util.urls import is_url
 
 
 def tend_store(
@@ -23,15 +23,17 @@ def tend_store(
         raise PrefetchRagError(f"there is no store in {store.path}")
     problems: list[Problem] = []
     if check or prune:
-        problems = [problem for shelf in store.shelves() for problem in verify(shelf)]
+        problems = [
+            problem for model_store in store.model_folders() for problem in verify(model_store)
+        ]
     waste = [each.path for each in problems if each.is_waste] + abandoned_files(store.root)
     for file in waste if prune else []:
         file.unlink(missing_ok=True)
     if max_mb is not None:
-        store.space.shrink(max_mb * 2**20, to=max_mb * 2**20)
+        store.quota.shrink(max_mb * 2**20, to=max_mb * 2**20)
 
-    deleted = len(waste) * prune + store.space.evicted
-    models = [summarise(shelf) for shelf in store.shelves()]
+    deleted = len(waste) * prune + store.quota.evicted
+    models = [summarise(model_store) for model_store in store.model_folders()]
     if as_json:
         found = [each.model_dump(mode="json", exclude={"is_waste"}) for each in problems]
         summary = {"models": [each.model_dump() for each in models], "problems": found}

@@ -8,12 +8,12 @@ from typing import Any
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.cluster.resources import share_of_cluster
 from prefetch_rag.config import Settings
-from prefetch_rag.engine import Engine
+from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import PrefetchRagError, require_extra
 from prefetch_rag.model.loading import is_name
-from prefetch_rag.progress import progress
-from prefetch_rag.report import BuildReport
-from prefetch_rag.urls import is_url
+from prefetch_rag.reporting.report import BuildReport
+from prefetch_rag.util.progress import progress
+from prefetch_rag.util.urls import is_url
 
 BATCH_CHUNKS = 64
 
@@ -52,7 +52,7 @@ def prebuild_on_ray(
         _Builder,
         batch_size=None,
         batch_format="pyarrow",
-        fn_constructor_args=(options, engine.reader.shelf.path.name),
+        fn_constructor_args=(options, engine.reader.model_store.path.name),
         compute=ray.data.ActorPoolStrategy(size=workers),
         **share_of_cluster(workers, spare_cpus=1),  # reading the dataset needs one
     )
@@ -80,9 +80,9 @@ def _portable(settings: Settings, engine: Engine) -> dict[str, Any]:
 
 
 class _Builder:
-    def __init__(self, options: dict[str, Any], shelf: str) -> None:
+    def __init__(self, options: dict[str, Any], model_store: str) -> None:
         self._engine = Engine(Settings.model_validate(options | {"build_misses": False}))
-        self._shelf = shelf
+        self._model_store = model_store
 
     def __call__(self, batch: Any) -> dict[str, list[str]]:
         try:
@@ -92,7 +92,7 @@ class _Builder:
 
     def _build(self, rows: list[dict[str, Any]]) -> BuildReport:
         reader = self._engine.reader
-        if reader.shelf.path.name != self._shelf:
+        if reader.model_store.path.name != self._model_store:
             raise PrefetchRagError("it has another model under the same name")
         if reader.library and not reader.library.has_calibration():
             raise PrefetchRagError(

@@ -15,9 +15,9 @@ from filelock import FileLock, Timeout
 
 from prefetch_rag.corpus.manifest import CHROMA, Manifest
 from prefetch_rag.errors import PrefetchRagError, UnreachableError, describe
-from prefetch_rag.files import make_private_dir
-from prefetch_rag.threads import Stragglers
-from prefetch_rag.urls import without_secrets
+from prefetch_rag.util.files import make_private_dir
+from prefetch_rag.util.threads import HungCalls
+from prefetch_rag.util.urls import without_secrets
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class Collection:
     def __init__(self, folder: Path, manifest: Manifest, creates: bool) -> None:
         self._folder = folder / CHROMA
         self._url, self._name = manifest.chroma, manifest.collection
-        self._stragglers = Stragglers()
+        self._hung_calls = HungCalls()
         self._lock = FileLock(self._folder / ".writing")
         if self._url and urlsplit(self._url).scheme not in ("http", "https"):
             raise PrefetchRagError(f"a Chroma server's URL begins with http, unlike {self._url}")
@@ -100,7 +100,7 @@ class Collection:
         if not self._url:
             return work()
         try:
-            return self._stragglers.call(work, SERVER_TIMEOUT_S)
+            return self._hung_calls.call(work, SERVER_TIMEOUT_S)
         except Exception as error:
             cause = f"the Chroma server at {self._url} failed: {describe(error)}"
             raise UnreachableError(without_secrets(cause)) from error

@@ -15,8 +15,8 @@ from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.keywords import Keywords
 from prefetch_rag.corpus.manifest import KEYWORDS, MANIFEST, Manifest, read_manifest
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.files import write_atomically
-from prefetch_rag.progress import progress
+from prefetch_rag.util.files import write_atomically
+from prefetch_rag.util.progress import progress
 
 logger = logging.getLogger(__name__)
 

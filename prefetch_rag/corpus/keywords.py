@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import bm25s
 
-from prefetch_rag.files import TEMPORARY_PREFIX, make_private_dir
+from prefetch_rag.util.files import TEMPORARY_PREFIX, make_private_dir
 
 FORMAT = 1
 _IDS = "ids.json"

@@ -14,7 +14,7 @@ from prefetch_rag.corpus.decoding import read_bytes
 from prefetch_rag.corpus.listing import files_in, is_gone, source_of
 from prefetch_rag.corpus.reading import is_readable_kind, read_file
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.files import write_atomically
+from prefetch_rag.util.files import write_atomically
 
 logger = logging.getLogger(__name__)
 

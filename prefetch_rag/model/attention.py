@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from prefetch_rag.model.loads import Loads
+from prefetch_rag.model.copy_stream import CopyStream
 
 # Each block of rows sees only the keys up to its last row, which skips the masked triangle.
 CPU_BLOCK_ROWS = 64
@@ -22,7 +22,7 @@ MIN_MATMUL_ROWS = 32
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float], Tensor]
 
 
-class GiveWay(Exception):
+class Preempted(Exception):
     """Ends a step between two layers. A step can always be run again from its start."""
 
 
@@ -46,18 +46,18 @@ class Step:
         self,
         layers: list[tuple[Tensor, Tensor]],
         positions: list[int],
-        gives_way: Callable[[], bool] | None,
+        should_preempt: Callable[[], bool] | None,
         copies: Tensor | None = None,
         watched: int = 0,
     ) -> None:
         device = layers[0][0].device
         self.layers = layers
         self.positions = positions
-        self.gives_way = gives_way
+        self.should_preempt = should_preempt
         self.copies = copies
         self.watched = watched
         self.index = torch.tensor(positions, device=device)
-        self.loads: Loads | None = None
+        self.copy_stream: CopyStream | None = None
         self.windows: set[int | None] = set()
         self.queries: dict[int, Queries] = {}
         self.hidden: dict[int, Tensor] = {}
@@ -141,10 +141,10 @@ def _attend(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> list[Tensor]:
-    if step.gives_way and step.gives_way():
-        raise GiveWay
-    if step.loads:
-        step.loads.wait_for(module.layer_idx)
+    if step.should_preempt and step.should_preempt():
+        raise Preempted
+    if step.copy_stream:
+        step.copy_stream.wait_for(module.layer_idx)
     keys, values = step.layers[module.layer_idx]
     if step.copies is None:
         keys.index_copy_(2, step.index, key)

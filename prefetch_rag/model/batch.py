@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from prefetch_rag.events import Steps
-from prefetch_rag.model.attention import GiveWay
+from prefetch_rag.model.attention import Preempted
+from prefetch_rag.scheduling.events import Steps
 
 T = TypeVar("T")
 
@@ -104,7 +104,7 @@ class Batch(Generic[T]):
         cuts = [ask.rows.cut(share) for ask, share in shares.items()]
         try:
             results = self._step([now for now, _ in cuts])
-        except GiveWay:
+        except Preempted:
             return
         except Exception as error:
             for ask, share in shares.items():

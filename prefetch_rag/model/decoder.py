@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from prefetch_rag.events import Steps
 from prefetch_rag.model.drafts import Drafter
 from prefetch_rag.model.sampling import entropy
 from prefetch_rag.model.sequence import PlainSequence, TunedSequence
+from prefetch_rag.scheduling.events import Steps
 
 
 class Decoder:
@@ -61,10 +61,10 @@ class Decoder:
             return []
         return self.drafter.draft(limit, likely, self._sequence.batch.is_crowded)
 
-    def gaze(self, head_weights: Tensor | None) -> Tensor:
+    def attention_weights(self, head_weights: Tensor | None) -> Tensor:
         """How much the row that gave `logits` attends to each token of `ids`."""
         assert isinstance(self._sequence, TunedSequence)
-        return self._sequence.gaze(len(self.ids) - 1, head_weights)
+        return self._sequence.attention_weights(len(self.ids) - 1, head_weights)
 
     def inner_state(self) -> Tensor:
         """Of the row that gave `logits`."""
@@ -72,7 +72,7 @@ class Decoder:
         return self._sequence.inner_state(len(self.ids) - 1)
 
 
-def write_greedily(
+def decode_greedily(
     sequence: TunedSequence | PlainSequence,
     prompt: list[int],
     end_tokens: frozenset[int],

@@ -96,7 +96,7 @@ def watch_weights(parameters: Iterable[torch.Tensor]) -> Callable[[], None]:
     return check
 
 
-def make_twin(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
+def copy_modules(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """A copy of the modules that we are free to change. It shares the weights where it can."""
     move, cast = device != model.device, dtype != model.dtype
     weights = {}

@@ -25,7 +25,7 @@ class Rotation:
         angles = positions.to(distinct)[:, None] * distinct[:, None, None, :]
         return angles.cos().expand(layers, -1, -1, -1), angles.sin().expand(layers, -1, -1, -1)
 
-    def turn_(self, keys: Tensor, cos: Tensor, sin: Tensor) -> None:
+    def rotate_(self, keys: Tensor, cos: Tensor, sin: Tensor) -> None:
         """Rotate fp32 keys in place. A pure rotation, so YaRN's scale is applied only once."""
         pairs = cos.shape[-1]
         if self.interleaved:
@@ -36,10 +36,10 @@ class Rotation:
         first.mul_(cos).addcmul_(second, sin, value=-1)
         second.mul_(cos).add_(carried)
 
-    def unturned(self, kv: Tensor, start: int) -> Tensor:
+    def unrotated(self, kv: Tensor, start: int) -> Tensor:
         """An fp32 copy of working KV that begins at `start`, with the keys before rotation."""
         kv = kv.to(torch.float32, copy=True)
-        self.turn_(kv[:, 0], *self.tables(-torch.arange(start, start + kv.shape[3])))
+        self.rotate_(kv[:, 0], *self.tables(-torch.arange(start, start + kv.shape[3])))
         return kv
 
 

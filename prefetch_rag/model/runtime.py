@@ -12,21 +12,26 @@ from typing import Any
 import torch
 
 from prefetch_rag.errors import PrefetchRagError, describe
-from prefetch_rag.events import Steps
+from prefetch_rag.model.backends.compiled.binding import Kernels, load_kernels
+from prefetch_rag.model.backends.compiled.build import KernelError
+from prefetch_rag.model.backends.compiled.model import CompiledModel
+from prefetch_rag.model.backends.compiled.weights import why_unsuited
+from prefetch_rag.model.backends.cpu import cpu_flags, cpu_identity
+from prefetch_rag.model.backends.linears import pack_linears
+from prefetch_rag.model.backends.probe import (
+    COMPILED,
+    ComputeConfig,
+    Verdict,
+    choose_compute_config,
+    judge_kernels,
+)
+from prefetch_rag.model.backends.selfcheck import Capabilities, check
 from prefetch_rag.model.batch import Batch
-from prefetch_rag.model.compiled.binding import Kernels, load_kernels
-from prefetch_rag.model.compiled.build import KernelError
-from prefetch_rag.model.compiled.model import CompiledModel
-from prefetch_rag.model.compiled.weights import why_unsuited
-from prefetch_rag.model.cpu import cpu_flags, cpu_identity
 from prefetch_rag.model.fingerprint import fingerprint
-from prefetch_rag.model.inner import watch_hidden_states
-from prefetch_rag.model.linears import pack_linears
-from prefetch_rag.model.loading import DTYPES, addresses, make_twin
+from prefetch_rag.model.hidden_states import watch_hidden_states
+from prefetch_rag.model.loading import DTYPES, addresses, copy_modules
+from prefetch_rag.model.measurements import measured_once
 from prefetch_rag.model.positions import Rotation, context_window
-from prefetch_rag.model.probe import COMPILED, Arithmetic, Verdict, choose_arithmetic, judge_kernels
-from prefetch_rag.model.remember import remembered
-from prefetch_rag.model.selfcheck import Abilities, check
 from prefetch_rag.model.sequence import (
     CAPACITY_UNIT,
     PlainSequence,
@@ -35,8 +40,9 @@ from prefetch_rag.model.sequence import (
     step_together,
     use_tuned_attention,
 )
-from prefetch_rag.room import Room
-from prefetch_rag.worker import Worker
+from prefetch_rag.scheduling.budget import KVBudget
+from prefetch_rag.scheduling.events import Steps
+from prefetch_rag.scheduling.worker import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +54,8 @@ class Runtime:
     """Only jobs on `worker` may use the model or its sequences."""
 
     model: Any
-    arithmetic: Arithmetic
-    abilities: Abilities
+    compute_config: ComputeConfig
+    capabilities: Capabilities
 
     def __init__(
         self,
@@ -67,7 +73,7 @@ class Runtime:
         self._plain_attention = model.config._attn_implementation
         self._spare: TunedSequence | None = None
         self._batch = Batch(step_together, device.type == "cpu")
-        self.room = Room()
+        self.room = KVBudget()
         self.worker = Worker()
         weakref.finalize(self, self.worker.stop)
         self.worker.run(self._tune(model, device, dtype, sample))
@@ -84,8 +90,8 @@ class Runtime:
                 self.note = f"this call ran without the compiled kernels, because {error}"
         if not self.kernels:
             yield from self._tune_modules(model, device, dtype, sample)
-        if not self.why_fixed():
-            self.rotation = self.abilities.rotation(self.model)
+        if not self.why_not_relocatable():
+            self.rotation = self.capabilities.rotation(self.model)
 
     def _may_compile(self, model: Any, device: torch.device, dtype: torch.dtype | None) -> bool:
         is_bf16 = model.dtype == torch.bfloat16 and dtype in (None, torch.bfloat16)
@@ -103,60 +109,64 @@ class Runtime:
         kernels = load_kernels()
         subject = f"{self.fingerprint} {kernels.name} {cpu_identity()}"
         judge = partial(judge_kernels, model, kernels)
-        if not (is_int8 or remembered(Verdict, subject, judge).is_compiled):
+        if not (is_int8 or measured_once(Verdict, subject, judge).is_compiled):
             return
         compiled = CompiledModel(model, kernels, is_int8)
-        abilities = remembered(
-            Abilities,
+        capabilities = measured_once(
+            Capabilities,
             subject,
-            lambda: check(make_twin(model, model.device, model.dtype), compiled, sample),
+            lambda: check(copy_modules(model, model.device, model.dtype), compiled, sample),
         )
-        if abilities.plain_reason:
-            raise KernelError(f"with them, {abilities.plain_reason}")
-        if abilities.tuned_length < self.window:  # they have no plain path for longer texts
+        if capabilities.plain_reason:
+            raise KernelError(f"with them, {capabilities.plain_reason}")
+        if capabilities.tuned_length < self.window:  # they have no plain path for longer texts
             raise KernelError("its config names a sliding window that no layer has")
-        self.model, self.abilities, self.kernels = compiled, abilities, kernels
-        self.arithmetic = Arithmetic(dtype="int8" if is_int8 else "bfloat16", backend=COMPILED)
+        self.model, self.capabilities, self.kernels = compiled, capabilities, kernels
+        self.compute_config = ComputeConfig(
+            dtype="int8" if is_int8 else "bfloat16", backend=COMPILED
+        )
 
     def _tune_modules(
         self, model: Any, device: torch.device, dtype: torch.dtype | None, sample: list[int]
     ) -> Steps[None]:
-        self.arithmetic = remembered(
-            Arithmetic,
+        self.compute_config = measured_once(
+            ComputeConfig,
             f"{self.fingerprint} {model.dtype} {dtype} {device.type} {cpu_identity()}",
-            lambda: choose_arithmetic(model, device, dtype),
+            lambda: choose_compute_config(model, device, dtype),
         )
         yield None
-        plain = make_twin(model, device, DTYPES[self.arithmetic.dtype])
-        tuned = make_twin(plain, plain.device, plain.dtype)
+        plain = copy_modules(model, device, DTYPES[self.compute_config.dtype])
+        tuned = copy_modules(plain, plain.device, plain.dtype)
         try:
-            use_tuned_attention(tuned, self.arithmetic.attention)
-            pack_linears(tuned, self.arithmetic.backend)
+            use_tuned_attention(tuned, self.compute_config.attention)
+            pack_linears(tuned, self.compute_config.backend)
             watch_hidden_states(tuned)
-            self.abilities = remembered(
-                Abilities,
-                f"{self.fingerprint} {self.arithmetic} {device.type}",
+            self.capabilities = measured_once(
+                Capabilities,
+                f"{self.fingerprint} {self.compute_config} {device.type}",
                 lambda: check(plain, tuned, sample),
             )
         except Exception as error:  # any failure here only means that the model is not for us
-            self.abilities = Abilities(plain_reason=f"the self-check raised {describe(error)}")
-        if self.abilities.plain_reason:
-            logger.warning("this model runs on the plain path: %s", self.abilities.plain_reason)
-        self.model = plain if self.abilities.plain_reason else tuned
+            self.capabilities = Capabilities(
+                plain_reason=f"the self-check raised {describe(error)}"
+            )
+        if self.capabilities.plain_reason:
+            logger.warning("this model runs on the plain path: %s", self.capabilities.plain_reason)
+        self.model = plain if self.capabilities.plain_reason else tuned
 
     def _why_plain(self, length: int) -> str | None:
-        if self.abilities.plain_reason:
-            return f"this model runs on the plain path, because {self.abilities.plain_reason}"
-        if length > (limit := self.abilities.tuned_length):
+        if self.capabilities.plain_reason:
+            return f"this model runs on the plain path, because {self.capabilities.plain_reason}"
+        if length > (limit := self.capabilities.tuned_length):
             return (
                 f"this call ran on the plain path: it may reach {length} tokens, and the "
                 f"model's positions or masks change after {limit}"
             )
         return None
 
-    def why_fixed(self) -> str | None:
+    def why_not_relocatable(self) -> str | None:
         """Why KV cannot be stored for use at other positions, if it cannot."""
-        reason = self.abilities.plain_reason or self.abilities.fixed_reason
+        reason = self.capabilities.plain_reason or self.capabilities.fixed_reason
         return reason and f"this model's KV cannot be moved, because {reason}"
 
     @contextmanager
@@ -181,7 +191,7 @@ class Runtime:
     def kv_bytes(self, tokens: int) -> int:
         config = self.model.config.get_text_config()
         # A model on the plain path may have no heads. Its KV is no wider than its hidden state.
-        plain = self.abilities.plain_reason
+        plain = self.capabilities.plain_reason
         width = getattr(config, "hidden_size", 0) if plain else math.prod(kv_heads(config))
         layers = getattr(config, "num_hidden_layers", 0)
         return int(2 * tokens * layers * width * self.model.dtype.itemsize)
@@ -189,7 +199,7 @@ class Runtime:
     @contextmanager
     def tuned_sequence(self) -> Iterator[TunedSequence]:
         # Fresh memory costs a page fault every 4 KB, so the last buffer is kept for the next.
-        sequence = self._spare or TunedSequence(self.model, self.worker.is_outranked)
+        sequence = self._spare or TunedSequence(self.model, self.worker.should_preempt)
         self._spare = None
         try:
             yield sequence

@@ -7,7 +7,7 @@ import transformers
 from torch import Tensor
 
 from prefetch_rag.config import Decoding
-from prefetch_rag.model.grammar import Constraint
+from prefetch_rag.model.text.grammar import Constraint
 
 GENERATE_TOP_K = 50
 

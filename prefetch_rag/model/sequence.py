@@ -11,15 +11,15 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.events import Steps
-from prefetch_rag.model.attention import KERNELS, GiveWay, Step, attend, watched_places
+from prefetch_rag.model.attention import KERNELS, Preempted, Step, attend, watched_places
+from prefetch_rag.model.attention_weights import attention_weights
+from prefetch_rag.model.backends.compiled.model import CompiledModel
+from prefetch_rag.model.backends.graphs import Graphs, can_record
 from prefetch_rag.model.batch import Batch, Part
-from prefetch_rag.model.compiled.model import CompiledModel
-from prefetch_rag.model.gaze import gaze
-from prefetch_rag.model.graphs import Graphs, can_record
-from prefetch_rag.model.inner import inner_state
-from prefetch_rag.model.loads import Loads
+from prefetch_rag.model.copy_stream import CopyStream
+from prefetch_rag.model.hidden_states import inner_state
 from prefetch_rag.model.positions import longrope_switch, reset_dynamic_rope
+from prefetch_rag.scheduling.events import Steps
 
 # Capacity grows in these units, so that the next request usually fits the same buffer.
 CAPACITY_UNIT = 256
@@ -39,16 +39,16 @@ class TunedSequence:
     drafts are all `step`. A row overwrites its own position and sees the positions before it.
     """
 
-    def __init__(self, model: Any, is_outranked: Callable[[], bool] | None = None) -> None:
+    def __init__(self, model: Any, should_preempt: Callable[[], bool] | None = None) -> None:
         config = model.config.get_text_config()
         heads, width = kv_heads(config)
         self._model = model
-        self._is_outranked = is_outranked
+        self._should_preempt = should_preempt
         self._layers: list[tuple[Tensor, Tensor]] = []
         self._last: Step | None = None
         self._graphs: Graphs | None = None
         self.batch = Batch(step_together, model.device.type == "cpu")
-        self.loads = Loads(model.device)
+        self.copy_stream = CopyStream(model.device)
         self.windows: set[int | None] = set()
         self.kv = torch.empty(
             config.num_hidden_layers, 2, heads, 0, width, dtype=model.dtype, device=model.device
@@ -59,7 +59,7 @@ class TunedSequence:
         if length > capacity:
             roomy = length + length // 4
             grown = self.kv.new_empty(layers, 2, heads, roomy + -roomy % CAPACITY_UNIT, width)
-            self.loads.wait_for_all()
+            self.copy_stream.wait_for_all()
             grown[..., :capacity, :] = self.kv
             self.kv = grown
             self._layers = [(keys[None], values[None]) for keys, values in grown]
@@ -79,7 +79,7 @@ class TunedSequence:
 
     def release(self) -> None:
         """Leave nothing that could reach the next request: a load under way, or a NaN."""
-        self.loads.wait_for_all()
+        self.copy_stream.wait_for_all()
         if self._graphs:
             self.kv.nan_to_num_()
 
@@ -101,7 +101,7 @@ class TunedSequence:
         """
         self.reserve(max(positions) + 1)
         if self._graphs and keep == len(tokens) and copies is None and not shift:
-            self.loads.wait_for_all()
+            self.copy_stream.wait_for_all()
             if replayed := self._graphs.replay(tokens, positions):
                 logits, self._last = replayed
                 return logits
@@ -109,14 +109,18 @@ class TunedSequence:
 
     def _begin(self, positions: list[int], keep: int, copies: Tensor | None = None) -> Step:
         self.reserve(max(positions) + 1)
-        step = Step(self._layers, positions, self._is_outranked, copies, watched=keep)
-        step.loads, self.windows, self._last = self.loads, step.windows, step if keep else None
+        step = Step(self._layers, positions, self._should_preempt, copies, watched=keep)
+        step.copy_stream, self.windows, self._last = (
+            self.copy_stream,
+            step.windows,
+            step if keep else None,
+        )
         return step
 
-    def gaze(self, position: int, head_weights: Tensor | None = None) -> Tensor:
+    def attention_weights(self, position: int, head_weights: Tensor | None = None) -> Tensor:
         """How much a row that the last step scored attends to each position up to its own."""
         assert self._last
-        return gaze(self._last, position, head_weights)
+        return attention_weights(self._last, position, head_weights)
 
     def inner_state(self, position: int) -> Tensor:
         """Of a row that the last step scored."""
@@ -138,7 +142,7 @@ class TunedSequence:
         positions = [start + row for text in texts for row in range(len(text))]
         copies = self.kv.new_empty(*self.kv.shape[:3], len(tokens), self.kv.shape[4])
         while True:
-            with suppress(GiveWay):
+            with suppress(Preempted):
                 self.step(tokens, positions, 0, copies)
                 return list(copies.split([len(text) for text in texts], dim=3))
             yield None

@@ -6,9 +6,9 @@ from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from prefetch_rag.errors import PrefetchRagError, describe
-from prefetch_rag.files import make_private_dir, write_atomically
 from prefetch_rag.prefetch.bandit import Bandit, Draw, Episode
-from prefetch_rag.report import Report
+from prefetch_rag.reporting.report import Report
+from prefetch_rag.util.files import make_private_dir, write_atomically
 
 FORMAT = 1
 LOCK_TIMEOUT_S = 1.0

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, FiniteFloat
 
 from prefetch_rag.prefetch.needs import NEED_GAP_TOKENS, is_near
 from prefetch_rag.prefetch.policy import Action, Choice, Moment
-from prefetch_rag.report import Report
+from prefetch_rag.reporting.report import Report
 
 # Turned out right, turned out wrong.
 REWARDS = {

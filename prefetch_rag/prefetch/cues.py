@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from prefetch_rag.model.decoder import Decoder
-from prefetch_rag.model.prompt import PromptWriter
+from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.prefetch.needs import HORIZON_TOKENS
 
 MARKERS = frozenset({
@@ -24,9 +24,9 @@ _RECENT_TOKENS = 16
 class Cues:
     """Of one answer. Drafts play no part, so that they cannot change a decision."""
 
-    def __init__(self, writer: PromptWriter, question: str) -> None:
-        self._word = writer.word
-        self._asked = Counter(map(writer.word, writer.encode_text(f" {question}")[0]))
+    def __init__(self, encoder: PromptEncoder, question: str) -> None:
+        self._word = encoder.word
+        self._asked = Counter(map(encoder.word, encoder.encode_text(f" {question}")[0]))
         self._telling = {word for word in self._asked if _is_telling(word)}
         self._prompt_length = 0
         self._in_sources: Counter[str] = Counter()

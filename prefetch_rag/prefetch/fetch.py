@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.errors import describe
-from prefetch_rag.report import RetrievalReport
-from prefetch_rag.threads import in_background
+from prefetch_rag.reporting.report import RetrievalReport
+from prefetch_rag.util.threads import in_background
 
 T = TypeVar("T")
 Search = Callable[[str], list[Chunk]]

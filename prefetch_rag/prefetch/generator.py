@@ -10,10 +10,10 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.model.loading import load_pretrained
-from prefetch_rag.openmp import dismiss_team
 from prefetch_rag.prefetch.parts import read_part, write_part
 from prefetch_rag.prefetch.query import RECENT_CHARACTERS, queries_around
-from prefetch_rag.store.sealed import Sealed
+from prefetch_rag.store.tensor_file import TensorFile
+from prefetch_rag.util.openmp import release_openmp_threads
 
 BASE = "google-t5/t5-small"
 RANK = 8
@@ -34,11 +34,11 @@ class QueryGenerator:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        tensors, facts = read_part(path)
+        tensors, metadata = read_part(path)
         with torch.random.fork_rng([]):
-            generator = cls(facts["base"])
+            generator = cls(metadata["base"])
         if tensors.keys() != generator.adapter().keys():
-            raise PrefetchRagError(f"{path} does not fit {facts['base']}: train it again")
+            raise PrefetchRagError(f"{path} does not fit {metadata['base']}: train it again")
         generator.model.load_state_dict(tensors, strict=False)
         for module in list(generator.model.modules()):
             if hasattr(module, "merge"):
@@ -47,7 +47,7 @@ class QueryGenerator:
 
     def save(self, path: Path) -> None:
         tensors = {name: weight.detach().half() for name, weight in self.adapter().items()}
-        write_part(path, Sealed(tensors, {"base": self._base}))
+        write_part(path, TensorFile(tensors, {"base": self._base}))
 
     def adapter(self) -> dict[str, Tensor]:
         return {name: each for name, each in self.model.named_parameters() if "lora_" in name}
@@ -71,7 +71,7 @@ class QueryGenerator:
             )
             confidence = torch.cat(output.logits).log_softmax(-1).amax(-1).mean().exp()
             guess = self._tokenizer.decode(output.sequences[0], skip_special_tokens=True)
-        dismiss_team()  # the retriever may keep this thread for long
+        release_openmp_threads()  # the retriever may keep this thread for long
         return queries_around(guess.strip(), float(confidence), question, answer)
 
     def _encode(self, texts: list[str]) -> Any:

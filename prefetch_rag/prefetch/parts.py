@@ -13,7 +13,13 @@ from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.prefetch.forecast import Forecast
 from prefetch_rag.prefetch.needs import NeedCurve
 from prefetch_rag.prefetch.network import WIDTH, WINDOW_TOKENS, Network, Scores
-from prefetch_rag.store.sealed import AbsentError, MissError, Sealed, read_sealed, write_sealed
+from prefetch_rag.store.tensor_file import (
+    AbsentError,
+    MissError,
+    TensorFile,
+    read_tensor_file,
+    write_tensor_file,
+)
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent / "weights"
@@ -42,9 +48,9 @@ class Parts:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        tensors, facts = read_part(folder / PREDICTOR)
+        tensors, metadata = read_part(folder / PREDICTOR)
         try:
-            label = Label.model_validate_json(facts["label"])
+            label = Label.model_validate_json(metadata["label"])
             with torch.device("meta"):
                 network = Network(len(tensors["mean"]), len(label.levels))
             network.load_state_dict(tensors, assign=True)
@@ -53,8 +59,8 @@ class Parts:
         return cls(folder, label, network.eval())
 
     def save(self) -> None:
-        facts = {"label": self.label.model_dump_json()}
-        write_part(self.folder / PREDICTOR, Sealed(self.network.state_dict(), facts))
+        metadata = {"label": self.label.model_dump_json()}
+        write_part(self.folder / PREDICTOR, TensorFile(self.network.state_dict(), metadata))
 
     def forecasts(self, scores: Scores, threshold: float) -> list[Forecast]:
         needs = scores.need.sigmoid().tolist()
@@ -81,19 +87,19 @@ class Predictor:
         return self._parts.forecasts(network(self._window[None]), self._threshold)[0]
 
 
-def write_part(path: Path, content: Sealed) -> None:
-    write_sealed(path, Sealed(content.tensors, content.facts | {"parts": str(FORMAT)}))
+def write_part(path: Path, content: TensorFile) -> None:
+    write_tensor_file(path, TensorFile(content.tensors, content.metadata | {"parts": str(FORMAT)}))
 
 
-def read_part(path: Path) -> Sealed:
+def read_part(path: Path) -> TensorFile:
     try:
-        content = read_sealed(path)
+        content = read_tensor_file(path)
     except AbsentError:
         raise PrefetchRagError(
             f"{path.parent} holds no {path.name}: name a folder that `prefetch-rag train` wrote"
         ) from None
     except MissError as error:
         raise PrefetchRagError(f"cannot use {path}: {error}") from error
-    if (found := content.facts.get("parts")) != str(FORMAT):
+    if (found := content.metadata.get("parts")) != str(FORMAT):
         raise PrefetchRagError(f"{path} has parts format {found}; this version reads {FORMAT}")
     return content

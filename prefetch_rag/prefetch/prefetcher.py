@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from prefetch_rag.events import Notice, Steps, Wait
 from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.prefetch.bandit import Episode
 from prefetch_rag.prefetch.fetch import Fetch, Searcher
 from prefetch_rag.prefetch.forecast import Forecast
 from prefetch_rag.prefetch.policy import Action, Moment, Policy
 from prefetch_rag.prefetch.query import make_query, open_part, plain_queries
-from prefetch_rag.report import Report, RetrievalReport
+from prefetch_rag.reporting.report import Report, RetrievalReport
+from prefetch_rag.scheduling.events import Notice, Steps, Wait
 
 Forecaster = Callable[[Decoder, int], Forecast | None]
 QueryWriter = Callable[[str, str], list[str]]

@@ -3,35 +3,35 @@
 from collections.abc import Sequence
 from typing import Any
 
-from prefetch_rag.events import Steps
-from prefetch_rag.model.chat import Message
-from prefetch_rag.model.decoder import write_greedily
-from prefetch_rag.model.prompt import PromptWriter
-from prefetch_rag.model.remember import remembered
+from prefetch_rag.model.decoder import decode_greedily
+from prefetch_rag.model.measurements import measured_once
 from prefetch_rag.model.runtime import Runtime
+from prefetch_rag.model.text.chat import Message
+from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.prefetch.needs import NeedCurve
-from prefetch_rag.progress import progress
-from prefetch_rag.samples import sample_topics
-from prefetch_rag.worker import Priority
+from prefetch_rag.samples.topics import sample_topics
+from prefetch_rag.scheduling.events import Steps
+from prefetch_rag.scheduling.worker import Priority
+from prefetch_rag.util.progress import progress
 
 VERSION = 1
 QUESTIONS = 12
 ANSWER_TOKENS = 40
 
 
-def calibrated_curve(runtime: Runtime, writer: PromptWriter, ends: frozenset[int]) -> NeedCurve:
+def calibrated_curve(runtime: Runtime, encoder: PromptEncoder, ends: frozenset[int]) -> NeedCurve:
     def measure() -> NeedCurve:
         answers = []
         with progress("Measuring this model's doubt (once)", QUESTIONS) as advance:
             for number, topic in enumerate(sample_topics()[:QUESTIONS]):
-                ids = writer.write(_messages(topic, number)).ids
+                ids = encoder.encode(_messages(topic, number)).ids
                 # As an answer, because a decoder's steps cannot give way.
                 answers.append(runtime.worker.run(_entropies(runtime, ids, ends), Priority.ANSWER))
                 advance()
         return NeedCurve.of(answers)
 
-    subject = f"{VERSION} {QUESTIONS} {runtime.fingerprint} {writer.fingerprint}"
-    return remembered(NeedCurve, subject, measure)
+    subject = f"{VERSION} {QUESTIONS} {runtime.fingerprint} {encoder.fingerprint}"
+    return measured_once(NeedCurve, subject, measure)
 
 
 def _messages(topic: dict[str, Any], number: int) -> Sequence[Message]:
@@ -44,7 +44,7 @@ def _entropies(runtime: Runtime, ids: list[int], ends: frozenset[int]) -> Steps[
     limit = min(ANSWER_TOKENS, runtime.window // 2)
     ids, entropies = ids[limit - runtime.window :], []
     with runtime.sequence(len(ids) + limit) as sequence:
-        yield from write_greedily(
+        yield from decode_greedily(
             sequence, ids, ends, limit, lambda decoder: entropies.append(decoder.entropy)
         )
     return entropies

@@ -3,22 +3,22 @@
 import torch
 
 from prefetch_rag.model.positions import Rotation
-from prefetch_rag.model.prompt import Prompt
 from prefetch_rag.model.runtime import Runtime
 from prefetch_rag.model.sequence import TunedSequence
+from prefetch_rag.model.text.prompt import Prompt
 from prefetch_rag.reuse.drift import Drift, offset_features
-from prefetch_rag.reuse.find import Found, Run
-from prefetch_rag.reuse.move import Move
+from prefetch_rag.reuse.find import ChunkMatch, Run
+from prefetch_rag.reuse.move import KVTransfer
 
 # A few layers at a time stay in the CPU's cache through all of torch's passes.
 CPU_VALUES_AT_ONCE = 400_000
 # A GPU computes the first part of the layers while it loads the next.
 GPU_PARTS = 4
 
-Placement = tuple[Found, int, Run]
+Placement = tuple[ChunkMatch, int, Run]
 
 
-def plan(prompt: Prompt, chunks: list[Found], allowed: range) -> list[Placement]:
+def plan(prompt: Prompt, chunks: list[ChunkMatch], allowed: range) -> list[Placement]:
     """Which stored rows go to which of the `allowed` positions, with each chunk's order."""
     placements = []
     free = allowed.start
@@ -41,11 +41,11 @@ def assemble(
     question_first: bool,
 ) -> None:
     assert runtime.rotation
-    with sequence.loads.aside():
+    with sequence.copy_stream.aside():
         moves = []
         for chunk, order, (at, row, length) in placements:
             assert chunk.entry
-            move = Move(
+            move = KVTransfer(
                 chunk.entry.content.tensors,
                 slice(row, row + length),
                 sequence.kv[..., at : at + length, :],
@@ -61,11 +61,11 @@ def assemble(
             _move_by_layer(sequence, moves, runtime.rotation)
 
 
-def _move_by_layer(sequence: TunedSequence, moves: list[Move], rotation: Rotation) -> None:
+def _move_by_layer(sequence: TunedSequence, moves: list[KVTransfer], rotation: Rotation) -> None:
     count, largest = len(sequence.kv), max(move.target[0].numel() for move in moves)
     stride = max(1, CPU_VALUES_AT_ONCE // largest if sequence.kv.is_cpu else count // GPU_PARTS)
     for first in range(0, count, stride):
         layers = slice(first, first + stride)
         for move in moves:
             move.by_torch(rotation, layers)
-        sequence.loads.mark_queued(range(count)[layers])
+        sequence.copy_stream.mark_queued(range(count)[layers])

@@ -6,11 +6,11 @@ from concurrent.futures import CancelledError
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.errors import describe
-from prefetch_rag.files import require_room
-from prefetch_rag.lru import Lru
-from prefetch_rag.progress import SHOW_PROGRESS
 from prefetch_rag.reuse.drift import Drift
 from prefetch_rag.reuse.library import Library
+from prefetch_rag.util.files import require_free_disk
+from prefetch_rag.util.lru import Lru
+from prefetch_rag.util.progress import SHOW_PROGRESS
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class BackgroundBuilder:
         library = self._library
         if isinstance(tokenised := library.tokenise(chunk), str):
             return
-        require_room(library.store.path)
+        require_free_disk(library.store.path)
         self._drift = self._drift or library.calibrated()
         if library.store.follow_deletions() != last_deletion:
             return  # another machine may have forgotten it since it was missed

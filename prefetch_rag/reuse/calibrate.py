@@ -7,15 +7,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from prefetch_rag.events import Steps
-from prefetch_rag.model.chat import Message
-from prefetch_rag.model.prompt import Prompt, PromptWriter
 from prefetch_rag.model.runtime import Runtime
+from prefetch_rag.model.text.chat import Message
+from prefetch_rag.model.text.prompt import Prompt, PromptEncoder
 from prefetch_rag.reuse.drift import Drift, as_kv, as_rows, place_features
 from prefetch_rag.reuse.find import matching_runs
 from prefetch_rag.reuse.preamble import FIXED_DAY, Preamble
-from prefetch_rag.samples import sample_topics
-from prefetch_rag.store.sealed import Sealed
+from prefetch_rag.samples.topics import sample_topics
+from prefetch_rag.scheduling.events import Steps
+from prefetch_rag.store.tensor_file import TensorFile
 
 VERSION = 1
 TOPICS = 16
@@ -65,15 +65,15 @@ class Observations:
     fitted: Moments = field(default_factory=Moments)
     held_out: Moments = field(default_factory=Moments)
 
-    def content(self) -> Sealed:
+    def content(self) -> TensorFile:
         tensors = {"topics": torch.tensor(self.topics)}
         for part in _PARTS:
             sums = vars(getattr(self, part))
             tensors |= {f"{part}.{name}": torch.as_tensor(it) for name, it in sums.items()}
-        return Sealed(tensors, {})
+        return TensorFile(tensors, {})
 
     @classmethod
-    def of(cls, content: Sealed) -> Self:
+    def of(cls, content: TensorFile) -> Self:
         def moments(part: str) -> Moments:
             xx, xy, count = (content.tensors[f"{part}.{name}"] for name in ("xx", "xy", "count"))
             return Moments(xx, xy, int(count)) if count else Moments()
@@ -82,11 +82,11 @@ class Observations:
 
 
 def observe_next(
-    runtime: Runtime, writer: PromptWriter, preamble: Preamble, seen: Observations
+    runtime: Runtime, encoder: PromptEncoder, preamble: Preamble, seen: Observations
 ) -> Steps[None]:
     moments = seen.fitted if seen.topics < TOPICS - HELD_OUT_TOPICS else seen.held_out
     topic = sample_topics()[-TOPICS:][seen.topics]
-    yield from _observe(runtime, writer, preamble, seen.topics, topic, moments)
+    yield from _observe(runtime, encoder, preamble, seen.topics, topic, moments)
     seen.topics += 1
 
 
@@ -104,16 +104,16 @@ def solve(runtime: Runtime, seen: Observations) -> Steps[Drift]:
     place, own = weights[:, :, : -weights.shape[-1]], weights[:, :, -weights.shape[-1] :]
     with runtime.tuned_sequence() as sequence:
         width = sequence.kv.shape[-1]
-    return Drift(Sealed({"own": own.half(), "place": as_kv(place, width)}, {}))
+    return Drift(TensorFile({"own": own.half(), "place": as_kv(place, width)}, {}))
 
 
 def _absent(reason: str) -> Drift:
-    return Drift(Sealed({}, {"absent": reason}))
+    return Drift(TensorFile({}, {"absent": reason}))
 
 
 def _observe(
     runtime: Runtime,
-    writer: PromptWriter,
+    encoder: PromptEncoder,
     preamble: Preamble,
     number: int,
     topic: dict[str, list[str]],
@@ -126,19 +126,19 @@ def _observe(
         template = TEMPLATES[turn % len(TEMPLATES)]
         passages = [passage.strip() for passage in topic["passages"]]
         random.Random(turn).shuffle(passages)
-        passages, prompt = _fit_window(writer, template, question, passages, preamble)
+        passages, prompt = _fit_window(encoder, template, question, passages, preamble)
         if not prompt:
             continue
         with runtime.tuned_sequence() as sequence:
             yield from sequence.compute(prompt.ids, range(len(prompt.ids)))
-            true = runtime.rotation.unturned(sequence.kv[..., : len(prompt.ids), :], 0)
+            true = runtime.rotation.unrotated(sequence.kv[..., : len(prompt.ids), :], 0)
 
         whole = "".join(template)
         question_first = whole.index("{question}") < whole.index("{context}")
         for order, passage in enumerate(passages):
-            ids, ends = writer.encode_text(passage)
+            ids, ends = encoder.encode_text(passage)
             if passage not in alone:
-                (alone[passage],) = yield from preamble.read_behind([ids])
+                (alone[passage],) = yield from preamble.prefill_chunks([ids])
             for at, row, length in matching_runs(prompt, prompt.text.index(passage), ids, ends):
                 moments.add(
                     alone[passage][..., row : row + length, :],
@@ -149,7 +149,7 @@ def _observe(
 
 
 def _fit_window(
-    writer: PromptWriter,
+    encoder: PromptEncoder,
     template: tuple[str, str],
     question: str,
     passages: list[str],
@@ -159,9 +159,9 @@ def _fit_window(
     for count in range(len(passages), 1, -1):
         context = "\n\n".join(passages[:count])
         texts = [text.format(context=context, question=question) for text in template]
-        if len(writer.encode_text("".join(texts))[0]) < preamble.max_chunk_tokens:
+        if len(encoder.encode_text("".join(texts))[0]) < preamble.max_chunk_tokens:
             messages = map(Message, ("system", "user"), texts)
-            return passages[:count], writer.write([m for m in messages if m.content], FIXED_DAY)
+            return passages[:count], encoder.encode([m for m in messages if m.content], FIXED_DAY)
     return [], None
 
 

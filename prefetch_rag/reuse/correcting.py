@@ -25,7 +25,7 @@ class Correcting:
         layers, is_value, heads = correction.planes.T
         self._planes = (2 * layers + is_value) * sequence.kv.shape[2] + heads
         self._rotation = Rotation(rotation.frequencies[layers[is_value == 0]], rotation.interleaved)
-        sequence.loads.wait_for_all()
+        sequence.copy_stream.wait_for_all()
         positions = self._tokens.positions
         self._predicted = correction.predict(self._read(positions), self._tokens)
         self._write(positions, self._predicted.clone())
@@ -57,4 +57,4 @@ class Correcting:
 
     def _turn(self, kv: Tensor, positions: Tensor) -> None:
         if keys := len(self._rotation.frequencies):
-            self._rotation.turn_(kv[:keys, None], *self._rotation.tables(positions))
+            self._rotation.rotate_(kv[:keys, None], *self._rotation.tables(positions))

@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from prefetch_rag.store.sealed import Sealed, checksum
+from prefetch_rag.store.tensor_file import TensorFile, checksum
 
 # Wider KV than this is fitted head by head: a full matrix would need far more samples.
 MAX_FULL_WIDTH = 1024
@@ -54,7 +54,7 @@ def as_kv(rows: Tensor, width: int) -> Tensor:
 class Drift:
     """A fitted correction, or the reason that there is none."""
 
-    content: Sealed
+    content: TensorFile
 
     @cached_property
     def name(self) -> str:
@@ -62,7 +62,7 @@ class Drift:
 
     @property
     def absent_reason(self) -> str | None:
-        return self.content.facts.get("absent")
+        return self.content.metadata.get("absent")
 
     def fold(self, kv: Tensor) -> Tensor:
         if self.absent_reason:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from prefetch_rag.model.prompt import Prompt
+from prefetch_rag.model.text.prompt import Prompt
 from prefetch_rag.reuse.rewritten import Piece, Rewritten
 from prefetch_rag.store.keys import ChunkKey
-from prefetch_rag.store.shelf import Entry
+from prefetch_rag.store.model_store import Entry
 
 # Where the retriever's query is not known, this much of the user's own words stands for it.
 QUESTION_CHARACTERS = 300
@@ -16,7 +16,7 @@ PHRASE_CHARACTERS = 32
 
 
 @dataclass
-class Found:
+class ChunkMatch:
     """One appearance of a chunk in a prompt."""
 
     id: str
@@ -86,11 +86,13 @@ def is_coincidence(text: str, start: int, stop: int) -> bool:
     return stop - start < PHRASE_CHARACTERS and text[stop : stop + 1] not in ("", "\n", "<")
 
 
-def sources_of(prompt: Prompt, chunks: list[Found], queries: Iterable[str]) -> list[Found]:
+def sources_of(
+    prompt: Prompt, chunks: list[ChunkMatch], queries: Iterable[str]
+) -> list[ChunkMatch]:
     """The chunks that are the prompt's context, and not quoted in a question or a reply."""
     quoting = [*queries, *prompt.replies]
 
-    def is_quoted(chunk: Found) -> bool:
+    def is_quoted(chunk: ChunkMatch) -> bool:
         own = prompt.text[chunk.start : chunk.stop]
         return any(
             prompt.text.startswith(text, chunk.start - offset)
@@ -101,7 +103,7 @@ def sources_of(prompt: Prompt, chunks: list[Found], queries: Iterable[str]) -> l
     return [chunk for chunk in chunks if not is_quoted(chunk)]
 
 
-def find_question(prompt: Prompt, chunks: list[Found], queries: Iterable[str]) -> Question:
+def find_question(prompt: Prompt, chunks: list[ChunkMatch], queries: Iterable[str]) -> Question:
     """The longest recent query that the user's turn holds outside its chunks, or a guess."""
     turn = prompt.user_turn
     inside = [chunk for chunk in chunks if turn.start <= chunk.start < turn.stop]

@@ -9,10 +9,10 @@ import math
 import torch
 from torch import Tensor
 
-from prefetch_rag.events import Steps
 from prefetch_rag.model.decoder import Decoder
-from prefetch_rag.model.prompt import PromptWriter
+from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.reuse.staleness import Staleness
+from prefetch_rag.scheduling.events import Steps
 
 # Entropy in nats. Rows that are surer than the first carry next to none of the divergence.
 MIN_DOUBT, FULL_DOUBT = 0.2, 1.5
@@ -31,10 +31,10 @@ LOOK_ALIKE_ERROR = 3**2
 class LateRepair:
     """The stored tokens of one answer's prompt that have not been computed again."""
 
-    def __init__(self, writer: PromptWriter, share: float, head_weights: Tensor | None) -> None:
+    def __init__(self, encoder: PromptEncoder, share: float, head_weights: Tensor | None) -> None:
         self.staleness = Staleness()
         self.redid_look_alikes = False
-        self._writer = writer
+        self._encoder = encoder
         self._share = share
         self._head_weights = head_weights
         self._price = PRICE if head_weights is None else LEARNED_PRICE
@@ -77,11 +77,14 @@ class LateRepair:
         return repairs
 
     def _is_figure(self, decoder: Decoder) -> bool:
-        return any(map(str.isdigit, self._writer.backend.decode([int(decoder.logits.argmax())])))
+        return any(map(str.isdigit, self._encoder.backend.decode([int(decoder.logits.argmax())])))
 
     def _choose(self, decoder: Decoder, budget: int) -> set[int]:
         errors = self.staleness.errors
-        stale, squares = torch.tensor(list(errors)), decoder.gaze(self._head_weights).cpu() ** 2
+        stale, squares = (
+            torch.tensor(list(errors)),
+            decoder.attention_weights(self._head_weights).cpu() ** 2,
+        )
         worth = squares[stale] * torch.tensor(list(errors.values()))
         worth *= min(decoder.entropy, FULL_DOUBT) * self._share**2 / self._price
         best, places = worth.topk(min(budget, len(stale), MAX_ROUND_TOKENS))

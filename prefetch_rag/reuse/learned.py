@@ -10,18 +10,18 @@ from torch import Tensor
 
 from prefetch_rag.config import Calibration
 from prefetch_rag.errors import PrefetchRagError, describe
-from prefetch_rag.files import cache_dir
 from prefetch_rag.reuse.correction import Correction
 from prefetch_rag.reuse.drift import Drift
 from prefetch_rag.reuse.features import StoredTokens
-from prefetch_rag.store.sealed import (
+from prefetch_rag.store.tensor_file import (
     AbsentError,
     MissError,
-    Sealed,
-    read_facts,
-    read_sealed,
-    write_sealed,
+    TensorFile,
+    read_metadata,
+    read_tensor_file,
+    write_tensor_file,
 )
+from prefetch_rag.util.files import cache_dir
 
 logger = logging.getLogger(__name__)
 
@@ -49,21 +49,21 @@ class Learned:
     repair: RepairModel
     repair_share: float
 
-    def content(self) -> Sealed:
+    def content(self) -> TensorFile:
         tensors = self.correction.state_dict() | self.repair._asdict()
-        return Sealed(
+        return TensorFile(
             {name: it.cpu() for name, it in tensors.items()}, {"share": str(self.repair_share)}
         )
 
     @classmethod
-    def of(cls, content: Sealed) -> Self:
+    def of(cls, content: TensorFile) -> Self:
         tensors = dict(content.tensors)
         repair = RepairModel(*map(tensors.pop, RepairModel._fields))
         planes, _, width = tensors["mean"].shape
         with torch.device("meta"):  # random weights would move the user's generator on
             correction = Correction(planes, width)
         correction.load_state_dict(tensors, assign=True)
-        return cls(correction.requires_grad_(False), repair, float(content.facts["share"]))
+        return cls(correction.requires_grad_(False), repair, float(content.metadata["share"]))
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class CalibrationFolder:
     @classmethod
     def shipped(cls, signature: str) -> Self | None:
         for path in sorted(SHIPPED.glob(f"*/{QUICK_FIT}")):
-            if read_facts(path)["signature"] == signature:
+            if read_metadata(path)["signature"] == signature:
                 return cls(path.parent, signature)
         return None
 
@@ -91,34 +91,34 @@ class CalibrationFolder:
         return Learned.of(self._read(LEARNED))
 
     def quick_fit(self) -> Drift:
-        tensors, facts = self._read(QUICK_FIT)
-        if "absent" in facts:
-            return Drift(Sealed({}, {"absent": facts["absent"]}))
+        tensors, metadata = self._read(QUICK_FIT)
+        if "absent" in metadata:
+            return Drift(TensorFile({}, {"absent": metadata["absent"]}))
         own = (tensors["codes"] * tensors["scales"]).half()
-        return Drift(Sealed({"own": own, "place": tensors["place"].float()}, {}))
+        return Drift(TensorFile({"own": own, "place": tensors["place"].float()}, {}))
 
     def save(self, model: str, drift: Drift, learned: Learned | None) -> None:
         label = {"version": VERSION, "signature": self.signature, "model": model}
         if learned:
-            tensors, facts = learned.content()
-            write_sealed(self.path / LEARNED, Sealed(tensors, facts | label))
-        tensors, facts = drift.content
+            tensors, metadata = learned.content()
+            write_tensor_file(self.path / LEARNED, TensorFile(tensors, metadata | label))
+        tensors, metadata = drift.content
         if tensors:  # in 8 bits, with a scale for each input
             scales = tensors["own"].float().abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
             codes = (tensors["own"] / scales).round().to(torch.int8)
             tensors = {"codes": codes, "scales": scales, "place": tensors["place"].half()}
-        write_sealed(self.path / QUICK_FIT, Sealed(tensors, facts | label))
+        write_tensor_file(self.path / QUICK_FIT, TensorFile(tensors, metadata | label))
 
-    def _read(self, name: str) -> Sealed:
-        content = read_sealed(self.path / name)
-        if (version := content.facts.get("version")) != VERSION:
+    def _read(self, name: str) -> TensorFile:
+        content = read_tensor_file(self.path / name)
+        if (version := content.metadata.get("version")) != VERSION:
             raise MissError(f"it has the version {version!r}, not {VERSION!r}")
-        if content.facts.get("signature") != self.signature:
-            raise MissError(f"it was made for another model, {content.facts.get('model')!r}")
+        if content.metadata.get("signature") != self.signature:
+            raise MissError(f"it was made for another model, {content.metadata.get('model')!r}")
         return content
 
 
-class Chosen(NamedTuple):
+class CalibrationChoice(NamedTuple):
     """The calibration that an LLM's setting stands for."""
 
     folder: CalibrationFolder | None
@@ -132,7 +132,7 @@ ADVICE = (
 )
 
 
-def choose_calibration(setting: Calibration, signature: str, model: str) -> Chosen:
+def choose_calibration(setting: Calibration, signature: str, model: str) -> CalibrationChoice:
     if isinstance(setting, Path):
         folder = CalibrationFolder(setting.expanduser(), signature)
         try:
@@ -141,18 +141,18 @@ def choose_calibration(setting: Calibration, signature: str, model: str) -> Chos
             is_absent = isinstance(miss, AbsentError)
             cause = "`prefetch-rag calibrate --out` wrote none there" if is_absent else miss
             raise PrefetchRagError(f"cannot use the calibration in {setting}: {cause}") from miss
-        return Chosen(folder, learned, None if learned else ADVICE.format(model=model))
+        return CalibrationChoice(folder, learned, None if learned else ADVICE.format(model=model))
     shipped = CalibrationFolder.shipped(signature)
     if setting == "fitted":
-        return Chosen(shipped, None)
+        return CalibrationChoice(shipped, None)
     fault = None
     for folder in filter(None, (CalibrationFolder.of_user(signature), shipped)):
         try:
             if learned := folder.learned():
-                return Chosen(folder, learned, fault)
+                return CalibrationChoice(folder, learned, fault)
         except AbsentError:
             continue
         except MissError as miss:
             fault = f"the calibration in {folder.path} was not used: {describe(miss)}"
             logger.warning("%s", fault)
-    return Chosen(shipped, None, fault or ADVICE.format(model=model))
+    return CalibrationChoice(shipped, None, fault or ADVICE.format(model=model))

@@ -12,28 +12,28 @@ from torch import Tensor
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.config import Codec
-from prefetch_rag.events import Steps
-from prefetch_rag.files import make_private_dir
-from prefetch_rag.model.prompt import PromptWriter
 from prefetch_rag.model.runtime import Runtime
+from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.reuse.drift import Drift
-from prefetch_rag.reuse.find import Found
+from prefetch_rag.reuse.find import ChunkMatch
 from prefetch_rag.reuse.preamble import Preamble
 from prefetch_rag.reuse.quick_fit import QuickFit
+from prefetch_rag.scheduling.events import Steps
 from prefetch_rag.store.codec import encode
 from prefetch_rag.store.folder import Store
 from prefetch_rag.store.keys import MIN_CHARACTERS, ChunkKey
-from prefetch_rag.store.sealed import AbsentError, MissError
-from prefetch_rag.store.shared_shelf import SharedShelf
-from prefetch_rag.store.shelf import (
+from prefetch_rag.store.model_store import (
     DRIFT,
     Entry,
-    Shelf,
+    ModelStore,
     entry_path,
     read_calibration,
     write_calibration,
 )
-from prefetch_rag.threads import in_background
+from prefetch_rag.store.remote_model_store import RemoteModelStore
+from prefetch_rag.store.tensor_file import AbsentError, MissError
+from prefetch_rag.util.files import make_private_dir
+from prefetch_rag.util.threads import in_background
 
 
 class Tokenised(NamedTuple):
@@ -46,23 +46,23 @@ class Library:
     def __init__(
         self,
         runtime: Runtime,
-        writer: PromptWriter,
+        encoder: PromptEncoder,
         store: Store,
-        shelf: Shelf,
+        model_store: ModelStore,
         codec: Codec,
         quick_fit: QuickFit,
     ) -> None:
         self.store = store
-        self.shelf = shelf
+        self.model_store = model_store
         self._runtime = runtime
-        self._writer = writer
+        self._encoder = encoder
         self._codec = codec
         self.quick_fit = quick_fit
-        self._preamble = Preamble(runtime, writer)
-        self._drift_path = shelf.path / DRIFT
+        self._preamble = Preamble(runtime, encoder)
+        self._drift_path = model_store.path / DRIFT
         self.drift = self._read_drift(self._drift_path)  # now, so that no first token waits for it
 
-    def look_up(self, chunk: Found) -> None:
+    def look_up(self, chunk: ChunkMatch) -> None:
         """Give a chunk its entry, or the reason that it has none."""
         try:
             chunk.entry = self._read(chunk.key)
@@ -72,10 +72,10 @@ class Library:
             chunk.reason = "its text has changed since it was stored" if is_edited else str(miss)
 
     def preload(self, keys: list[ChunkKey]) -> None:
-        if isinstance(self.shelf, SharedShelf):
+        if isinstance(self.model_store, RemoteModelStore):
             # Half, so that a fetch that waits for this still brings its chunks in time.
-            wait(self.shelf.pull(keys), self.shelf.timeout_s / 2)
-        if self.shelf.hot.capacity:
+            wait(self.model_store.pull(keys), self.model_store.timeout_s / 2)
+        if self.model_store.hot.capacity:
             for key in keys:
                 with suppress(MissError):  # reported by the call that needs the chunk
                     self._read(key)
@@ -84,7 +84,7 @@ class Library:
         in_background(partial(self.preload, keys))
 
     def _read(self, key: ChunkKey) -> Entry:
-        entry = self.shelf.read(key)
+        entry = self.model_store.read(key)
         if self.drift is None or self.drift.name != entry.calibration:
             self.drift = self._read_drift(self._drift_path)
         if self.drift is None or self.drift.name != entry.calibration:
@@ -96,8 +96,8 @@ class Library:
         if len(chunk.text) < MIN_CHARACTERS:
             return f"it is shorter than {MIN_CHARACTERS} characters"
         limit = self._preamble.max_chunk_tokens
-        if not self._writer.is_hopeless(chunk.text):
-            ids, ends = self._writer.encode_text(chunk.text)
+        if not self._encoder.cannot_fit(chunk.text):
+            ids, ends = self._encoder.encode_text(chunk.text)
             if len(ids) <= limit:
                 return Tokenised(chunk, ids, ends)
         return f"it is longer than {limit} tokens"
@@ -109,15 +109,17 @@ class Library:
     def holds(self, chunk: Chunk) -> bool:
         """Whether a chunk is stored under its id. That is quick, and does not notice damage."""
         key = ChunkKey.of(chunk.text)
-        return self.store.all_aliases.has(chunk.id, key) and self.shelf.holds(key)
+        return self.store.all_aliases.has(chunk.id, key) and self.model_store.holds(key)
 
     def share_name(self, chunk: Chunk) -> None:
         self.store.share_name(chunk.id, ChunkKey.of(chunk.text))
 
     def is_wanted(self, chunk: Chunk) -> bool:
         """Whether a named chunk is neither stored nor forgotten."""
-        if self.shelf.holds(key := ChunkKey.of(chunk.text)):
-            if not entry_path(self.shelf.path, key).exists():  # only another machine has read it
+        if self.model_store.holds(key := ChunkKey.of(chunk.text)):
+            if not entry_path(
+                self.model_store.path, key
+            ).exists():  # only another machine has read it
                 return False
             with suppress(MissError):
                 if self._read(key).codec == self._codec:
@@ -131,7 +133,7 @@ class Library:
         for (chunk, _, _), tensors in zip(batch, entries, strict=True):
             # `forget` may have run while the chunk waited, or may run during the write.
             if self.store.all_aliases.has(chunk.id, key := ChunkKey.of(chunk.text)):
-                self.shelf.write(chunk.text, tensors, label)
+                self.model_store.write(chunk.text, tensors, label)
                 if self.store.all_aliases.has(chunk.id, key):
                     sizes.append(sum(tensor.nbytes for tensor in tensors.values()))
                 else:
@@ -139,7 +141,7 @@ class Library:
         return sizes
 
     def _compute(self, batch: list[Tokenised], drift: Drift) -> Steps[list[dict[str, Tensor]]]:
-        read = yield from self._preamble.read_behind([each.ids for each in batch])
+        read = yield from self._preamble.prefill_chunks([each.ids for each in batch])
         entries = []
         for kv, (_, ids, ends) in zip(read, batch, strict=True):
             yield None
@@ -149,23 +151,23 @@ class Library:
         return entries
 
     def has_calibration(self) -> bool:
-        self.shelf.agree_on_calibration()
+        self.model_store.agree_on_calibration()
         return self._read_drift(self._drift_path) is not None
 
     def calibrated(self) -> Drift:
         """The store's drift correction for this model, fitted now if no store has needed it."""
-        self.shelf.agree_on_calibration()
+        self.model_store.agree_on_calibration()
         if not (drift := self._read_drift(self._drift_path)):
-            make_private_dir(self.shelf.path)
-            with FileLock(self.shelf.path / ".calibrating", mode=0o600):
+            make_private_dir(self.model_store.path)
+            with FileLock(self.model_store.path / ".calibrating", mode=0o600):
                 if not (drift := self._read_drift(self._drift_path)):
                     drift = self.quick_fit.result()
-                    write_calibration(self._drift_path, self.shelf.path.name, drift.content)
-                    self.shelf.agree_on_calibration()  # another machine may have been quicker
+                    write_calibration(self._drift_path, self.model_store.path.name, drift.content)
+                    self.model_store.agree_on_calibration()  # another machine may have been quicker
                     drift = self._read_drift(self._drift_path) or drift
         return drift
 
     def _read_drift(self, path: Path) -> Drift | None:
         with suppress(MissError):
-            return Drift(read_calibration(path, self.shelf.path.name))
+            return Drift(read_calibration(path, self.model_store.path.name))
         return None

@@ -6,8 +6,8 @@ as if it were the first. Text that neighbours share is the same in both, so noth
 
 from collections.abc import Sequence
 
-from prefetch_rag.model.prompt import Prompt
-from prefetch_rag.reuse.find import Found, tokens_of
+from prefetch_rag.model.text.prompt import Prompt
+from prefetch_rag.reuse.find import ChunkMatch, tokens_of
 
 PHRASE_TOKENS = 3
 # Passages on one subject seldom repeat more than a tenth; reports from one form repeat half.
@@ -32,7 +32,7 @@ def look_alike_positions(ids: list[int], stored: Sequence[range], shared: set[in
     return positions
 
 
-def overlap_positions(prompt: Prompt, chunks: Sequence[Found]) -> set[int]:
+def overlap_positions(prompt: Prompt, chunks: Sequence[ChunkMatch]) -> set[int]:
     """Where a chunk goes on from an earlier one's end, leads into its start, or is a copy of it."""
     texts = [prompt.text[chunk.start : chunk.stop] for chunk in chunks]
     positions: set[int] = set()

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from prefetch_rag.model.compiled.binding import Kernels, Placing
-from prefetch_rag.model.loads import upload
+from prefetch_rag.model.backends.compiled.binding import Kernels, Placing
+from prefetch_rag.model.copy_stream import upload
 from prefetch_rag.model.positions import Rotation
 from prefetch_rag.store.codec import decode
 
 
-class Move(NamedTuple):
+class KVTransfer(NamedTuple):
     stored: dict[str, Tensor]
     rows: slice
     target: Tensor
@@ -28,7 +28,7 @@ class Move(NamedTuple):
             shifts = upload(self.shifts[layers], device).flatten(0, 2)
             features = upload(self.features, device).expand(len(shifts), -1, -1)
             kv.view(-1, *kv.shape[3:]).baddbmm_(features, shifts)
-        rotation.turn_(kv[:, 0], self.cos[layers], self.sin[layers])
+        rotation.rotate_(kv[:, 0], self.cos[layers], self.sin[layers])
         self.target[layers] = kv
 
     def suits_kernel(self) -> bool:

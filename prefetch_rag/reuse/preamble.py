@@ -7,11 +7,11 @@ from datetime import datetime
 
 from torch import Tensor
 
-from prefetch_rag.events import Steps
-from prefetch_rag.model.chat import Message
-from prefetch_rag.model.prompt import PromptWriter
 from prefetch_rag.model.runtime import Runtime
 from prefetch_rag.model.sequence import TunedSequence
+from prefetch_rag.model.text.chat import Message
+from prefetch_rag.model.text.prompt import PromptEncoder
+from prefetch_rag.scheduling.events import Steps
 
 _TEXT = """Read the following passages, then answer the question.
 
@@ -33,24 +33,24 @@ _CHUNK = "CHUNK-GOES-HERE"
 FIXED_DAY = datetime(2025, 1, 15)
 
 
-def preamble_ids(runtime: Runtime, writer: PromptWriter) -> list[int]:
+def preamble_ids(runtime: Runtime, encoder: PromptEncoder) -> list[int]:
     if not runtime.rotation:
         return []
-    room = runtime.abilities.tuned_length
-    prompt = writer.write([Message("user", _TEXT[:room] + _CHUNK)], FIXED_DAY)
+    room = runtime.capabilities.tuned_length
+    prompt = encoder.encode([Message("user", _TEXT[:room] + _CHUNK)], FIXED_DAY)
     opening = prompt.text.index(_CHUNK)
     ids = [id for id, end in zip(prompt.ids, prompt.ends, strict=True) if end <= opening]
     return ids[: room // 3]
 
 
 class Preamble:
-    def __init__(self, runtime: Runtime, writer: PromptWriter) -> None:
+    def __init__(self, runtime: Runtime, encoder: PromptEncoder) -> None:
         self._runtime = runtime
         self._kv: Tensor | None = None
-        self.ids = preamble_ids(runtime, writer)
-        self.max_chunk_tokens = runtime.abilities.tuned_length - len(self.ids)
+        self.ids = preamble_ids(runtime, encoder)
+        self.max_chunk_tokens = runtime.capabilities.tuned_length - len(self.ids)
 
-    def read_behind(self, chunks: list[list[int]]) -> Steps[list[Tensor]]:
+    def prefill_chunks(self, chunks: list[list[int]]) -> Steps[list[Tensor]]:
         """Each chunk's KV in fp32, with its keys before rotation. Several must fit one step."""
         assert self._runtime.rotation
         start = len(self.ids)
@@ -63,7 +63,7 @@ class Preamble:
             else:
                 yield from sequence.compute(self.ids + chunks[0], range(start, stop))
                 turned = [sequence.kv[..., start:stop, :]]
-            return [self._runtime.rotation.unturned(kv, start) for kv in turned]
+            return [self._runtime.rotation.unrotated(kv, start) for kv in turned]
 
     def _fill(self, sequence: TunedSequence) -> Steps[None]:
         own = sequence.kv[..., : len(self.ids), :]

@@ -5,16 +5,16 @@ from collections.abc import Iterable
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.model.batch import MAX_STEP_ROWS
-from prefetch_rag.progress import progress
-from prefetch_rag.report import BuildReport
+from prefetch_rag.reporting.report import BuildReport
 from prefetch_rag.reuse.library import Library, Tokenised
+from prefetch_rag.util.progress import progress
 
 logger = logging.getLogger(__name__)
 
 
 def prebuild(library: Library, chunks: Iterable[Chunk], total: int | None) -> BuildReport:
     """Each batch is durable before the next begins, so a killed build resumes where it was."""
-    build, evicted = _Build(library), library.store.space.evicted
+    build, evicted = _Build(library), library.store.quota.evicted
     with progress("Storing KV", total) as advance:
         try:
             for done, chunk in enumerate(chunks, start=1):
@@ -25,7 +25,7 @@ def prebuild(library: Library, chunks: Iterable[Chunk], total: int | None) -> Bu
             raise
         build.flush()
     report = build.report
-    report.evicted = library.store.space.evicted - evicted
+    report.evicted = library.store.quota.evicted - evicted
     if report.evicted:
         logger.warning("%d entries were evicted to stay under disk_cap_mb", report.evicted)
     return report

@@ -4,20 +4,20 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from prefetch_rag.events import Steps
-from prefetch_rag.model.prompt import Prompt, PromptWriter
 from prefetch_rag.model.runtime import Runtime
 from prefetch_rag.model.sequence import TunedSequence
+from prefetch_rag.model.text.prompt import Prompt, PromptEncoder
 from prefetch_rag.reuse.assemble import Placement, assemble
 from prefetch_rag.reuse.correcting import Correcting
 from prefetch_rag.reuse.drift import Drift
 from prefetch_rag.reuse.features import StoredRun, describe_tokens
-from prefetch_rag.reuse.find import Found, Question
+from prefetch_rag.reuse.find import ChunkMatch, Question
 from prefetch_rag.reuse.late_repair import LOOK_ALIKE_ERROR
 from prefetch_rag.reuse.learned import Learned
 from prefetch_rag.reuse.look_alikes import look_alike_positions, overlap_positions
 from prefetch_rag.reuse.repair import choose_repairs
 from prefetch_rag.reuse.staleness import Staleness
+from prefetch_rag.scheduling.events import Steps
 
 # With a learned correction, look-alikes get this many times the repair share, and no full redo.
 LOOK_ALIKE_SHARES = 5
@@ -36,7 +36,7 @@ class Reading:
 @dataclass(frozen=True)
 class Prefill:
     runtime: Runtime
-    writer: PromptWriter
+    encoder: PromptEncoder
     drift: Drift
     learned: Learned | None
     share: float
@@ -46,7 +46,7 @@ class Prefill:
         sequence: TunedSequence,
         prompt: Prompt,
         ids: list[int],
-        chunks: list[Found],
+        chunks: list[ChunkMatch],
         placements: list[Placement],
         question: Question,
         start: int,
@@ -59,7 +59,12 @@ class Prefill:
         alike = look_alike_positions(ids, stored, overlap_positions(prompt, chunks))
         extra = len(alike) * (min(1, LOOK_ALIKE_SHARES * self.share) - self.share)
         repairs = choose_repairs(
-            self.writer, ids, stored, question.text, self.share, round(extra) if self.learned else 0
+            self.encoder,
+            ids,
+            stored,
+            question.text,
+            self.share,
+            round(extra) if self.learned else 0,
         )
         stale = sorted(set().union(*stored).difference(repairs))
         rows = sorted(set(range(start, len(ids))).difference(stale))

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from prefetch_rag.lru import Lru
-from prefetch_rag.model.prompt import Prompt
+from prefetch_rag.model.text.prompt import Prompt
 from prefetch_rag.reuse.staleness import Staleness
+from prefetch_rag.util.lru import Lru
 
 MAX_PREFIXES = 64
 

@@ -6,16 +6,16 @@ import time
 from contextlib import suppress
 
 from prefetch_rag.errors import PrefetchRagError, describe
-from prefetch_rag.files import cache_dir
-from prefetch_rag.model.prompt import PromptWriter
 from prefetch_rag.model.runtime import Runtime
-from prefetch_rag.progress import progress
+from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.reuse import calibrate
 from prefetch_rag.reuse.drift import Drift
 from prefetch_rag.reuse.learned import CalibrationFolder
 from prefetch_rag.reuse.preamble import Preamble
-from prefetch_rag.store.sealed import MissError, Sealed
-from prefetch_rag.store.shelf import read_calibration, write_calibration
+from prefetch_rag.store.model_store import read_calibration, write_calibration
+from prefetch_rag.store.tensor_file import MissError, TensorFile
+from prefetch_rag.util.files import cache_dir
+from prefetch_rag.util.progress import progress
 
 logger = logging.getLogger(__name__)
 
@@ -26,14 +26,18 @@ class OutOfTimeError(PrefetchRagError):
 
 class QuickFit:
     def __init__(
-        self, runtime: Runtime, writer: PromptWriter, shelf: str, given: CalibrationFolder | None
+        self,
+        runtime: Runtime,
+        encoder: PromptEncoder,
+        model_store: str,
+        given: CalibrationFolder | None,
     ) -> None:
         self._runtime = runtime
-        self._writer = writer
-        self._shelf = shelf
+        self._encoder = encoder
+        self._model_store = model_store
         self._given = given
         self._folder = cache_dir() / f"calibrations-v{calibrate.VERSION}"
-        self._name = f"{shelf}-{calibrate.TOPICS}.safetensors"
+        self._name = f"{model_store}-{calibrate.TOPICS}.safetensors"
 
     def result(self, deadline: float = math.inf) -> Drift:
         """A remembered one comes first, since entries may have been built with it."""
@@ -48,13 +52,13 @@ class QuickFit:
 
     def _fit(self, deadline: float) -> Drift:
         runtime, unfinished = self._runtime, f"unfinished-{self._name}"
-        preamble, saved = Preamble(runtime, self._writer), self._read(unfinished)
+        preamble, saved = Preamble(runtime, self._encoder), self._read(unfinished)
         seen = calibrate.Observations.of(saved) if saved else calibrate.Observations()
         with progress(
             "Calibrating this model (once)", calibrate.TOPICS + 1 - seen.topics
         ) as advance:
             while seen.topics < calibrate.TOPICS:
-                runtime.worker.run(calibrate.observe_next(runtime, self._writer, preamble, seen))
+                runtime.worker.run(calibrate.observe_next(runtime, self._encoder, preamble, seen))
                 self._write(unfinished, seen.content())
                 advance()
                 if time.monotonic() > deadline:
@@ -68,13 +72,13 @@ class QuickFit:
             (self._folder / unfinished).unlink()
         return drift
 
-    def _read(self, name: str) -> Sealed | None:
+    def _read(self, name: str) -> TensorFile | None:
         with suppress(MissError):
-            return read_calibration(self._folder / name, self._shelf)
+            return read_calibration(self._folder / name, self._model_store)
         return None
 
-    def _write(self, name: str, content: Sealed) -> None:
+    def _write(self, name: str, content: TensorFile) -> None:
         try:
-            write_calibration(self._folder / name, self._shelf, content)
+            write_calibration(self._folder / name, self._model_store, content)
         except OSError as error:
             logger.warning("cannot save %s: %s", self._folder / name, describe(error))

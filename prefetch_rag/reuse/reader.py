@@ -6,27 +6,27 @@ from typing import Literal
 
 from prefetch_rag.chunk import content_hash
 from prefetch_rag.config import Settings
-from prefetch_rag.events import Steps, Wait
-from prefetch_rag.model.prompt import Prompt, PromptWriter
 from prefetch_rag.model.runtime import Runtime
 from prefetch_rag.model.sequence import TunedSequence
+from prefetch_rag.model.text.prompt import Prompt, PromptEncoder
 from prefetch_rag.reuse.assemble import plan
-from prefetch_rag.reuse.find import Found, Question, is_coincidence
+from prefetch_rag.reuse.find import ChunkMatch, Question, is_coincidence
 from prefetch_rag.reuse.late_repair import LateRepair
-from prefetch_rag.reuse.learned import Chosen
+from prefetch_rag.reuse.learned import CalibrationChoice
 from prefetch_rag.reuse.library import Library
 from prefetch_rag.reuse.preamble import preamble_ids
 from prefetch_rag.reuse.prefill import Prefill, Reading
 from prefetch_rag.reuse.prefixes import Prefix, Prefixes, Turn
 from prefetch_rag.reuse.quick_fit import QuickFit
-from prefetch_rag.reuse.retrieved import Retrieved
+from prefetch_rag.reuse.retrieved import RecentRetrievals
 from prefetch_rag.reuse.rewritten import Haystack
 from prefetch_rag.reuse.saved_prefixes import SavedPrefixes
+from prefetch_rag.scheduling.events import Steps, Wait
 from prefetch_rag.store.folder import Store
 from prefetch_rag.store.keys import ChunkKey
-from prefetch_rag.store.sealed import FORMAT
+from prefetch_rag.store.remote_model_store import RemoteModelStore
 from prefetch_rag.store.segments import Segments
-from prefetch_rag.store.shared_shelf import SharedShelf
+from prefetch_rag.store.tensor_file import FORMAT
 
 FITTED_SHARE = 0.15
 
@@ -35,13 +35,13 @@ class Reader:
     def __init__(
         self,
         runtime: Runtime,
-        writer: PromptWriter,
+        encoder: PromptEncoder,
         store: Store,
         settings: Settings,
-        calibration: Chosen,
+        calibration: CalibrationChoice,
     ) -> None:
         self._runtime = runtime
-        self._writer = writer
+        self._encoder = encoder
         self.store = store
         self.reuse = settings.reuse
         self._calibration = calibration
@@ -51,55 +51,61 @@ class Reader:
         self.repair_share = share if settings.repair_share is None else settings.repair_share
         half_cap = settings.memory_cap_mb * 2**20 / 2
         self.prefixes = Prefixes(0 if self.reuse == "off" else half_cap)
-        self._forgetting = store.last_forgetting()
-        preamble = preamble_ids(runtime, writer)
-        identity = f"{FORMAT} {runtime.fingerprint} {writer.fingerprint} {preamble}"
-        self.shelf = store.shelf(content_hash(identity), half_cap)
-        self.shelf.refresh()  # now, so that no first token waits for a large store's names
+        self._forgetting = store.last_forget()
+        preamble = preamble_ids(runtime, encoder)
+        identity = f"{FORMAT} {runtime.fingerprint} {encoder.fingerprint} {preamble}"
+        self.model_store = store.model_store(content_hash(identity), half_cap)
+        self.model_store.refresh()  # now, so that no first token waits for a large store's names
         self.library: Library | None = None
         if runtime.rotation:
-            quick_fit = QuickFit(runtime, writer, self.shelf.path.name, calibration.folder)
-            self.library = Library(runtime, writer, store, self.shelf, settings.codec, quick_fit)
-        segments = Segments(self.shelf.path, runtime.arithmetic.dtype, store.space)
-        self._saved = SavedPrefixes(writer, segments) if self.reuse == "exact" else None
+            quick_fit = QuickFit(runtime, encoder, self.model_store.path.name, calibration.folder)
+            self.library = Library(
+                runtime, encoder, store, self.model_store, settings.codec, quick_fit
+            )
+        segments = Segments(self.model_store.path, runtime.compute_config.dtype, store.quota)
+        self._saved = SavedPrefixes(encoder, segments) if self.reuse == "exact" else None
 
     def why_no_chunks(self) -> str | None:
         """Why stored chunks cannot be put into a prompt, if they cannot."""
         if self.reuse != "repair":
             return f'reuse="{self.reuse}" does not use stored chunks'
-        return self._runtime.why_fixed()
+        return self._runtime.why_not_relocatable()
 
     def library_in_use(self) -> Library | None:
         return None if self.why_no_chunks() else self.library
 
-    def gather(self, prompt: Prompt, retrieved: Retrieved | None) -> Steps[str | None]:
+    def gather(self, prompt: Prompt, retrieved: RecentRetrievals | None) -> Steps[str | None]:
         """Bring a prompt's entries from a remote store. Returns what is wrong with that store."""
-        if not isinstance(self.shelf, SharedShelf) or self.why_no_chunks():
+        if not isinstance(self.model_store, RemoteModelStore) or self.why_no_chunks():
             return None
         named = set()
         if retrieved:
             named = {key for _, key in retrieved.find(prompt.text)}
             named |= {ChunkKey.of(each.text) for each in retrieved.results_for(prompt.text)}
-        unnamed = {key for _, key in self.shelf.find(prompt.text)} - named
-        deadline = time.monotonic() + self.shelf.timeout_s
-        for transfer in self.shelf.pull(named) | self.shelf.pull(unnamed, with_ids=True):
+        unnamed = {key for _, key in self.model_store.find(prompt.text)} - named
+        deadline = time.monotonic() + self.model_store.timeout_s
+        for transfer in self.model_store.pull(named) | self.model_store.pull(
+            unnamed, with_ids=True
+        ):
             yield Wait(transfer, deadline)
             if not transfer.done():
-                self.shelf.time_out()
-        if not (self.shelf.failure or self.shelf.is_listed or retrieved):
+                self.model_store.time_out()
+        if not (self.model_store.failure or self.model_store.is_listed or retrieved):
             return (
                 "the store is too large to list: only an AsyncPrefetchRetriever's chunks are found"
             )
-        return self.shelf.failure
+        return self.model_store.failure
 
-    def find(self, prompt: Prompt, retrieved: Retrieved | None, why_not: str | None) -> list[Found]:
+    def find(
+        self, prompt: Prompt, retrieved: RecentRetrievals | None, why_not: str | None
+    ) -> list[ChunkMatch]:
         """The chunks in a prompt, in order, each with its entry or the reason that it has none."""
         named = retrieved.find(prompt.text) if retrieved else {}
-        stored = self.shelf.find(prompt.text)
+        stored = self.model_store.find(prompt.text)
         stored = {(at, k) for at, k in stored if not is_coincidence(prompt.text, at, at + k.length)}
-        chunks: list[Found] = []
+        chunks: list[ChunkMatch] = []
         for start, key in sorted({*named, *stored}, key=lambda hit: (hit[0], -hit[1].length)):
-            chunk = Found(named.get((start, key)) or self.store.aliases.id_of(key), key, start)
+            chunk = ChunkMatch(named.get((start, key)) or self.store.aliases.id_of(key), key, start)
             around = [other for other in chunks if other.covers(chunk.start, chunk.stop)]
             if not any(other.entry for other in around):
                 self.look_up(chunk, why_not)
@@ -111,8 +117,12 @@ class Reader:
         return sorted(chunks, key=lambda chunk: chunk.start)
 
     def _find_rewritten(
-        self, prompt: Prompt, retrieved: Retrieved, whole: list[Found], why_not: str | None
-    ) -> Iterator[Found]:
+        self,
+        prompt: Prompt,
+        retrieved: RecentRetrievals,
+        whole: list[ChunkMatch],
+        why_not: str | None,
+    ) -> Iterator[ChunkMatch]:
         # The latest results are this prompt's if its query was reworded, or else another user's.
         text, own = prompt.text, retrieved.results_for(prompt.text)
         likely = dict.fromkeys([*own, *retrieved.latest()])
@@ -125,19 +135,19 @@ class Reader:
         haystack = Haystack(text, taken)
         for each in absent:
             if form := haystack.claim(each.text, must_be_whole=each not in own):
-                chunk = Found(each.id, ChunkKey.of(each.text), form.start, rewritten=form)
+                chunk = ChunkMatch(each.id, ChunkKey.of(each.text), form.start, rewritten=form)
                 self.look_up(chunk, why_not)
                 chunk.reason = chunk.reason or form.shortfall
                 yield chunk
 
-    def look_up(self, chunk: Found, why_not: str | None) -> None:
+    def look_up(self, chunk: ChunkMatch, why_not: str | None) -> None:
         chunk.reason = why_not or self.why_no_chunks()
         if self.library and not chunk.reason:
             self.library.look_up(chunk)
 
     def late_repair(self) -> LateRepair:
         learned = self._calibration.learned
-        return LateRepair(self._writer, self.repair_share, learned and learned.repair.head_weights)
+        return LateRepair(self._encoder, self.repair_share, learned and learned.repair.head_weights)
 
     def calibration(self) -> tuple[Literal["learned", "fitted"] | None, str | None]:
         """What corrects stored KV, and what its user should know."""
@@ -152,7 +162,7 @@ class Reader:
         self,
         sequence: TunedSequence,
         prompt: Prompt,
-        chunks: list[Found],
+        chunks: list[ChunkMatch],
         question: Question,
         answer: list[int],
         kept: Prefix | None = None,
@@ -170,7 +180,7 @@ class Reader:
             assert self.library and self.library.drift
             learned, drift = self._calibration.learned, self.library.drift
             reading = yield from Prefill(
-                self._runtime, self._writer, drift, learned, self.repair_share
+                self._runtime, self._encoder, drift, learned, self.repair_share
             ).run(sequence, prompt, ids, chunks, placements, question, start, prefix.staleness)
             opening = Prefix(ids[: placements[0][2].position], sequence.kv)
         else:
@@ -179,7 +189,7 @@ class Reader:
             # A copy, because these are a view of the scores of all calls in the step.
             opening = Prefix(ids, sequence.kv, logits.clone())
         is_new = not kept and prefix.staleness.is_exact and len(opening.ids) > start
-        if is_new and self.store.last_forgetting() == forgetting:
+        if is_new and self.store.last_forget() == forgetting:
             self.prefixes.keep(opening)
         reading.note = fault
         return reading
@@ -188,7 +198,7 @@ class Reader:
         self, sequence: TunedSequence, prompt: Prompt, ids: list[int]
     ) -> tuple[Prefix, str | None]:
         """Copy in the longest opening that an earlier call left. Also returns any fault."""
-        if (forgetting := self.store.last_forgetting()) != self._forgetting:  # by any process
+        if (forgetting := self.store.last_forget()) != self._forgetting:  # by any process
             self._forgetting = forgetting
             self.prefixes.clear()
         prefix = self.prefixes.longest(prompt, ids) or Prefix([], sequence.kv[..., :0, :])
@@ -203,7 +213,7 @@ class Reader:
         written: Prefix,
         turn: Turn,
         prompt: Prompt,
-        chunks: list[Found],
+        chunks: list[ChunkMatch],
         has_forgotten: Callable[[], bool],
     ) -> None:
         """Keep a prompt and its answer for the next turn. Raises `OSError`."""
@@ -216,4 +226,4 @@ class Reader:
 
     def drop_memory(self) -> None:
         self.prefixes.clear()
-        self.shelf.hot.clear()
+        self.model_store.hot.clear()

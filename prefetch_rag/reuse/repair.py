@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 
-from prefetch_rag.model.prompt import PromptWriter
+from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.reuse.features import token_rarity
 
 # Weights of a log-linear score, fitted to attention times squared error, and rounded.
@@ -29,7 +29,7 @@ _SENTENCE_ENDS = (".", "?", "!", "\u3002")
 
 
 def choose_repairs(
-    writer: PromptWriter,
+    encoder: PromptEncoder,
     ids: list[int],
     stored: Sequence[range],
     question: str,
@@ -37,9 +37,9 @@ def choose_repairs(
     extra: int = 0,
 ) -> list[int]:
     """The positions to repair, among the runs of `stored` ones: a share, and some `extra`."""
-    words = [writer.word(id) for id in ids]
+    words = [encoder.word(id) for id in ids]
     rarity = list(map(token_rarity, ids))
-    relevance = _relevance(words, rarity, _words_of(writer, question))
+    relevance = _relevance(words, rarity, _words_of(encoder, question))
     first_seen = {word: at for at, word in reversed(list(enumerate(words)))}
 
     scores = {}
@@ -69,10 +69,10 @@ def _budget(share: float, stored: int) -> int:
     return math.ceil(share * thinning * stored)
 
 
-def _words_of(writer: PromptWriter, question: str) -> set[str]:
+def _words_of(encoder: PromptEncoder, question: str) -> set[str]:
     # A name that was typed in lower case is cut into other tokens than in the documents.
     forms = (f" {question}", f" {question.lower()}", f" {question.title()}")
-    return {writer.word(id) for form in forms for id in writer.encode_text(form)[0]}
+    return {encoder.word(id) for form in forms for id in encoder.encode_text(form)[0]}
 
 
 def _relevance(words: list[str], rarity: list[float], asked: set[str]) -> list[float]:

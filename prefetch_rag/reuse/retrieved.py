@@ -7,9 +7,9 @@ from itertools import cycle
 from typing import Self
 
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.lru import Lru
-from prefetch_rag.openmp import dismiss_team
 from prefetch_rag.store.keys import ChunkKey, KeyIndex
+from prefetch_rag.util.lru import Lru
+from prefetch_rag.util.openmp import release_openmp_threads
 
 # A framework's `batch` retrieves for every question before it answers the first.
 RECENT_CHUNKS = 20_000
@@ -19,7 +19,7 @@ RECENT_CHARACTERS = 20_000_000
 Listener = Callable[[list[ChunkKey]], None]
 
 
-class Retrieved:
+class RecentRetrievals:
     """Frameworks pass nothing from a retriever to an LLM, so this does."""
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class Retrieved:
         return self
 
     def record(self, query: str, chunks: list[Chunk]) -> None:
-        dismiss_team()  # this thread has probably just run an embedding model
+        release_openmp_threads()  # this thread has probably just run an embedding model
         ids: dict[ChunkKey, list[str]] = {}
         for chunk in chunks:
             ids.setdefault(ChunkKey.of(chunk.text), []).append(chunk.id)

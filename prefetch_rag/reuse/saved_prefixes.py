@@ -5,18 +5,18 @@ from contextlib import suppress
 
 from torch import Tensor
 
-from prefetch_rag.model.prompt import Prompt, PromptWriter
-from prefetch_rag.reuse.find import Found
-from prefetch_rag.store.sealed import MissError
+from prefetch_rag.model.text.prompt import Prompt, PromptEncoder
+from prefetch_rag.reuse.find import ChunkMatch
 from prefetch_rag.store.segments import Segments
+from prefetch_rag.store.tensor_file import MissError
 
 # Part of the stored format: other cuts would give other names.
 MIN_TOKENS, MAX_TOKENS = 16, 64
 
 
 class SavedPrefixes:
-    def __init__(self, writer: PromptWriter, segments: Segments) -> None:
-        self._writer = writer
+    def __init__(self, encoder: PromptEncoder, segments: Segments) -> None:
+        self._encoder = encoder
         self._segments = segments
 
     def load(self, ids: list[int], kv: Tensor, have: int) -> tuple[int, str | None]:
@@ -39,7 +39,7 @@ class SavedPrefixes:
     def save(
         self,
         prompt: Prompt,
-        chunks: list[Found],
+        chunks: list[ChunkMatch],
         ids: list[int],
         kv: Tensor,
         has_forgotten: Callable[[], bool],
@@ -51,7 +51,7 @@ class SavedPrefixes:
             for segment in new:
                 start, stop = segment.tokens.start, segment.tokens.stop
                 end = prompt.ends[stop - 1] if stop < len(prompt.ids) else len(prompt.text)
-                text = prompt.text[:end] + self._writer.backend.decode(ids[len(prompt.ids) : stop])
+                text = prompt.text[:end] + self._encoder.backend.decode(ids[len(prompt.ids) : stop])
                 begun = [each.key.digest for each in chunks if each.start < end]
                 self._segments.write(segment, kv[..., start:stop, :], text, begun)
         finally:
@@ -63,6 +63,6 @@ class SavedPrefixes:
         """Prompts part at line ends, so segments do too. A cut depends only on what precedes it."""
         start = 0
         for stop, id in enumerate(ids, start=1):
-            ends_line = stop - start >= MIN_TOKENS and "\n" in self._writer.backend.decode([id])
+            ends_line = stop - start >= MIN_TOKENS and "\n" in self._encoder.backend.decode([id])
             if ends_line or stop - start == MAX_TOKENS:
                 yield (start := stop)

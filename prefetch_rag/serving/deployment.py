@@ -14,7 +14,7 @@ from prefetch_rag.corpus.manifest import Manifest
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.serving.gateway import Gateway, hashed
 from prefetch_rag.serving.protocol import ChatRequest
-from prefetch_rag.threads import in_background
+from prefetch_rag.util.threads import in_background
 
 APP = "prefetch-rag"
 CALLS_A_REPLICA = 16

@@ -19,7 +19,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from prefetch_rag.errors import describe
 from prefetch_rag.serving.metrics import Metrics
 from prefetch_rag.serving.protocol import ChatRequest, Completion, Ending, Refusal
-from prefetch_rag.urls import is_loopback
+from prefetch_rag.util.urls import is_loopback
 
 MAX_BODY_MB = 8
 ATTEMPTS = 3

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from prefetch_rag.config import Decoding
-from prefetch_rag.report import Report
+from prefetch_rag.reporting.report import Report
 
 # They change no answer. Any other field that we do not know must be off.
 _HARMLESS = {"model", "user", "metadata", "store", "service_tier", "parallel_tool_calls"}

@@ -13,7 +13,7 @@ from prefetch_rag.config import Settings
 from prefetch_rag.corpus.chunking import Passage, as_task
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.manifest import Manifest
-from prefetch_rag.engine import Engine, Source
+from prefetch_rag.engine.facade import Engine, Source
 from prefetch_rag.errors import (
     BusyError,
     ContextWindowError,
@@ -21,11 +21,11 @@ from prefetch_rag.errors import (
     UnreachableError,
     describe,
 )
-from prefetch_rag.model.chat import Message
-from prefetch_rag.report import Report
-from prefetch_rag.reuse.retrieved import Retrieved
+from prefetch_rag.model.text.chat import Message
+from prefetch_rag.reporting.report import Report
+from prefetch_rag.reuse.retrieved import RecentRetrievals
 from prefetch_rag.serving.protocol import ChatRequest, Ending
-from prefetch_rag.threads import in_background
+from prefetch_rag.util.threads import in_background
 
 # The embedder reads only the start of a text, and BM25 takes time for every word.
 QUERY_CHARACTERS = 4000
@@ -69,7 +69,7 @@ class Replica:
         search = in_background(partial(self._search, question))
         passages = await asyncio.wrap_future(search)
         retrieval_s, chunks = time.perf_counter() - began, [each.chunk for each in passages]
-        (retrieved := Retrieved()).record(question, chunks)
+        (retrieved := RecentRetrievals()).record(question, chunks)
         turns = [Message(t.role.replace("developer", "system"), t.text) for t in chat.messages[:-1]]
         turns.append(Message("user", as_task(question, passages)))
         answer = self._engine.answer(turns, chat.decoding(), Source(self._fetch, retrieved))

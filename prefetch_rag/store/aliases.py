@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from prefetch_rag.chunk import content_hash
-from prefetch_rag.files import list_dir, write_atomically
 from prefetch_rag.store.keys import ChunkKey
+from prefetch_rag.util.files import list_dir, write_atomically
 
 
 class Aliases:

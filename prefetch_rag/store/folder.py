@@ -7,12 +7,12 @@ from pathlib import Path
 
 from prefetch_rag.chunk import content_hash
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.files import TEMPORARY_PREFIX, cache_dir, list_dir, write_atomically
 from prefetch_rag.store.aliases import Aliases
 from prefetch_rag.store.keys import ChunkKey
+from prefetch_rag.store.model_store import ModelStore, entry_path
+from prefetch_rag.store.quota import DiskQuota
 from prefetch_rag.store.segments import forget_segments
-from prefetch_rag.store.shelf import Shelf, entry_path
-from prefetch_rag.store.space import Space
+from prefetch_rag.util.files import TEMPORARY_PREFIX, cache_dir, list_dir, write_atomically
 
 LAYOUT = "v1"
 FORGOT = "last-forget"
@@ -29,12 +29,12 @@ class Store:
         self.all_aliases = self.aliases
         """The aliases of every machine. Asking them may take a while."""
         self.last_deletion: bytes | None = None
-        self.space = Space(self.root / "models", None if cap_mb is None else cap_mb * 2**20)
+        self.quota = DiskQuota(self.root / "models", None if cap_mb is None else cap_mb * 2**20)
 
-    def shelf(self, name: str, hot_bytes: float) -> Shelf:
-        return Shelf(self.root / "models" / name, hot_bytes, self.space)
+    def model_store(self, name: str, hot_bytes: float) -> ModelStore:
+        return ModelStore(self.root / "models" / name, hot_bytes, self.quota)
 
-    def shelves(self) -> list[Path]:
+    def model_folders(self) -> list[Path]:
         return sorted(list_dir(self.root / "models"))
 
     def forget(self, ids: Iterable[str], also: Mapping[str, list[ChunkKey]]) -> int:
@@ -52,12 +52,12 @@ class Store:
     def share_name(self, id: str, key: ChunkKey) -> None:
         """Let other machines know of an alias."""
 
-    def watch_forgetting(self) -> Callable[[], bool]:
+    def watch_forgets(self) -> Callable[[], bool]:
         """A check for whether any process has forgotten anything since now."""
-        before = self.last_forgetting()
-        return lambda: self.last_forgetting() != before
+        before = self.last_forget()
+        return lambda: self.last_forget() != before
 
-    def last_forgetting(self) -> tuple[int, int] | None:
+    def last_forget(self) -> tuple[int, int] | None:
         with suppress(OSError):
             stat = (self.root / FORGOT).stat()
             return stat.st_ino, stat.st_mtime_ns
@@ -71,7 +71,7 @@ class Store:
             self._drop(names, {key for key in keys if self.all_aliases.is_named_only(key, leaving)})
 
     def _drop(self, names: list[tuple[str, ChunkKey]], keys: set[ChunkKey]) -> int:
-        deleted = sum(forget_segments(shelf, keys) for shelf in self.shelves())
+        deleted = sum(forget_segments(model_store, keys) for model_store in self.model_folders())
         deleted += self.delete_chunks(keys)
         for id, key in names:  # after the files, so that an interrupted call can be repeated
             self.all_aliases.remove(id, key)
@@ -79,7 +79,9 @@ class Store:
         return deleted + self.delete_chunks(keys)
 
     def delete_chunks(self, keys: set[ChunkKey]) -> int:
-        paths = [entry_path(shelf, key) for shelf in self.shelves() for key in keys]
+        paths = [
+            entry_path(model_store, key) for model_store in self.model_folders() for key in keys
+        ]
         present = [path for path in paths if path.exists()]
         folders, names = {path.parent for path in paths}, {key.name for key in keys}
         begun = (path for folder in folders for path in folder.glob(f"{TEMPORARY_PREFIX}*"))

@@ -11,17 +11,17 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from prefetch_rag.files import TEMPORARY_PREFIX, require_room
 from prefetch_rag.store.keys import ChunkKey, KeyIndex
-from prefetch_rag.store.sealed import (
+from prefetch_rag.store.quota import DiskQuota, mark_used, stored_files
+from prefetch_rag.store.tensor_file import (
     SUFFIX,
     MissError,
-    Sealed,
-    read_facts,
-    read_sealed,
-    write_sealed,
+    TensorFile,
+    read_metadata,
+    read_tensor_file,
+    write_tensor_file,
 )
-from prefetch_rag.store.space import Space, mark_used, stored_files
+from prefetch_rag.util.files import TEMPORARY_PREFIX, require_free_disk
 
 
 class Segment(NamedTuple):
@@ -30,38 +30,42 @@ class Segment(NamedTuple):
 
 
 class Segments:
-    def __init__(self, shelf: Path, arithmetic: str, space: Space) -> None:
-        self._shelf = shelf
-        self._arithmetic = arithmetic
-        self._space = space
+    def __init__(self, model_store: Path, compute_config: str, quota: DiskQuota) -> None:
+        self._model_store = model_store
+        self._arithmetic = compute_config
+        self._quota = quota
 
     def of(self, ids: list[int], cuts: Sequence[int]) -> Iterator[Segment]:
-        digest = hashlib.sha256(f"{self._shelf.name} {self._arithmetic}".encode())
+        digest = hashlib.sha256(f"{self._model_store.name} {self._arithmetic}".encode())
         for start, stop in zip([0, *cuts], cuts, strict=False):
             digest.update(f"{ids[start:stop]}".encode())
             name = digest.hexdigest()[:32]
-            yield Segment(range(start, stop), self._shelf / "prefixes" / name[:2] / (name + SUFFIX))
+            yield Segment(
+                range(start, stop), self._model_store / "prefixes" / name[:2] / (name + SUFFIX)
+            )
 
     def read(self, segment: Segment) -> Tensor:
         """Raises `MissError`."""
-        content = read_sealed(segment.path)
-        if content.facts.get("key") != segment.path.stem:
+        content = read_tensor_file(segment.path)
+        if content.metadata.get("key") != segment.path.stem:
             raise MissError("its file holds another prompt's KV")
         return content.tensors["kv"]
 
     def write(self, segment: Segment, kv: Tensor, text: str, chunks: list[str]) -> None:
         """`text` runs up to the segment's end; `chunks` are the hashes of those begun in it."""
-        require_room(self._shelf)
-        facts = {"shelf": self._shelf.name, "key": segment.path.stem, "text": text}
-        write_sealed(segment.path, Sealed({"kv": kv}, facts | {"chunks": json.dumps(chunks)}))
+        require_free_disk(self._model_store)
+        metadata = {"shelf": self._model_store.name, "key": segment.path.stem, "text": text}
+        write_tensor_file(
+            segment.path, TensorFile({"kv": kv}, metadata | {"chunks": json.dumps(chunks)})
+        )
 
     def account(self, used: Sequence[Segment], written: Sequence[Segment]) -> None:
         for segment in reversed(used):  # so that a prompt is evicted from its end
             mark_used(segment.path)
-        self._space.account(*(segment.path for segment in written))
+        self._quota.account(*(segment.path for segment in written))
 
 
-def forget_segments(shelf: Path, keys: Collection[ChunkKey]) -> int:
+def forget_segments(model_store: Path, keys: Collection[ChunkKey]) -> int:
     """Delete the segments that hold any part of these chunks, or were computed behind one."""
     if not keys:
         return 0
@@ -69,13 +73,13 @@ def forget_segments(shelf: Path, keys: Collection[ChunkKey]) -> int:
     for key in keys:
         index.add(key)
     texts: dict[Path, str] = {}
-    doomed = set(shelf.glob(f"prefixes/*/{TEMPORARY_PREFIX}*"))
+    doomed = set(model_store.glob(f"prefixes/*/{TEMPORARY_PREFIX}*"))
     through_chunk: set[tuple[int, str]] = set()
-    for file in stored_files(shelf, "prefixes"):
+    for file in stored_files(model_store, "prefixes"):
         try:
-            facts = read_facts(file.path)
-            texts[file.path] = text = facts["text"]
-            if digests.intersection(json.loads(facts["chunks"])):
+            metadata = read_metadata(file.path)
+            texts[file.path] = text = metadata["text"]
+            if digests.intersection(json.loads(metadata["chunks"])):
                 doomed.add(file.path)
             through_chunk.update((at, text[: at + key.length]) for at, key in index.find(text))
         except (MissError, KeyError, ValueError):

@@ -8,17 +8,17 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from prefetch_rag.files import TEMPORARY_PREFIX
-from prefetch_rag.progress import progress
-from prefetch_rag.store.sealed import LaterFormatError, MissError, checksum, read_sealed
-from prefetch_rag.store.shelf import ABOUT, DRIFT, read_calibration
-from prefetch_rag.store.space import KINDS, stored_files
+from prefetch_rag.store.model_store import ABOUT, DRIFT, read_calibration
+from prefetch_rag.store.quota import KINDS, stored_files
+from prefetch_rag.store.tensor_file import LaterFormatError, MissError, checksum, read_tensor_file
+from prefetch_rag.util.files import TEMPORARY_PREFIX
+from prefetch_rag.util.progress import progress
 
 # A half-written file that is older than this belongs to no living process.
 ABANDONED_S = 3600
 
 
-class ShelfSummary(BaseModel):
+class ModelSummary(BaseModel):
     name: str
     model: str
     chunks: int
@@ -33,43 +33,43 @@ class Problem(BaseModel):
     """No version of this package can use the file."""
 
 
-def summarise(shelf: Path) -> ShelfSummary:
+def summarise(model_store: Path) -> ModelSummary:
     model = "unknown"
     with suppress(OSError, ValueError, KeyError, TypeError):
-        model = str(json.loads((shelf / ABOUT).read_bytes())["model"])
-    chunks, prefixes = (stored_files(shelf, kind) for kind in KINDS)
+        model = str(json.loads((model_store / ABOUT).read_bytes())["model"])
+    chunks, prefixes = (stored_files(model_store, kind) for kind in KINDS)
     size = sum(file.size for file in chunks + prefixes)
-    return ShelfSummary(
-        name=shelf.name, model=model, chunks=len(chunks), prefixes=len(prefixes), bytes=size
+    return ModelSummary(
+        name=model_store.name, model=model, chunks=len(chunks), prefixes=len(prefixes), bytes=size
     )
 
 
-def verify(shelf: Path) -> Iterator[Problem]:
+def verify(model_store: Path) -> Iterator[Problem]:
     calibration = None
     try:
-        calibration = checksum(read_calibration(shelf / DRIFT, shelf.name))
+        calibration = checksum(read_calibration(model_store / DRIFT, model_store.name))
     except MissError as miss:
         # Its entries are kept: the next build may restore the very same calibration.
-        if (shelf / DRIFT).exists():
-            yield _problem(shelf / DRIFT, miss)
-        elif stored_files(shelf, "chunks"):
-            yield Problem(path=shelf, reason="its calibration is missing", is_waste=False)
-    paths = [file.path for kind in KINDS for file in stored_files(shelf, kind)]
+        if (model_store / DRIFT).exists():
+            yield _problem(model_store / DRIFT, miss)
+        elif stored_files(model_store, "chunks"):
+            yield Problem(path=model_store, reason="its calibration is missing", is_waste=False)
+    paths = [file.path for kind in KINDS for file in stored_files(model_store, kind)]
     with progress("Verifying", len(paths)) as advance:
         for path in paths:
             try:
-                _check(path, shelf, calibration)
+                _check(path, model_store, calibration)
             except MissError as miss:
                 if path.exists():
                     yield _problem(path, miss)
             advance()
 
 
-def _check(path: Path, shelf: Path, calibration: str | None) -> None:
-    facts = read_sealed(path).facts
-    if (facts.get("shelf"), facts.get("key")) != (shelf.name, path.stem):
+def _check(path: Path, model_store: Path, calibration: str | None) -> None:
+    metadata = read_tensor_file(path).metadata
+    if (metadata.get("shelf"), metadata.get("key")) != (model_store.name, path.stem):
         raise MissError("its file holds another model's or another chunk's KV")
-    if calibration and facts.get("calibration", calibration) != calibration:
+    if calibration and metadata.get("calibration", calibration) != calibration:
         raise MissError("it was built with another calibration")
 
 

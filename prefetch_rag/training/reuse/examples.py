@@ -7,15 +7,15 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from prefetch_rag.engine import Engine
-from prefetch_rag.events import Steps
-from prefetch_rag.model.decoder import write_greedily
+from prefetch_rag.engine.facade import Engine
+from prefetch_rag.model.decoder import decode_greedily
 from prefetch_rag.reuse.drift import Drift, offset_features
 from prefetch_rag.reuse.features import StoredRun
 from prefetch_rag.reuse.find import matching_runs
 from prefetch_rag.reuse.preamble import FIXED_DAY, Preamble
 from prefetch_rag.reuse.prefixes import shared_length
-from prefetch_rag.store.sealed import Sealed, read_sealed, write_sealed
+from prefetch_rag.scheduling.events import Steps
+from prefetch_rag.store.tensor_file import TensorFile, read_tensor_file, write_tensor_file
 from prefetch_rag.training.reuse.prompts import Context
 
 ANSWER_TOKENS = 28
@@ -40,14 +40,14 @@ class Example(NamedTuple):
     def save(self, path: Path) -> None:
         fields = self._asdict()
         tensors = {name: each for name, each in fields.items() if isinstance(each, Tensor)}
-        facts = {name: json.dumps(each) for name, each in fields.items() if name not in tensors}
-        write_sealed(path, Sealed(tensors, facts))
+        metadata = {name: json.dumps(each) for name, each in fields.items() if name not in tensors}
+        write_tensor_file(path, TensorFile(tensors, metadata))
 
     @classmethod
     def load(cls, path: Path, device: torch.device) -> Self:
         """Raises `MissError`."""
-        tensors, facts = read_sealed(path)
-        fields = {name: json.loads(each) for name, each in facts.items()}
+        tensors, metadata = read_tensor_file(path)
+        fields = {name: json.loads(each) for name, each in metadata.items()}
         fields["runs"] = [StoredRun(*run) for run in fields["runs"]]
         return cls(**fields | {name: each.to(device) for name, each in tensors.items()})
 
@@ -56,28 +56,28 @@ class Teacher:
     def __init__(self, engine: Engine, drift: Drift) -> None:
         self._engine = engine
         self._drift = drift
-        self._preamble = Preamble(engine.runtime, engine.writer)
+        self._preamble = Preamble(engine.runtime, engine.encoder)
         self._read: dict[str, Tensor] = {}
 
     def example(self, context: Context) -> Example | None:
         """Nothing if the model's window is too short for it."""
         texts = ["".join(message.content for message in chat) + "." * 200 for chat in context.chats]
-        longest = max(len(self._engine.writer.encode_text(text)[0]) for text in texts)
+        longest = max(len(self._engine.encoder.encode_text(text)[0]) for text in texts)
         if longest + ANSWER_TOKENS > self._preamble.max_chunk_tokens:
             return None
         return self._engine.runtime.worker.run(self._teach(context))
 
     def _teach(self, context: Context) -> Steps[Example | None]:
-        runtime, writer = self._engine.runtime, self._engine.writer
+        runtime, encoder = self._engine.runtime, self._engine.encoder
         assert runtime.rotation
-        prompts = [writer.write(chat, FIXED_DAY) for chat in context.chats]
+        prompts = [encoder.encode(chat, FIXED_DAY) for chat in context.chats]
         first = prompts[0]
         shared = min(min(shared_length(first.ids, it.ids), len(it.ids) - 1) for it in prompts)
         scores: list[Tensor] = []
         tails = []
         with runtime.tuned_sequence() as sequence:
             for number, prompt in enumerate(prompts):
-                answer = yield from write_greedily(
+                answer = yield from decode_greedily(
                     sequence,
                     prompt.ids,
                     self._engine.end_tokens,
@@ -86,16 +86,16 @@ class Teacher:
                     start=shared if number else 0,
                 )
                 tails.append((prompt.ids[shared:], answer))
-            true = runtime.rotation.unturned(sequence.kv[..., :shared, :], 0)
+            true = runtime.rotation.unrotated(sequence.kv[..., :shared, :], 0)
 
         stored, runs, end = true.clone(), [], 0
         self._read = {text: kv for text, kv in self._read.items() if text in context.chunks}
         for order, text in enumerate(context.chunks):
             if (start := first.text.find(text, end)) < 0:  # the template has rewritten it
                 continue
-            end, (ids, ends) = start + len(text), writer.encode_text(text)
+            end, (ids, ends) = start + len(text), encoder.encode_text(text)
             if text not in self._read:
-                (kv,) = yield from self._preamble.read_behind([ids])
+                (kv,) = yield from self._preamble.prefill_chunks([ids])
                 self._read[text] = self._drift.fold(kv)
             kv = self._read[text]
             if (shifts := self._drift.shifts(order, context.question_first)) is not None:

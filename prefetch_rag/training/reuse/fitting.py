@@ -8,7 +8,7 @@ from torch import Tensor
 from prefetch_rag.reuse.correction import Correction
 from prefetch_rag.reuse.features import FEATURES
 from prefetch_rag.reuse.learned import RepairModel
-from prefetch_rag.training.reuse.simulation import Blame, Simulation
+from prefetch_rag.training.reuse.simulation import Attribution, Simulation
 
 PLANE_SHARE = 1 / 6
 FIRST_AMPLITUDE = 0.4
@@ -19,10 +19,14 @@ REPAIR_STEPS = 150
 HEAD_PRIOR = 0.002
 
 
-def new_correction(blames: Sequence[Blame], simulations: Iterable[Simulation]) -> Correction:
+def new_correction(
+    attributions: Sequence[Attribution], simulations: Iterable[Simulation]
+) -> Correction:
     """For the planes that are most to blame. It shifts and scales nothing yet, and propagates as
     suits the errors themselves, which takes no pass through the model."""
-    cost = torch.stack([it.by_plane / it.by_plane.sum().clamp_min(1e-9) for it in blames]).sum(0)
+    cost = torch.stack(
+        [it.by_plane / it.by_plane.sum().clamp_min(1e-9) for it in attributions]
+    ).sum(0)
     chosen = cost.flatten().topk(max(1, round(PLANE_SHARE * cost.numel()))).indices.sort().values
     planes = torch.stack(torch.unravel_index(chosen, cost.shape), dim=1)
     correction, samples = None, []
@@ -51,11 +55,11 @@ def new_correction(blames: Sequence[Blame], simulations: Iterable[Simulation]) -
     return correction
 
 
-def fit_repair_model(blames: Sequence[Blame]) -> RepairModel:
+def fit_repair_model(attributions: Sequence[Attribution]) -> RepairModel:
     """A Poisson regression of each token's blame, then another on the layers that it relies on."""
-    attention = torch.cat([it.attention for it in blames], dim=2).cpu()
-    features = torch.cat([it.tokens.features for it in blames]).cpu()
-    cost = torch.cat([it.by_token for it in blames]).cpu()
+    attention = torch.cat([it.attention for it in attributions], dim=2).cpu()
+    features = torch.cat([it.tokens.features for it in attributions]).cpu()
+    cost = torch.cat([it.by_token for it in attributions]).cpu()
     weights, _ = _regress(attention, features, cost)
     reliance = (weights * attention.sum(2)).sum(1)
     layers = reliance.topk(max(1, round(WATCHED_SHARE * len(reliance)))).indices

@@ -14,30 +14,36 @@ from typing import NamedTuple
 
 import torch
 
-from prefetch_rag.engine import Engine
+from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.files import require_room
 from prefetch_rag.reuse.correction import Correction
 from prefetch_rag.reuse.drift import Drift
 from prefetch_rag.reuse.features import FEATURES
 from prefetch_rag.reuse.learned import Learned, RepairModel
 from prefetch_rag.reuse.quick_fit import OutOfTimeError
 from prefetch_rag.reuse.reader import FITTED_SHARE
-from prefetch_rag.store.sealed import MissError, Sealed, checksum, read_sealed, write_sealed
+from prefetch_rag.store.tensor_file import (
+    MissError,
+    TensorFile,
+    checksum,
+    read_tensor_file,
+    write_tensor_file,
+)
 from prefetch_rag.training.reuse.examples import Example, Teacher
 from prefetch_rag.training.reuse.fitting import fit_repair_model, new_correction
-from prefetch_rag.training.reuse.simulation import Blame, Simulation, blame
+from prefetch_rag.training.reuse.mixture import Source, context_of, is_held_out
+from prefetch_rag.training.reuse.simulation import Attribution, Simulation, attribute_divergence
 from prefetch_rag.training.reuse.student import Student
-from prefetch_rag.training.reuse.syllabus import Source, context_of, is_held_out
+from prefetch_rag.util.files import require_free_disk
 
 logger = logging.getLogger(__name__)
 
 # Where each stage ends, as a share of the budget.
-GATHERED, SURVEYED, TRAINED, BLAMED = 0.52, 0.55, 0.83, 0.9
+GATHERED, SURVEYED, TRAINED, ATTRIBUTED = 0.52, 0.55, 0.83, 0.9
 MAX_EXAMPLES_BYTES = 16 * 2**30
 MAX_UNFIT = 20
 MAX_EPOCHS = 3
-SURVEY_EXAMPLES, BLAME_EXAMPLES = 16, 100
+SURVEY_EXAMPLES, ATTRIBUTION_EXAMPLES = 16, 100
 RATE, WARM_UP_STEPS, SAVE_EVERY = 6e-3, 10, 10
 TRAINING_SHARES = (0.04, 0.08, 0.15)
 # The loss is the log of the KL and this, so that no kind of text outweighs the others.
@@ -77,10 +83,10 @@ class Run:
         self._correction = copy.deepcopy(before.correction) if before else None
         self._steps, self._done, self._began = 0, 0.0, time.monotonic()
         with suppress(MissError):
-            tensors, facts = read_sealed(folder / "checkpoint.safetensors")
-            self._steps, self._done = int(facts["steps"]), float(facts["done"])
+            tensors, metadata = read_tensor_file(folder / "checkpoint.safetensors")
+            self._steps, self._done = int(metadata["steps"]), float(metadata["done"])
             if self._steps:
-                self._correction = Learned.of(Sealed(tensors, facts)).correction
+                self._correction = Learned.of(TensorFile(tensors, metadata)).correction
         self.is_resumed = self._done > 0
 
     def finish(self, drift: Drift, corpus: Source | None) -> Outcome:
@@ -92,16 +98,20 @@ class Run:
             self._save()
             raise OutOfTimeError(f"only {len(numbers)} examples have been gathered")
         if not self._correction:
-            surveyed = self._blames(training[:SURVEY_EXAMPLES], None, SURVEYED)
+            surveyed = self._attributions(training[:SURVEY_EXAMPLES], None, SURVEYED)
             simulations = self._simulations(training[:SURVEY_EXAMPLES], LOW_SHARE)
             self._correction = new_correction(surveyed, simulations)
         correction = self._correction.to(self._engine.runtime.model.device).requires_grad_()
         self._train(correction, training)
         correction.requires_grad_(False)
-        blames = self._blames(training[:BLAME_EXAMPLES], correction, BLAMED)
+        attributions = self._attributions(training[:ATTRIBUTION_EXAMPLES], correction, ATTRIBUTED)
         # A few answers say less about the heads than an earlier calibration knew.
-        is_enough = not self._before or len(blames) >= BLAME_EXAMPLES / 4
-        repair = self._before.repair if self._before and not is_enough else fit_repair_model(blames)
+        is_enough = not self._before or len(attributions) >= ATTRIBUTION_EXAMPLES / 4
+        repair = (
+            self._before.repair
+            if self._before and not is_enough
+            else fit_repair_model(attributions)
+        )
 
         fitted = self._divergence(held_out, None, FITTED_SHARE)
         earlier = self._before and self._before.correction
@@ -134,7 +144,7 @@ class Run:
             if done > (GATHERED if is_usable else 1) or (size > MAX_EXAMPLES_BYTES and is_usable):
                 break
             if example := teacher.example(context_of(number, corpus, seed)):
-                require_room(self._folder)
+                require_free_disk(self._folder)
                 example.save(self._path(number))
                 numbers.append(number)
                 size += self._path(number).stat().st_size
@@ -153,19 +163,19 @@ class Run:
                 logger.warning("%s was left out: %s", self._path(number), miss)
                 continue
             share = random.Random(self._steps).choice(shares)
-            yield Simulation(example, self._engine.writer, share)
+            yield Simulation(example, self._engine.encoder, share)
 
-    def _blames(
+    def _attributions(
         self, numbers: list[int], correction: Correction | None, until: float
-    ) -> list[Blame]:
-        blames = []
+    ) -> list[Attribution]:
+        attributions = []
         for simulation in self._simulations(numbers, LOW_SHARE):
             kv = simulation.kv(correction)
             # The first third of the layers hardly depends on what precedes a chunk.
-            blames.append(blame(self._student, simulation, kv, len(kv) // 3))
+            attributions.append(attribute_divergence(self._student, simulation, kv, len(kv) // 3))
             if self._progress("finding what matters") > until:
                 break
-        return blames
+        return attributions
 
     def _train(self, correction: Correction, numbers: list[int]) -> None:
         optimiser = torch.optim.AdamW(correction.parameters(), betas=(0.9, 0.99))
@@ -198,10 +208,12 @@ class Run:
         )
 
     def _save(self) -> None:
-        content = Sealed({}, {})
+        content = TensorFile({}, {})
         if self._correction:
             unfitted = RepairModel(torch.zeros(0), torch.zeros(FEATURES))
             content = Learned(self._correction, unfitted, LOW_SHARE).content()
         done = self._done + (time.monotonic() - self._began) / self._seconds
-        facts = content.facts | {"steps": str(self._steps), "done": str(done)}
-        write_sealed(self._folder / "checkpoint.safetensors", Sealed(content.tensors, facts))
+        metadata = content.metadata | {"steps": str(self._steps), "done": str(done)}
+        write_tensor_file(
+            self._folder / "checkpoint.safetensors", TensorFile(content.tensors, metadata)
+        )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from prefetch_rag.model.prompt import PromptWriter
+from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.reuse.correction import Correction, observed_among
 from prefetch_rag.reuse.features import StoredTokens, describe_tokens
 from prefetch_rag.reuse.late_repair import FULL_DOUBT
@@ -18,11 +18,11 @@ from prefetch_rag.training.reuse.student import Student
 
 
 class Simulation:
-    def __init__(self, example: Example, writer: PromptWriter, share: float) -> None:
+    def __init__(self, example: Example, encoder: PromptEncoder, share: float) -> None:
         self.example = example
         device, stored = example.true.device, [run.positions for run in example.runs]
         self.tokens = describe_tokens(example.ids, example.runs, example.question_first).to(device)
-        repairs = choose_repairs(writer, example.ids, stored, " ".join(example.questions), share)
+        repairs = choose_repairs(encoder, example.ids, stored, " ".join(example.questions), share)
         positions = self.tokens.positions
         self.is_repaired = torch.isin(positions, positions.new_tensor(repairs))
 
@@ -50,7 +50,7 @@ class Simulation:
         return layers
 
 
-class Blame(NamedTuple):
+class Attribution(NamedTuple):
     """To first order, the divergence that the errors of an example's stale tokens cause."""
 
     by_plane: Tensor
@@ -61,7 +61,9 @@ class Blame(NamedTuple):
     """`[layers, heads, tokens]`: its square times the doubt, summed over the answers."""
 
 
-def blame(student: Student, simulation: Simulation, kv: list[Tensor], first_layer: int) -> Blame:
+def attribute_divergence(
+    student: Student, simulation: Simulation, kv: list[Tensor], first_layer: int
+) -> Attribution:
     """Layers before `first_layer` get none."""
     example, attention = simulation.example, list[Tensor]()
     kv = [each.detach().requires_grad_(layer >= first_layer) for layer, each in enumerate(kv)]
@@ -77,4 +79,4 @@ def blame(student: Student, simulation: Simulation, kv: list[Tensor], first_laye
     top = example.top_log_probabilities
     doubt = -(top.exp() * top).sum(-1).clamp_min(-FULL_DOUBT)
     squares = torch.stack([doubt @ each[..., tokens.positions] ** 2 for each in attention])
-    return Blame(cost.abs().sum(-1), cost.sum((0, 1, 2)).abs(), tokens, squares)
+    return Attribution(cost.abs().sum(-1), cost.sum((0, 1, 2)).abs(), tokens, squares)

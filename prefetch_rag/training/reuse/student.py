@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from prefetch_rag.model.attention import key_weights
-from prefetch_rag.model.loading import make_twin
+from prefetch_rag.model.loading import copy_modules
 from prefetch_rag.model.positions import Rotation
 from prefetch_rag.training.reuse.examples import Example
 
@@ -29,7 +29,7 @@ class _Pass:
     def context(self, layer: int) -> tuple[Tensor, Tensor]:
         keys, values = self.kv[layer]
         own = Rotation(self.rotation.frequencies[layer : layer + 1], self.rotation.interleaved)
-        own.turn_(keys := keys[None].clone(), *own.tables(torch.arange(values.shape[1])))
+        own.rotate_(keys := keys[None].clone(), *own.tables(torch.arange(values.shape[1])))
         return keys[0], values
 
     def mask(self, window: int | None) -> Tensor:
@@ -71,7 +71,7 @@ class Student:
     def __init__(self, model: Any, device: torch.device, rotation: Rotation) -> None:
         """The model is our own copy, and is frozen here."""
         dtype = torch.float32 if device.type == "cpu" else model.dtype
-        self._model = make_twin(model.requires_grad_(False), device, dtype)
+        self._model = copy_modules(model.requires_grad_(False), device, dtype)
         self._rotation = rotation
         AttentionInterface.register(_ATTENTION, _attend)
         self._model.config._attn_implementation = _ATTENTION

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import bm25s
 from semantic_text_splitter import TextSplitter
 
-from prefetch_rag.samples import foreign_topics, sample_topics
+from prefetch_rag.samples.topics import foreign_topics, sample_topics
 
 CHUNKS = 6
 QUESTIONS = 6

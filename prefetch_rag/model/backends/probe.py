@@ -1,0 +1,132 @@
+"""Choosing the dtype, the linear back end and the attention kernel by timing them on this CPU."""
+
+import logging
+import math
+import timeit
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from prefetch_rag.errors import describe
+from prefetch_rag.model.attention import KERNELS
+from prefetch_rag.model.backends.compiled.binding import Kernels
+from prefetch_rag.model.backends.compiled.weights import as_matrix
+from prefetch_rag.model.backends.linears import BACKENDS, fits_half, packable
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Sample = Sequence[tuple[Callable[[Tensor], Tensor], int]]
+
+# More than a CPU cache holds, because a real step streams its weights from memory.
+SAMPLE_WEIGHTS = 48_000_000
+# A typical answer, as rows in a step -> steps: writing without and with drafts, and reading.
+WORKLOAD = {1: 4, 5: 12, 160: 1}
+REPEATS = 3
+CLOSE = 1.6
+COMPILED = "compiled"
+# Packed linears are a second copy of the weights, and leave the rest of a layer to torch.
+COMPILED_ALLOWANCE = 1.4
+
+
+class ComputeConfig(BaseModel):
+    dtype: str
+    backend: str = "torch"
+    attention: str = "fused"
+
+    def __str__(self) -> str:
+        if self.backend == COMPILED:
+            return f"{self.dtype}, compiled kernels"
+        return f"{self.dtype}, {self.backend} linears, {self.attention} attention"
+
+
+class Verdict(BaseModel):
+    is_compiled: bool
+
+
+def judge_kernels(model: Any, kernels: Kernels) -> Verdict:
+    """Only matrix units, which oneDNN drives and the kernels do not, can beat the kernels."""
+    linears = [linear for _, linear in packable(model)]
+
+    def cost(is_compiled: bool) -> float:
+        if not is_compiled:
+            return COMPILED_ALLOWANCE * _cost(linears, torch.bfloat16, "onednn")
+        matrices = [as_matrix(linear, False) for linear in _sample(linears, torch.bfloat16)]
+        return _workload(
+            [(partial(kernels.multiply, m), m.inputs) for m in matrices], torch.float32
+        )
+
+    return Verdict(is_compiled=_cheapest([True, False], cost))
+
+
+def choose_compute_config(
+    model: Any, device: torch.device, dtype: torch.dtype | None
+) -> ComputeConfig:
+    """The fastest way to run the model in `dtype`, or without one, in any that loses nothing."""
+    linears = [linear for _, linear in packable(model)]
+    if device.type != "cpu" or getattr(model, "is_quantized", False) or not linears:
+        return ComputeConfig(dtype=_name(dtype or model.dtype))
+    dtypes = [dtype] if dtype else list(dict.fromkeys([model.dtype, torch.float32]))
+    candidates = [(each, backend) for each in dtypes for backend in ("torch", "onednn")]
+    if torch.float32 in dtypes and all(fits_half(linear.weight) for linear in linears):
+        candidates.append((torch.float32, "fbgemm-fp16"))
+    best_dtype, backend = _cheapest(candidates, lambda candidate: _cost(linears, *candidate))
+    attention = _cheapest(list(KERNELS), lambda kernel: _attention_cost(kernel, best_dtype))
+    return ComputeConfig(dtype=_name(best_dtype), backend=backend, attention=attention)
+
+
+def _cheapest(candidates: list[T], cost: Callable[[T], float]) -> T:
+    """Close rivals are timed again, in turns: a busy moment must not decide for good."""
+    costs = {each: cost(each) for each in candidates}
+    for _ in range(REPEATS):
+        close = [each for each in costs if costs[each] < CLOSE * min(costs.values())]
+        for each in close if len(close) > 1 else []:
+            costs[each] = min(costs[each], cost(each))
+    return min(costs, key=costs.__getitem__)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _cost(linears: list[nn.Linear], dtype: torch.dtype, backend: str) -> float:
+    try:
+        sample = [(BACKENDS[backend](each), each.in_features) for each in _sample(linears, dtype)]
+        return _workload(sample, dtype)
+    except (RuntimeError, AttributeError) as error:
+        logger.info("no %s linears in %s here: %s", backend, dtype, describe(error))
+        return math.inf
+
+
+def _sample(linears: list[nn.Linear], dtype: torch.dtype) -> list[nn.Linear]:
+    sample, weights = [], 0
+    for linear in linears:
+        copy = nn.Linear(linear.in_features, linear.out_features, bias=False, device="meta")
+        copy.weight = nn.Parameter(linear.weight.detach().to("cpu", dtype), requires_grad=False)
+        sample.append(copy)
+        if (weights := weights + linear.weight.numel()) >= SAMPLE_WEIGHTS:
+            break
+    return sample
+
+
+def _workload(sample: Sample, dtype: torch.dtype) -> float:
+    return sum(steps * _time(sample, rows, dtype) for rows, steps in WORKLOAD.items())
+
+
+def _time(sample: Sample, rows: int, dtype: torch.dtype) -> float:
+    inputs = {width: torch.ones(rows, width, dtype=dtype) for _, width in sample}
+    return _fastest(lambda: [linear(inputs[width]) for linear, width in sample])
+
+
+def _attention_cost(kernel: str, dtype: torch.dtype) -> float:
+    queries, keys = (torch.ones(1, 8, rows, 64, dtype=dtype) for rows in (192, 1000))
+    mask = torch.zeros(192, 1000, dtype=dtype)
+    return _fastest(lambda: [KERNELS[kernel](queries, keys, keys, mask, 0.125) for _ in range(4)])
+
+
+def _fastest(work: Callable[[], object]) -> float:
+    return min(timeit.repeat(work, number=1, repeat=REPEATS))

@@ -1,0 +1,105 @@
+"""A model earns each fast path by agreeing with plain transformers on a short text."""
+
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+
+from prefetch_rag.model.positions import (
+    Rotation,
+    context_window,
+    fixed_rope_length,
+    frequency_tables,
+)
+from prefetch_rag.model.sequence import TunedSequence
+
+LENGTH = 24
+FAR_POSITION = 200
+
+
+class Capabilities(BaseModel):
+    plain_reason: str | None = None
+    """Why the tuned path cannot run this model."""
+    fixed_reason: str | None = None
+    """Why its keys cannot be moved to other positions."""
+    tuned_length: int = 0
+    """The longest text that the tuned path serves."""
+    table_of_layer: list[int | None] = []
+    interleaved: bool = False
+
+    def rotation(self, model: Any) -> Rotation:
+        tables = frequency_tables(model)
+        still = torch.zeros_like(tables[0])
+        rows = [still if table is None else tables[table] for table in self.table_of_layer]
+        return Rotation(torch.stack(rows), self.interleaved)
+
+
+def check(plain: Any, tuned: Any, sample: list[int]) -> Capabilities:
+    config = tuned.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or [])
+    if unknown := sorted(kinds - {"full_attention", "sliding_attention"}):
+        return Capabilities(plain_reason=f"it has {' and '.join(unknown)} layers")
+
+    tokens = sample[: min(LENGTH, context_window(config), fixed_rope_length(config))]
+    expected = plain(input_ids=torch.tensor([tokens], device=plain.device)).logits[0].float()
+    sequence = TunedSequence(tuned)
+    # A prefill, a single token, then rows that were computed before: the three kinds of step.
+    last = len(tokens) - 1
+    for positions in (list(range(last)), [last], [1, last // 2, last]):
+        logits = sequence.step([tokens[at] for at in positions], positions, len(positions))
+        if not _agree(logits, expected[positions], tuned.dtype):
+            return Capabilities(plain_reason="its scores differ from plain transformers'")
+
+    length = min(context_window(config), fixed_rope_length(config))
+    window = getattr(config, "sliding_window", None)
+    if window and sequence.windows == {None} and kinds != {"full_attention"}:
+        length = min(length, window)  # this model puts its window only in a mask that we never see
+    return _find_rotation(tuned, tokens[:4], Capabilities(tuned_length=length))
+
+
+def _find_rotation(tuned: Any, tokens: list[int], capabilities: Capabilities) -> Capabilities:
+    """Read the same tokens at two places, and find the turn that takes one's keys to the other."""
+    shift = min(FAR_POSITION, capabilities.tuned_length - len(tokens))
+    near, far = _kv_at(tuned, tokens, 0), _kv_at(tuned, tokens, shift)
+    tables = frequency_tables(tuned)
+    if not tables or not _agree(far[:, 1], near[:, 1], tuned.dtype):
+        capabilities.fixed_reason = "it does not use rotary positions"
+        return capabilities
+
+    choices: list[int | None] = [None, *range(len(tables))]
+    for capabilities.interleaved in (False, True):
+        errors = []
+        for choice in choices:
+            capabilities.table_of_layer = [choice] * len(near)
+            rotation, turned = capabilities.rotation(tuned), near[:, 0].clone()
+            rotation.rotate_(turned, *rotation.tables(torch.full((len(tokens),), shift)))
+            errors.append(
+                torch.stack([_error(*pair) for pair in zip(turned, far[:, 0], strict=True)])
+            )
+        best = torch.stack(errors).min(dim=0)
+        if best.values.max() < _tolerance(tuned.dtype):
+            capabilities.table_of_layer = [choices[index] for index in best.indices.tolist()]
+            return capabilities
+    capabilities.fixed_reason = "its keys turn in a way that is not known"
+    return capabilities
+
+
+def _kv_at(tuned: Any, tokens: list[int], start: int) -> Tensor:
+    """KV of tokens that the model believes to stand at `start`, with nothing before them."""
+    sequence = TunedSequence(tuned)
+    sequence.step(tokens, list(range(len(tokens))), keep=0, shift=start)
+    return sequence.kv[..., : len(tokens), :].float()
+
+
+def _error(actual: Tensor, expected: Tensor) -> Tensor:
+    error: Tensor = (actual - expected).norm() / expected.norm()
+    return error
+
+
+def _tolerance(dtype: torch.dtype) -> float:
+    return 1e-3 if dtype == torch.float32 else 0.1
+
+
+def _agree(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    return bool(_error(actual, expected) < _tolerance(dtype))

@@ -1,0 +1,1 @@
+"""Between text and tokens: chat templates, tool calls, grammars and streaming."""

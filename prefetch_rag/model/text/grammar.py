@@ -1,0 +1,95 @@
+"""Holding an answer to a JSON schema or a tool call, with llguidance."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from llguidance import LLMatcher, LLTokenizer
+from torch import Tensor
+
+from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.reporting.report import Report
+
+# Free whitespace would let a small model spend its whole budget on it.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A string is looping once it has said the same this many times, in at least this many tokens.
+LOOP_TURNS, MIN_LOOP_TOKENS, MAX_TURN_TOKENS = 3, 24, 32
+_SCHEMAS_BY_NAME = ("properties", "$defs", "definitions")
+_SCHEMAS = ("items", "prefixItems", "anyOf", "oneOf", "additionalProperties")
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    """The right side of a rule in llguidance's Lark syntax."""
+    return f"%json {json.dumps(_closed(schema) | {'x-guidance': _LAYOUT})}"
+
+
+def json_grammar(schema: Mapping[str, Any]) -> str:
+    return f"start: {json_rule(schema)}"
+
+
+def _closed(schema: Any) -> Any:
+    """Forbid keys that a schema only fails to mention, which a small model would go on to add."""
+    if isinstance(schema, list):
+        return [_closed(each) for each in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    closed = dict(schema)
+    has_branches = "properties" in schema and schema.keys() & {"anyOf", "oneOf", "$ref"}
+    if "allOf" in schema or has_branches:  # each part names only some of the keys
+        return closed
+    for key in schema.keys() & _SCHEMAS:
+        closed[key] = _closed(schema[key])
+    for key in schema.keys() & _SCHEMAS_BY_NAME:
+        closed[key] = {name: _closed(each) for name, each in schema[key].items()}
+    if "properties" in schema and set(schema.get("required", ())) <= set(schema["properties"]):
+        closed.setdefault("additionalProperties", False)
+    return closed
+
+
+class Constraint:
+    """Follows one answer."""
+
+    def __init__(self, vocabulary: LLTokenizer, grammar: str, report: Report) -> None:
+        self._vocabulary = vocabulary
+        self._report = report
+        (self._quote,) = vocabulary.greedy_tokenize('"')
+        self._since_quote: list[int] = []
+        self._matcher = LLMatcher(vocabulary, grammar, log_level=0)
+        self._check("this schema cannot be enforced")
+
+    def apply(self, logits: Tensor) -> Tensor:
+        allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
+        self._check("the answer cannot go on within its schema")
+        if allowed[self._quote] and self._is_looping():
+            self._report.note("a JSON string kept repeating itself, and was closed there")
+            allowed.zero_()[self._quote] = 1
+        # A model's head is often wider than its vocabulary.
+        allowed = torch.nn.functional.pad(allowed, (0, len(logits) - len(allowed)))
+        return logits.cpu().masked_fill(allowed == 0, -torch.inf)
+
+    def take(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        is_quote = b'"' in self._vocabulary.decode_bytes([token])
+        self._since_quote = [] if is_quote else [*self._since_quote, token]
+        self._check("the model's penalties leave no token that the schema allows")
+
+    def require_whole(self, max_new_tokens: int) -> None:
+        """Parsers would close cut-off JSON, and pass half a value off as the answer."""
+        if not (self._matcher.is_accepting() or self._matcher.is_stopped()):
+            raise PrefetchRagError(
+                f"the JSON was not finished within max_new_tokens={max_new_tokens}: raise that, "
+                f"or bound the schema's strings and lists"
+            )
+
+    def _is_looping(self) -> bool:
+        said = self._since_quote
+        for turn in range(1, MAX_TURN_TOKENS + 1):
+            length = max(LOOP_TURNS * turn, MIN_LOOP_TOKENS)
+            if len(said) >= length and said[-length:-turn] == said[turn - length :]:
+                return True
+        return False
+
+    def _check(self, problem: str) -> None:
+        if self._matcher.is_error():
+            raise PrefetchRagError(f"{problem}: {self._matcher.get_error().splitlines()[0]}")

@@ -1,0 +1,196 @@
+"""From chat messages to exactly the tokens that the stock model would see."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+from tokenizers import Encoding, Tokenizer
+
+from prefetch_rag.chunk import content_hash, well_formed
+from prefetch_rag.errors import ContextWindowError, PrefetchRagError
+from prefetch_rag.model.text.chat import Chat, Message, render
+
+# A Unicode noncharacter. It follows the first character of a special token's text where a user
+# wrote that text, so that we can still tell it from the template's own after rendering.
+_LITERAL = "\ufdd0"
+LONG_CHARACTERS = 50_000
+_BLANK = "\ufdd1"
+
+
+# A string is taken as already rendered.
+Request: TypeAlias = Chat | Sequence[Message] | str
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    ids: list[int]
+    ends: list[int]
+    """Where each token ends in `text`."""
+    user_turn: range
+    """Where the last user message stands in `text`."""
+    literals: list[int]
+    """Where special-token text begins that must be read as ordinary text."""
+    adds_bos: bool
+    replies: Sequence[str] = ()
+    """The assistant's earlier turns."""
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Any, window: int) -> None:
+        self.tokenizer = tokenizer
+        # Private copies: the user's tokenizer is not thread-safe and may truncate or pad.
+        definition = tokenizer.backend_tokenizer.to_str()
+        self.backend, self._literal = Tokenizer.from_str(definition), Tokenizer.from_str(definition)
+        for copy in (self.backend, self._literal):
+            copy.no_truncation()
+            copy.no_padding()
+        self._literal.encode_special_tokens = True
+        self.fingerprint = content_hash(self.backend.to_str())
+
+        added = self.backend.get_added_tokens_decoder()
+        self._special = {id: token.content for id, token in added.items() if token.special}
+        alternatives = "|".join(map(re.escape, self._special.values())) or "(?!)"
+        self._special_start = re.compile(f"(?={alternatives})(.)", re.DOTALL)
+        self._words: dict[int, str] = {}
+        self._window = window
+        self._max_characters = window * max(map(len, self.backend.get_vocab()))
+
+    def encode(self, request: Request, today: datetime | None = None) -> Prompt:
+        if isinstance(request, str):
+            text = well_formed(request)
+            return self._encode(text, [], range(len(self._bos(text)), len(text)), adds_bos=True)
+        chat = request if isinstance(request, Chat) else Chat(request)
+        if not chat.messages:
+            raise PrefetchRagError("there are no messages to answer")
+        messages = [Message(it.role, *self._mark([it.content, it.extras])) for it in chat.messages]
+        chat = replace(chat, messages=messages, tools=self._mark(chat.tools))
+        text, literals = _unmark(render(self.tokenizer, chat, today))
+        # A chat template writes its own BOS, if the model wants one.
+        adds_bos = bool(chat.layout or not self.tokenizer.chat_template)
+        prompt = self._encode(text, literals, self._user_turn(chat, text, today), adds_bos)
+        replies = [_unmark(it.content)[0].strip() for it in messages if it.role == "assistant"]
+        return replace(prompt, replies=replies)
+
+    def _user_turn(self, chat: Chat, text: str, today: datetime | None) -> range:
+        blanked = list(chat.messages)
+        last = max((at for at, each in enumerate(blanked) if each.role == "user"), default=-1)
+        turn = _unmark(blanked[last].content)[0].strip()
+        # A short message may also be found in the template's own words, so ask where it goes.
+        blanked[last] = blanked[last]._replace(content=_BLANK)
+        around = render(self.tokenizer, replace(chat, messages=blanked), today)
+        opening = _unmark(around)[0].rfind(_BLANK)
+        start = text.find(turn, opening) if opening >= 0 else -1
+        start = start if start >= 0 else max(0, text.rfind(turn))
+        return range(start, start + len(turn))
+
+    def insert(self, prompt: Prompt, at: int, addition: str) -> Prompt:
+        """The prompt with a user's text added at a character offset."""
+        addition, literals = _unmark(self._mark(addition))
+
+        def moved(offset: int) -> int:
+            return offset + len(addition) if offset >= at else offset
+
+        return self._encode(
+            prompt.text[:at] + addition + prompt.text[at:],
+            sorted([*map(moved, prompt.literals), *(at + offset for offset in literals)]),
+            range(moved(prompt.user_turn.start), moved(prompt.user_turn.stop)),
+            prompt.adds_bos,
+        )
+
+    def protect(self, prompt: Prompt, spans: Iterable[range]) -> Prompt:
+        """The prompt with any special token in these stretches read as ordinary text."""
+        search = self._special_start.finditer
+        literals = {
+            it.start() for span in spans for it in search(prompt.text, span.start, span.stop)
+        }
+        if not literals:
+            return prompt
+        literals.update(prompt.literals)
+        return self._encode(prompt.text, sorted(literals), prompt.user_turn, prompt.adds_bos)
+
+    def encode_text(self, text: str) -> tuple[list[int], list[int]]:
+        """The ids and end offsets of a user's text on its own."""
+        encoding = _encoded(self._literal, well_formed(text))
+        return encoding.ids, [end for _, end in encoding.offsets]
+
+    def word(self, id: int) -> str:
+        """A token's text, without its case or the space around it."""
+        if id not in self._words:
+            text = self.backend.decode([id]).strip().lower()
+            self._words[id] = f"<{id}>" if "\ufffd" in text else text
+        return self._words[id]
+
+    def cannot_fit(self, text: str) -> bool:
+        """Whether a text is so long that no tokenisation of it could fit the window."""
+        return len(text) > self._max_characters
+
+    def _mark(self, value: Any) -> Any:
+        """A user's text, or JSON that holds some."""
+        if isinstance(value, str):
+            text = well_formed(value).replace(_LITERAL, "")
+            return self._special_start.sub(rf"\1{_LITERAL}", text)
+        if isinstance(value, Mapping):
+            return {self._mark(key): self._mark(each) for key, each in value.items()}
+        return list(map(self._mark, value)) if isinstance(value, list | tuple) else value
+
+    def _bos(self, text: str) -> str:
+        bos: str = self.tokenizer.bos_token or ""
+        return bos if text.startswith(bos) else ""
+
+    def _encode(self, text: str, literals: list[int], user_turn: range, adds_bos: bool) -> Prompt:
+        if self.cannot_fit(text):
+            raise ContextWindowError(
+                f"a prompt of {len(text)} characters cannot fit the model's window of "
+                f"{self._window} tokens"
+            )
+        encoding = _encoded(self.backend, text, adds_bos and not self._bos(text))
+        tokens = list(zip(encoding.ids, encoding.offsets, strict=True))
+        if literals:
+            tokens = self._demote(text, tokens, literals)
+        ends = list(accumulate((end for _, (_, end) in tokens), max))
+        return Prompt(text, [id for id, _ in tokens], ends, user_turn, literals, adds_bos)
+
+    def _demote(
+        self, text: str, tokens: list[tuple[int, tuple[int, int]]], literals: list[int]
+    ) -> list[tuple[int, tuple[int, int]]]:
+        """Tokenise again, as ordinary text, each stretch that holds a user's special token."""
+
+        def has_literal(start: int, end: int) -> bool:
+            return bisect_left(literals, start) < bisect_left(literals, end)
+
+        result: list[tuple[int, tuple[int, int]]] = []
+        stretch: list[tuple[int, tuple[int, int]]] = []
+        begin = 0
+        for id, (start, end) in [*tokens, (-1, (len(text), len(text)))]:
+            if id != -1 and (id not in self._special or has_literal(start, end)):
+                stretch.append((id, (start, end)))
+                continue
+            if has_literal(begin, start):
+                ids, ends = self.encode_text(text[begin:start])
+                stretch = [(i, (begin, begin + e)) for i, e in zip(ids, ends, strict=True)]
+            result += [*stretch, (id, (start, end))]
+            stretch, begin = [], end
+        return result[:-1]
+
+
+def _unmark(marked: str) -> tuple[str, list[int]]:
+    pieces = marked.split(_LITERAL)
+    return "".join(pieces), [end - 1 for end in accumulate(map(len, pieces[:-1]))]
+
+
+def is_long(request: Request) -> bool:
+    if isinstance(request, str):
+        return len(request) > LONG_CHARACTERS
+    messages = request.messages if isinstance(request, Chat) else request
+    return sum(len(message.content) for message in messages) > LONG_CHARACTERS
+
+
+def _encoded(tokenizer: Tokenizer, text: str, adds_special: bool = False) -> Encoding:
+    if len(text) > LONG_CHARACTERS:  # only the batch call lets other threads run
+        return tokenizer.encode_batch([text], add_special_tokens=adds_special)[0]
+    return tokenizer.encode(text, add_special_tokens=adds_special)

@@ -1,0 +1,1 @@
+"""What the two frameworks' LLM classes share."""

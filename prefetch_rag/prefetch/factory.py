@@ -1,0 +1,149 @@
+"""What one LLM prefetches with: its θ, its predictor, its query writer and its adaptation."""
+
+import threading
+from pathlib import Path
+from typing import TypeVar
+
+from prefetch_rag.config import PrefetchConfig
+from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.model.runtime import Runtime
+from prefetch_rag.model.text.prompt import PromptEncoder
+from prefetch_rag.prefetch import parts
+from prefetch_rag.prefetch.adaptation import Adaptation
+from prefetch_rag.prefetch.cues import Cues
+from prefetch_rag.prefetch.fetch import Searcher
+from prefetch_rag.prefetch.forecast import EntropyTrend
+from prefetch_rag.prefetch.generator import QueryGenerator
+from prefetch_rag.prefetch.needs import NEED_GAP_TOKENS
+from prefetch_rag.prefetch.parts import GENERATOR, PREDICTOR, Parts, Predictor
+from prefetch_rag.prefetch.policy import Policy, Rules, by_threshold
+from prefetch_rag.prefetch.prefetcher import EagerStart, Forecaster, Prefetcher, QueryWriter
+from prefetch_rag.prefetch.query import plain_queries
+from prefetch_rag.prefetch.signals import read_signals
+from prefetch_rag.prefetch.threshold import calibrated_curve
+from prefetch_rag.reporting.report import Report
+
+T = TypeVar("T")
+
+
+class PrefetcherFactory:
+    def __init__(
+        self,
+        config: PrefetchConfig,
+        runtime: Runtime,
+        encoder: PromptEncoder,
+        signature: str,
+        end_tokens: frozenset[int],
+    ) -> None:
+        self.config = config
+        self.parts = _parts_for(config, signature)
+        self.threshold = config.entropy_threshold
+        self.adaptation: Adaptation | None = None
+        self._runtime = runtime
+        self._encoder = encoder
+        self._end_tokens = end_tokens
+        self._write_queries: QueryWriter | None = None
+        self._preparing = threading.Lock()
+        if config.generate_queries and config.mode != "off" and not self.parts:
+            raise PrefetchRagError(
+                "generate_queries needs trained parts: make them with `prefetch-rag train`"
+            )
+        self._trained = None if config.predictor == "rule" else self.parts
+        if config.adaptation:
+            subject = f"{signature} {'trained' if self._trained else 'rule'}"
+            self.adaptation = Adaptation(config.adaptation, subject)
+
+    def prepare(self) -> None:
+        """The slow part of the set-up, which an LLM that never fetches is spared."""
+        config, label = self.config, self.parts and self.parts.label
+        with self._preparing:
+            if config.mode == "off" or self._write_queries:
+                return
+            if self.threshold is None:
+                where = self._runtime, self._encoder, self._end_tokens
+                curve = label.curve if label else calibrated_curve(*where)
+                self.threshold = curve.threshold(config.need_rate)
+            if self.parts and _given(config.generate_queries, self.parts.label.generates_queries):
+                self._write_queries = QueryGenerator.load(self.parts.folder / GENERATOR).queries
+            else:
+                self._write_queries = plain_queries
+
+    def prefetcher(
+        self,
+        searcher: Searcher,
+        question: str,
+        is_grounded: bool,
+        is_tuned: bool,
+        max_new_tokens: int,
+        report: Report,
+    ) -> Prefetcher:
+        assert self.threshold is not None and self._write_queries
+        config, eager, forecaster, episode = self.config, None, None, None
+        trained = self._trained if is_tuned else None
+        report.entropy_threshold = self.threshold
+        if config.mode == "predictive":
+            report.predictor = "trained" if trained else "rule"
+            forecaster = self._forecaster(trained, question, self.threshold)
+            if trained is not self._trained:
+                report.note("the untrained rule predicted: the plain path gives no inner signals")
+            elif self.adaptation:
+                episode = self.adaptation.begin(report)
+        # Before the first token the query is the question, which has just been retrieved for.
+        first_index = int(is_grounded)
+        if config.eager_start and not is_grounded:
+            eager = EagerStart(min(config.eager_tokens, max_new_tokens - 1), self._end_tokens)
+            first_index = eager.join_at + NEED_GAP_TOKENS
+        rules = self._rules(trained, self.threshold)
+        return Prefetcher(
+            Policy(rules, first_index, episode.judge if episode else by_threshold),
+            forecaster,
+            self._write_queries,
+            searcher,
+            question,
+            config.timeout_s,
+            report,
+            eager,
+            episode,
+        )
+
+    def _forecaster(self, trained: Parts | None, question: str, threshold: float) -> Forecaster:
+        if not trained:
+            trend = EntropyTrend(threshold)
+            return lambda decoder, _: trend.forecast(decoder.entropy)
+        predictor, cues = Predictor(trained, threshold), Cues(self._encoder, question)
+        return lambda decoder, index: (
+            predictor.forecast(read_signals(decoder, index, cues)) if index else None
+        )
+
+    def _rules(self, trained: Parts | None, threshold: float) -> Rules:
+        config = self.config
+        if not trained:
+            fire = _given(config.fire_threshold, EntropyTrend.FIRE_THRESHOLD)
+            return Rules(threshold, config.max_retrievals, fire)
+        return Rules(
+            threshold,
+            config.max_retrievals,
+            _given(config.fire_threshold, trained.label.fire_threshold),
+            _given(config.reuse_threshold, trained.label.reuse_threshold),
+            _given(config.wait_for_context, trained.label.waits),
+        )
+
+
+def _given(setting: T | None, default: T) -> T:
+    return default if setting is None else setting
+
+
+def _parts_for(config: PrefetchConfig, signature: str) -> Parts | None:
+    """With the rule, shipped parts still give θ and the queries, so only the predictor differs."""
+    predictor, is_named = config.predictor, isinstance(config.predictor, Path)
+    if not is_named and (config.mode == "off" or not (parts.SHIPPED / PREDICTOR).exists()):
+        return None
+    found = Parts.load(Path(predictor).expanduser() if is_named else parts.SHIPPED)
+    if found.label.signature == signature:
+        return found
+    if is_named:
+        raise PrefetchRagError(
+            f"the parts in {predictor} were trained for another model, {found.label.model}, whose "
+            f"weights differ from this one's: make new ones with `prefetch-rag train`"
+        )
+    return None

@@ -1,0 +1,1 @@
+"""What a call did: its report, the picture of that, and comparisons."""

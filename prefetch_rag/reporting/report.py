@@ -1,0 +1,130 @@
+"""What happened in a call, and how it reaches the caller."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, PrivateAttr
+
+from prefetch_rag.reporting.drawing import as_page, draw
+from prefetch_rag.reporting.trace import Trace
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class ChunkReport(BaseModel):
+    """One appearance of a chunk in the prompt, or one that arrived during the answer."""
+
+    id: str
+    hit: bool
+    reason: str | None = None
+
+
+class RetrievalReport(BaseModel):
+    """A retrieval that the loop made. `fired_at` and `needed_at` index the answer's tokens."""
+
+    query: str
+    fired_at: int
+    needed_at: int | None = None
+    duration_s: float | None = None
+    """From firing until its chunks were loaded."""
+    wait_s: float = 0.0
+    join_s: float = 0.0
+    """How long the answer paused to read the new chunks."""
+    cached: bool = False
+    """This answer had asked the same before, so the retriever was not called."""
+    finished: bool = False
+    """It was not still running when it timed out, or when the answer ended."""
+    chunk_ids: list[str] = []
+    error: str | None = None
+
+
+class Report(BaseModel):
+    """The account of one LLM call."""
+
+    prompt_tokens: int = 0
+    reused_tokens: int = 0
+    """Prompt tokens that were not computed for this call."""
+    repaired_tokens: int = 0
+    """Prompt tokens that were loaded, then computed again."""
+    output_tokens: int = 0
+    drafted_tokens: int = 0
+    """Output tokens that were guessed ahead, confirmed, and so cost no step."""
+    exact: bool = True
+    """No approximate KV was used."""
+    calibration: Literal["learned", "fitted"] | None = None
+    """What corrected the stored KV. `None` if there was none, or it was used as stored."""
+    ttft_s: float | None = None
+    """`None` if the call was cancelled before its first token."""
+    first_grounded_s: float | None = None
+    """When the first token was picked with a known chunk in the prompt."""
+    total_s: float = 0.0
+    retrieval_wait_s: float = 0.0
+    queued_s: float = 0.0
+    """How long the call waited for room under `working_kv_mb`."""
+    chunks: list[ChunkReport] = []
+    retrievals: list[RetrievalReport] = []
+    predictor: Literal["trained", "rule"] | None = None
+    entropy_threshold: float | None = None
+    needs: list[int] = []
+    """The answer's tokens at which entropy passed that threshold."""
+    reward: float | None = None
+    """With online adaptation, the mean over this answer's decisions."""
+    finish_reason: FinishReason = "cancelled"
+    notes: list[str] = []
+    """Each fallback that the call took, and why."""
+    _trace: Trace = PrivateAttr(default_factory=Trace)
+
+    @property
+    def joined(self) -> list[Any]:
+        """The Documents or nodes that joined the prompt during the answer."""
+        return list(self._trace.joined)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the report's picture as an HTML page."""
+        Path(path).write_text(as_page(self._repr_html_()), encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        return draw(self.model_dump(), self._trace)
+
+    def note(self, message: str | None) -> None:
+        if message and message not in self.notes:
+            self.notes.append(message)
+
+
+class BuildReport(BaseModel):
+    """What `prebuild` did."""
+
+    built: int = 0
+    already_stored: int = 0
+    evicted: int = 0
+    """Entries, old or new, that were deleted to stay under the disk cap."""
+    skipped: dict[str, str] = {}
+    """The reason, by chunk id."""
+
+    def _add(self, other: "BuildReport") -> None:
+        self.built += other.built
+        self.already_stored += other.already_stored
+        self.evicted += other.evicted
+        self.skipped |= other.skipped
+
+
+_collectors: ContextVar[tuple[list[Report], ...]] = ContextVar("report_collectors", default=())
+
+
+@contextmanager
+def collect_reports() -> Iterator[list[Report]]:
+    """Gather the report of every LLM call that starts in this context."""
+    reports: list[Report] = []
+    token = _collectors.set((*_collectors.get(), reports))
+    try:
+        yield reports
+    finally:
+        _collectors.reset(token)
+
+
+def current_collectors() -> tuple[list[Report], ...]:
+    return _collectors.get()

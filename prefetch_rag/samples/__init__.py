@@ -1,0 +1,1 @@
+"""The package's own text, on which models are calibrated."""

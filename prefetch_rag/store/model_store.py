@@ -1,0 +1,163 @@
+"""One model's chunk entries: the files, an index of their names, and the hot ones in memory."""
+
+import json
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from torch import Tensor
+
+from prefetch_rag.config import Codec
+from prefetch_rag.store.keys import ChunkKey, KeyIndex
+from prefetch_rag.store.quota import DiskQuota, mark_used
+from prefetch_rag.store.tensor_file import (
+    SUFFIX,
+    MissError,
+    TensorFile,
+    as_bytes,
+    read_tensor_file,
+    write_tensor_file,
+)
+from prefetch_rag.util.files import list_dir, write_atomically
+from prefetch_rag.util.lru import Lru
+
+ABOUT = "model.json"
+DRIFT = "drift.safetensors"
+# File systems stamp times coarsely, so a folder that changed this recently may change unseen.
+_SETTLE_NS = 2_000_000_000
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A chunk's stored KV. Nothing may write to its tensors."""
+
+    content: TensorFile
+
+    @property
+    def ids(self) -> list[int]:
+        return self.content.tensors["ids"].tolist()
+
+    @property
+    def ends(self) -> list[int]:
+        return self.content.tensors["ends"].tolist()
+
+    @property
+    def calibration(self) -> str:
+        return self.content.metadata["calibration"]
+
+    @property
+    def codec(self) -> str:
+        return self.content.metadata["codec"]
+
+
+def entry_path(model_store: Path, key: ChunkKey) -> Path:
+    return model_store / "chunks" / key.digest[:2] / (key.name + SUFFIX)
+
+
+def read_calibration(path: Path, model_store: str) -> TensorFile:
+    """Raises `MissError`."""
+    content = read_tensor_file(path)
+    if content.metadata.pop("calibrates", None) != model_store:
+        raise MissError("its file is not this model's calibration")
+    return content
+
+
+def write_calibration(path: Path, model_store: str, content: TensorFile) -> None:
+    write_tensor_file(
+        path, TensorFile(content.tensors, content.metadata | {"calibrates": model_store})
+    )
+
+
+class ModelStore:
+    def __init__(self, path: Path, hot_bytes: float, quota: DiskQuota) -> None:
+        self._quota = quota
+        self.path = path
+        self.hot: Lru[ChunkKey, tuple[object, Entry]] = Lru(hot_bytes)
+        self._index = KeyIndex()
+        self._listed: dict[Path, tuple[int | None, set[ChunkKey]]] = {}
+        self._listing = threading.Lock()
+        self._reading = threading.Lock()
+
+    def find(self, text: str) -> set[tuple[int, ChunkKey]]:
+        """Where stored chunks stand in a text, those that other processes just wrote included."""
+        self.refresh()
+        return self._index.find(text)
+
+    def refresh(self) -> None:
+        with self._listing:
+            for folder in {*list_dir(self.path / "chunks"), *self._listed}:
+                self._relist(folder)
+
+    def _relist(self, folder: Path) -> None:
+        try:
+            changed = folder.stat().st_mtime_ns
+        except OSError:
+            changed = 0
+        seen, before = self._listed.get(folder, (None, set()))
+        if changed == seen:
+            return
+        is_settled = time.time_ns() - changed > _SETTLE_NS
+        names = (ChunkKey.parse(path.name.removesuffix(SUFFIX)) for path in list_dir(folder))
+        now = {key for key in names if key}
+        for key in before - now:
+            self._index.discard(key)
+        for key in now - before:
+            self._index.add(key)
+        self._listed[folder] = (changed if is_settled else None, now)
+
+    def read(self, key: ChunkKey) -> Entry:
+        """Raises `MissError`. A hot entry is served only while its file is unchanged."""
+        path = entry_path(self.path, key)
+        with self._reading:  # a request waits for a preload instead of reading the file again
+            try:
+                stat = path.stat()
+                version: object = (stat.st_ino, stat.st_mtime_ns, stat.st_size)
+            except OSError:
+                version = None
+            mark_used(path)
+            if (hot := self.hot.get(key)) and hot[0] == version:
+                return hot[1]
+            self.hot.discard(key)
+            content = read_tensor_file(path)
+            if not self._label(key).items() <= content.metadata.items():
+                raise MissError("its file holds another model's or another chunk's KV")
+            if (name := content.metadata.get("codec")) not in get_args(Codec):
+                raise MissError(f"its file has the unknown codec {name!r}")
+            self.hot.put(key, (version, entry := Entry(content)), content.size)
+            return entry
+
+    def write(self, text: str, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+        self._keep(*self._sealed(text, tensors, metadata))
+
+    def _sealed(
+        self, text: str, tensors: dict[str, Tensor], metadata: dict[str, str]
+    ) -> tuple[ChunkKey, bytes]:
+        key = ChunkKey.of(text)
+        return key, as_bytes(TensorFile(tensors, self._label(key) | metadata | {"text": text}))
+
+    def _keep(self, key: ChunkKey, data: bytes) -> None:
+        write_atomically(path := entry_path(self.path, key), data)
+        mark_used(path)
+        self._quota.account(path)
+
+    def holds(self, key: ChunkKey) -> bool:
+        """Whether there is an entry, which is not read."""
+        return entry_path(self.path, key).exists()
+
+    def agree_on_calibration(self) -> None:
+        """With other machines. A folder has only the one."""
+
+    def introduce(self, model: str) -> None:
+        """Leave the model's name for people. Nothing is ever found by it."""
+        if not (self.path / ABOUT).exists():
+            write_atomically(self.path / ABOUT, json.dumps({"model": model}).encode())
+
+    def stamp(self) -> str:
+        """Differs for another model, another folder, or this one deleted and made anew."""
+        about = self.path / ABOUT
+        return f"{self.path.resolve()} {about.exists() and about.stat().st_mtime_ns}"
+
+    def _label(self, key: ChunkKey) -> dict[str, str]:
+        return {"shelf": self.path.name, "key": key.name}

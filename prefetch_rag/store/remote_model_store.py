@@ -1,0 +1,189 @@
+"""One model's entries in a remote store. The model's thread only ever reads their local copies."""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from prefetch_rag.store.keys import ChunkKey, KeyIndex
+from prefetch_rag.store.model_store import DRIFT, Entry, ModelStore, entry_path
+from prefetch_rag.store.quota import DiskQuota
+from prefetch_rag.store.tensor_file import (
+    SUFFIX,
+    AbsentError,
+    LaterFormatError,
+    MissError,
+    from_bytes,
+)
+from prefetch_rag.store.transfers import Transfers
+from prefetch_rag.util.files import write_atomically
+from prefetch_rag.util.threads import in_background
+
+# After a failure, calls miss at once for this long, so that each does not wait in its turn.
+PAUSE_S = 10.0
+SYNC_EVERY_S = 60.0
+# A larger store is not listed, and its chunks are found only when a retriever names them.
+MAX_LISTED = 1_000_000
+# A file's header holds the checksum of all that follows.
+_HEADER_BYTES = 4096
+
+
+class RemoteModelStore(ModelStore):
+    def __init__(
+        self,
+        path: Path,
+        hot_bytes: float,
+        quota: DiskQuota,
+        remote: Transfers,
+        timeout_s: float,
+        copy_ids: Callable[[ChunkKey], None],
+        follow_deletions: Callable[[], object],
+    ) -> None:
+        super().__init__(path, hot_bytes, quota)
+        self.timeout_s = timeout_s
+        self.failure: str | None = None
+        self._remote = remote
+        self._copy_ids = copy_ids
+        self._follow_deletions = follow_deletions
+        self._names = KeyIndex()
+        self._damaged: set[ChunkKey] = set()
+        self._transfers: dict[ChunkKey, Future[None]] = {}
+        self._lock = threading.Lock()
+        self._paused_until = 0.0
+        self.is_listed = True
+        is_synced = threading.Event()
+        arguments = weakref.ref(self), is_synced
+        threading.Thread(target=_keep_in_sync, args=arguments, daemon=True).start()
+        if not is_synced.wait(timeout_s):
+            self.failure = f"the store {remote.name} was not listed within {timeout_s:g} s"
+
+    def find(self, text: str) -> set[tuple[int, ChunkKey]]:
+        return super().find(text) | self._names.find(text)
+
+    def unlist(self, keys: Iterable[ChunkKey]) -> None:
+        for key in keys:
+            self._names.discard(key)
+
+    def pull(self, keys: Iterable[ChunkKey], with_ids: bool = False) -> set[Future[None]]:
+        """Start copying the entries that the cache lacks. Returns the transfers to wait for."""
+        if time.monotonic() < self._paused_until:
+            return set()
+        with self._lock:
+            transfers = {key: each for key, each in self._transfers.items() if not each.done()}
+            absent = [key for key in keys if not entry_path(self.path, key).exists()]
+            if new := [key for key in absent if key not in transfers]:
+                copy = partial(self._attempt, partial(self._copy, new, with_ids))
+                transfers |= dict.fromkeys(new, in_background(copy))
+            self._transfers = transfers
+        return {transfers[key] for key in absent}
+
+    def time_out(self) -> None:
+        self._fail(f"the store {self._remote.name} did not answer within {self.timeout_s:g} s")
+
+    def read(self, key: ChunkKey) -> Entry:
+        try:
+            return super().read(key)
+        except AbsentError:
+            if self.failure:
+                raise MissError(self.failure) from None
+            raise
+        except LaterFormatError:
+            raise
+        except MissError:
+            self._damaged.add(key)
+            entry_path(self.path, key).unlink(missing_ok=True)
+            raise
+
+    def write(self, text: str, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+        key, data = self._sealed(text, tensors, metadata)
+        self._remote.put(entry_path(self.path, key), data)
+        self._damaged.discard(key)
+        self._keep(key, data)
+
+    def holds(self, key: ChunkKey) -> bool:
+        return key not in self._damaged and self._remote.has(entry_path(self.path, key))
+
+    def agree_on_calibration(self) -> None:
+        """The first to arrive in the store stands, because entries are tied to theirs."""
+        path = self.path / DRIFT
+        was_there = self._remote.has(path)
+        if not self._adopt_calibration() and _is_sound(own := _bytes_of(path)):
+            self._remote.put(path, own, replaces=was_there)
+            self._adopt_calibration()
+
+    def _adopt_calibration(self) -> bool:
+        path = self.path / DRIFT
+        (header,) = self._remote.get([path], _HEADER_BYTES)
+        if not header:
+            return False
+        if (own := _bytes_of(path))[:_HEADER_BYTES] == header and _is_sound(own):
+            return True
+        if is_sound := _is_sound(theirs := self._remote.get([path])[0] or b""):
+            write_atomically(path, theirs)
+        return is_sound
+
+    def _copy(self, keys: list[ChunkKey], with_ids: bool) -> None:
+        found = self._remote.get([entry_path(self.path, key) for key in keys])
+        if any(found) and not (self.path / DRIFT).exists():
+            self._adopt_calibration()
+        for key, data in zip(keys, found, strict=True):
+            if data is None:
+                self._names.discard(key)
+                continue
+            if with_ids:
+                self._copy_ids(key)
+            self._keep(key, data)
+
+    def _sync(self) -> None:
+        chunks, names = self.path / "chunks", KeyIndex()
+        self._follow_deletions()
+        self._adopt_calibration()
+        folders = sorted(self._remote.names(chunks))
+        for folder in folders:
+            found = self._remote.names(chunks / folder, exists=True)
+            self.is_listed = len(found) * len(folders) <= MAX_LISTED
+            if not self.is_listed:
+                break
+            for key in filter(None, (ChunkKey.parse(it.removesuffix(SUFFIX)) for it in found)):
+                names.add(key)
+        self._names = names
+
+    def _attempt(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+            self.failure, self._paused_until = None, 0.0
+        except OSError as error:
+            self._fail(str(error))
+
+    def _fail(self, cause: str) -> None:
+        self.failure, self._paused_until = cause, time.monotonic() + PAUSE_S
+
+
+def _keep_in_sync(reference: "weakref.ref[SharedShelf]", is_synced: threading.Event) -> None:
+    """Also while no call comes, so that what is forgotten leaves an idle machine's cache."""
+    while model_store := reference():
+        began = time.monotonic()
+        model_store._attempt(model_store._sync)
+        pause_s = (
+            PAUSE_S if model_store.failure else max(SYNC_EVERY_S, 4 * (time.monotonic() - began))
+        )
+        del model_store
+        is_synced.set()
+        time.sleep(pause_s)
+
+
+def _bytes_of(path: Path) -> bytes:
+    return path.read_bytes() if path.exists() else b""
+
+
+def _is_sound(data: bytes) -> bool:
+    try:
+        from_bytes(data)
+    except MissError as miss:
+        return isinstance(miss, LaterFormatError)
+    return True

@@ -1,0 +1,94 @@
+"""Files behind an fsspec URL, named by the paths of their copies in a local folder."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import fsspec
+
+from prefetch_rag.errors import PrefetchRagError, describe
+from prefetch_rag.util.threads import HungCalls
+from prefetch_rag.util.urls import without_secrets
+
+T = TypeVar("T")
+
+# For work that no answer waits for. An answer has its own, shorter patience.
+TRANSFER_TIMEOUT_S = 60.0
+
+
+class Transfers:
+    """Every method may block, and raises `OSError`."""
+
+    def __init__(self, url: str, folder: Path) -> None:
+        self.name = without_secrets(url)
+        self._url = url
+        self._folder = folder
+        self._hung_calls = HungCalls()
+        protocol = url.partition("://")[0].split("::")[-1]
+        try:
+            fsspec.get_filesystem_class(protocol)
+        except (ImportError, ValueError) as error:
+            advice = 'install the "s3" extra, prefetch-rag[s3]' if protocol == "s3" else error
+            raise PrefetchRagError(f"cannot open the store {self.name}: {advice}") from error
+
+    def get(self, paths: list[Path], limit: int | None = None) -> list[bytes | None]:
+        """The bytes of each, up to a limit, or `None` where there is no such file."""
+
+        def fetch(system: Any, *names: str) -> list[bytes | None]:
+            starts, ends = [0 if limit else None] * len(names), [limit] * len(names)
+            results = system.cat_ranges(list(names), starts, ends, on_error="return")
+            for each in results:
+                if isinstance(each, Exception) and not isinstance(each, FileNotFoundError):
+                    raise each
+            return [None if isinstance(each, Exception) else each for each in results]
+
+        return self._call(fetch, *paths)
+
+    def put(self, path: Path, data: bytes, replaces: bool = True) -> None:
+        def send(system: Any, name: str) -> None:
+            if not system.async_impl:  # an object store has no folders, and would make a bucket
+                system.makedirs(name.rpartition("/")[0], exist_ok=True)
+            system.pipe_file(name, data, **({} if replaces else {"mode": "create"}))
+
+        try:
+            self._call(send, path)
+        except OSError:  # not every file system says `FileExistsError`
+            if replaces or not self.has(path):
+                raise
+
+    def has(self, path: Path) -> bool:
+        # Not `exists`, which takes any failure for absence.
+        return self._if_present(lambda system, name: system.info(name), path) is not None
+
+    def delete(self, path: Path) -> bool:
+        """Says whether it was there."""
+        if is_there := self.has(path):
+            self._if_present(lambda system, name: system.rm_file(name), path)
+        return is_there
+
+    def names(self, folder: Path, exists: bool = False) -> set[str]:
+        if not (exists or self.has(folder)):  # s3fs would look for it by listing all of its parent
+            return set()
+        found = self._if_present(lambda system, name: system.ls(name, detail=False), folder)
+        return {each.rstrip("/").rpartition("/")[2] for each in found or []}
+
+    def _if_present(self, work: Callable[[Any, str], T], path: Path) -> T | None:
+        def attempt(system: Any, name: str) -> T | None:
+            with suppress(FileNotFoundError):
+                return work(system, name)
+            return None
+
+        return self._call(attempt, path)
+
+    def _call(self, work: Callable[..., T], *paths: Path) -> T:
+        def connected() -> T:
+            system, root = fsspec.url_to_fs(self._url, use_listings_cache=False)
+            parts = (path.relative_to(self._folder).as_posix() for path in paths)
+            return work(system, *(f"{root.rstrip('/')}/{part}" for part in parts))
+
+        try:
+            return self._hung_calls.call(connected, TRANSFER_TIMEOUT_S)
+        except Exception as error:
+            cause = f"the store {self.name} failed ({describe(error)})"
+            raise OSError(without_secrets(cause)) from error

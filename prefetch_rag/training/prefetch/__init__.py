@@ -1,0 +1,1 @@
+"""Training the predictor, the monitor and the query generator."""

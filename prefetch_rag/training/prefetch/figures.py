@@ -1,0 +1,136 @@
+"""Each trained part against its simplest stand-in, on answers that training did not see."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean, pstdev
+from typing import NamedTuple
+
+from sklearn.metrics import roc_auc_score
+
+from prefetch_rag.corpus.index import Index
+from prefetch_rag.prefetch.cues import OPENERS
+from prefetch_rag.prefetch.fetch import interleave
+from prefetch_rag.prefetch.forecast import EntropyTrend, Forecast
+from prefetch_rag.prefetch.generator import QueryGenerator
+from prefetch_rag.prefetch.parts import Parts
+from prefetch_rag.prefetch.policy import CLEAR, UNCLEAR_WAIT_TOKENS
+from prefetch_rag.training.prefetch.labels import (
+    UNKNOWN,
+    has_helped,
+    labels_of,
+    need_labels,
+    wanted,
+)
+from prefetch_rag.training.prefetch.traces import Account, Pair, Trace
+
+# A trained part costs time or lead, so a near tie goes to its stand-in.
+WINNING_MARGIN = 0.02
+WINNING_ERRORS = 2
+
+
+class Contest(NamedTuple):
+    """A figure is `None` where the held-out answers have too few cases for it."""
+
+    figure: str
+    cases: int
+    trained: float | None
+    stand_in: float | None
+    stand_in_name: str
+    error: float = 0.0
+    """The standard error of the difference, where the cases are paired."""
+
+    @property
+    def is_won(self) -> bool:
+        margin = max(WINNING_MARGIN, WINNING_ERRORS * self.error)
+        return (self.trained or 0) > (self.stand_in or 0) + margin
+
+
+def auroc(labels: Sequence[int], scores: Sequence[float]) -> float | None:
+    known = [pair for pair in zip(labels, scores, strict=True) if pair[0] != UNKNOWN]
+    if len({label for label, _ in known}) < 2:
+        return None
+    return float(roc_auc_score(*zip(*known, strict=True)))
+
+
+@dataclass
+class HeldOut:
+    parts: Parts
+    traces: Sequence[Trace]
+
+    def forecasts(self, threshold: float = 0) -> Iterator[tuple[Account, list[Forecast]]]:
+        """Forecast `n` is for token `n + 1`."""
+        network = self.parts.network
+        for each in self.traces:
+            scores = network(network.windows(each.signals.float()))
+            yield each.account, self.parts.forecasts(scores, threshold)
+
+    def need(self, rate: float) -> list[Contest]:
+        threshold = self.parts.label.curve.threshold(rate)
+        labels, trained, entropies, rule = [], [], [], []
+        for account, forecasts in self.forecasts(threshold):
+            trend = EntropyTrend(threshold)
+            labels += need_labels(account, threshold)[1:]
+            trained += [each.need for each in forecasts]
+            entropies += account.entropies[1:]
+            rule += [trend.forecast(entropy).need for entropy in account.entropies[1:]]
+        figure = f"AUROC of a need within 10 tokens, at {rate:g} needs in 1,000"
+        cases, ours = sum(label != UNKNOWN for label in labels), auroc(labels, trained)
+        return [
+            Contest(figure, cases, ours, auroc(labels, entropies), "entropy alone"),
+            Contest(figure, cases, ours, auroc(labels, rule), "the untrained rule"),
+        ]
+
+    def sufficiency(self) -> Contest:
+        pairs = list(self._pairs())
+        labels = [int(not has_helped(account, pair)) for account, pair, _ in pairs]
+        trained = auroc(
+            labels, [forecasts[pair.at - 1].sufficiency for _, pair, forecasts in pairs]
+        )
+        return Contest("AUROC of a fetch not helping", len(pairs), trained, 0.5, "always fetching")
+
+    def clarity(self) -> Contest:
+        labels, trained, by_word = [], [], []
+        for account, forecasts in self.forecasts():
+            labels += labels_of(account, [0]).clarity.tolist()
+            trained += [each.clarity for each in forecasts]
+            by_word += [float(it.strip().lower() not in OPENERS) for it in account.pieces[:-1]]
+        scores = auroc(labels, trained), auroc(labels, by_word)
+        return Contest("AUROC of a whole phrase", len(labels), *scores, "a list of words")
+
+    def waiting(self) -> Contest:
+        waited, at_once = [], []
+        for account, pair, forecasts in self._pairs():
+            if gold := wanted(account, pair):
+                asked = forecasts[pair.first - 1].wait
+                is_unclear = forecasts[min(pair.first + asked, pair.at) - 1].clarity < CLEAR
+                wait = asked + UNCLEAR_WAIT_TOKENS * is_unclear
+                is_ahead = pair.first + wait < pair.at
+                waited.append(_recall(gold, pair.rankings[wait]) if is_ahead else 0)
+                at_once.append(_recall(gold, pair.rankings[0]))
+        return _of_recalls("Recall after the monitor's wait", waited, at_once, "no wait")
+
+    def queries(self, generator: QueryGenerator, index: Index) -> Contest:
+        generated, plain = [], []
+        for account, pair, _ in self._pairs():
+            if gold := wanted(account, pair):
+                middle = (pair.first + pair.at) // 2
+                queries = generator.queries(account.question, account.before(middle))
+                generated.append(_recall(gold, interleave(index.rank(queries, account.top_k))))
+                plain.append(_recall(gold, pair.rankings[middle - pair.first]))
+        stand_in = "question and last sentence"
+        return _of_recalls("Recall of generated queries", generated, plain, stand_in)
+
+    def _pairs(self) -> Iterator[tuple[Account, Pair, list[Forecast]]]:
+        for account, forecasts in self.forecasts():
+            yield from ((account, pair, forecasts) for pair in account.pairs)
+
+
+def _recall(gold: dict[str, str], ranking: list[str]) -> float:
+    return len(gold.keys() & ranking) / len(gold)
+
+
+def _of_recalls(figure: str, ours: list[float], theirs: list[float], stand_in: str) -> Contest:
+    if not ours:
+        return Contest(figure, 0, None, None, stand_in)
+    error = pstdev(a - b for a, b in zip(ours, theirs, strict=True)) / len(ours) ** 0.5
+    return Contest(figure, len(ours), fmean(ours), fmean(theirs), stand_in, error)

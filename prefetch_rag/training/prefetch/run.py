@@ -1,0 +1,137 @@
+"""One training run: index the corpus, label the questions, fit, judge and save."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+
+from prefetch_rag.chunk import content_hash
+from prefetch_rag.config import PrefetchConfig
+from prefetch_rag.corpus.chunking import Passage
+from prefetch_rag.corpus.index import Index
+from prefetch_rag.corpus.manifest import Manifest
+from prefetch_rag.engine.facade import Engine
+from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.prefetch import generator as query_generator
+from prefetch_rag.prefetch.generator import QueryGenerator
+from prefetch_rag.prefetch.needs import NeedCurve
+from prefetch_rag.prefetch.parts import GENERATOR, Label, Parts
+from prefetch_rag.store.tensor_file import MissError
+from prefetch_rag.training.prefetch import traces
+from prefetch_rag.training.prefetch.figures import Contest, HeldOut
+from prefetch_rag.training.prefetch.fit import fit
+from prefetch_rag.training.prefetch.labels import query_examples
+from prefetch_rag.training.prefetch.questions import Question
+from prefetch_rag.training.prefetch.traces import Trace
+from prefetch_rag.util.files import cache_dir, make_private_dir
+from prefetch_rag.util.progress import progress
+
+logger = logging.getLogger(__name__)
+
+MIN_QUESTIONS = 5
+HOLD_OUT_ONE_IN = 5
+PUBLISHED_RATE = 86
+RATES = (PUBLISHED_RATE, 40, 20, 10, 5)
+FIRE_THRESHOLD = 0.2
+REUSE_THRESHOLD = 0.8
+
+
+@dataclass(frozen=True)
+class Outcome:
+    label: Label
+    trained_on: int
+    held_out: int
+    contests: list[Contest]
+
+
+def train(engine: Engine, passages: list[Passage], questions: list[Question], out: Path) -> Outcome:
+    if reason := engine.runtime.capabilities.plain_reason:
+        raise PrefetchRagError(f"this model gives no inner signals to train on, because {reason}")
+    work = work_folder(passages)
+    make_private_dir(work)
+    try:
+        with FileLock(work / ".training", timeout=0), torch.random.fork_rng([]):
+            index = open_index(work, passages)
+            labelled = label_all(engine, index, questions, work)
+            torch.manual_seed(0)
+            return _fit_and_save(engine, index, labelled, out)
+    except Timeout:
+        raise PrefetchRagError("another process is training on this corpus") from None
+
+
+def work_folder(passages: list[Passage]) -> Path:
+    names = sorted(content_hash(f"{each.chunk.id} {each.titled_text}") for each in passages)
+    return cache_dir() / "training" / content_hash("".join(names))
+
+
+def open_index(work: Path, passages: list[Passage]) -> Index:
+    index = Index.create(work / "index", Manifest(model=""))
+    present = index.passages_of(list({each.document_id for each in passages}))
+    index.update([], [each for each in passages if each not in present])
+    return index
+
+
+def label_all(engine: Engine, index: Index, questions: list[Question], work: Path) -> list[Trace]:
+    """Each trace is saved as it is made, so that a killed run resumes."""
+    model = f"{traces.VERSION} {engine.runtime.fingerprint} {engine.encoder.fingerprint}"
+    labelled = []
+    with progress("Labelling", len(questions)) as advance:
+        for question in questions:
+            path, trace = (
+                work / "traces" / f"{content_hash(f'{model} {question}')}.safetensors",
+                None,
+            )
+            with suppress(MissError):
+                trace = Trace.load(path)
+            if not trace and (
+                trace := engine.runtime.worker.run(traces.trace(engine, index, question))
+            ):
+                trace.save(path)
+            if trace and len(trace.signals):
+                labelled.append(trace)
+            advance()
+    if left_out := len(questions) - len(labelled):
+        logger.warning("%d questions were too long for the model, or got no answer", left_out)
+    return labelled
+
+
+def _fit_and_save(engine: Engine, index: Index, labelled: list[Trace], out: Path) -> Outcome:
+    if len(labelled) < MIN_QUESTIONS:
+        raise PrefetchRagError(f"{len(labelled)} questions got an answer; {MIN_QUESTIONS} must")
+    held_out = labelled[::HOLD_OUT_ONE_IN]
+    fitted = [each for number, each in enumerate(labelled) if number % HOLD_OUT_ONE_IN]
+    curve = NeedCurve.of([each.account.entropies for each in fitted])
+    label = Label(
+        model=engine.name,
+        signature=engine.signature,
+        curve=curve,
+        levels=[curve.threshold(rate) for rate in RATES],
+        fire_threshold=FIRE_THRESHOLD,
+        reuse_threshold=REUSE_THRESHOLD,
+    )
+    generator = None
+    if any(query_examples(each.account) for each in fitted):
+        generator = QueryGenerator(query_generator.BASE)
+    else:
+        logger.warning("no query generator was trained: no question lacked a chunk that it needed")
+    parts = Parts(out, label, fit(fitted, label.levels, generator))
+
+    judge = HeldOut(parts, held_out)
+    contests = [*judge.need(PrefetchConfig().need_rate), *judge.need(PUBLISHED_RATE)]
+    if not contests[1].is_won:
+        logger.warning("the predictor did not beat the untrained rule: train on more questions")
+    sufficiency, waiting = judge.sufficiency(), judge.waiting()
+    contests += [sufficiency, judge.clarity(), waiting]
+    label.reuse_threshold = REUSE_THRESHOLD if sufficiency.is_won else 1
+    label.waits = waiting.is_won
+    if generator:
+        contests.append(judge.queries(generator, index))
+        label.generates_queries = contests[-1].is_won
+        generator.save(out / GENERATOR)
+    else:
+        (out / GENERATOR).unlink(missing_ok=True)
+    parts.save()
+    return Outcome(label, len(fitted), len(held_out), contests)

@@ -1,0 +1,173 @@
+"""Labelling a question: the model's answer, its signals, and paired runs where it doubted most."""
+
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+
+from prefetch_rag.corpus.chunking import Passage
+from prefetch_rag.corpus.index import Index
+from prefetch_rag.engine.facade import Engine
+from prefetch_rag.model.decoder import Decoder, decode_greedily
+from prefetch_rag.model.sampling import entropy
+from prefetch_rag.model.sequence import TunedSequence
+from prefetch_rag.model.text.chat import Message
+from prefetch_rag.prefetch.cues import Cues
+from prefetch_rag.prefetch.needs import HORIZON_TOKENS, NEED_GAP_TOKENS
+from prefetch_rag.prefetch.query import make_query
+from prefetch_rag.prefetch.signals import read_signals
+from prefetch_rag.reuse.prefixes import shared_length
+from prefetch_rag.scheduling.events import Steps
+from prefetch_rag.store.tensor_file import TensorFile, read_tensor_file, write_tensor_file
+from prefetch_rag.training.prefetch.questions import Question
+
+VERSION = 1
+ANSWER_TOKENS = 64
+PAIRED_RUNS = 2
+MAX_PAIRED_CHUNKS = 2
+TOP_KS = (1, 2, 3, 5)
+TEMPLATES = (
+    "Use the passages to answer the question.\n\n{context}\n\nQuestion: {question}",
+    "Context:\n---\n{context}\n---\nGiven only that, answer.\nQuery: {question}\nAnswer:",
+    "Answer briefly from the sources.\nQuestion: {question}\nSources: {context}\nAnswer:",
+    "{context}\n\nQuestion: {question}\nExplain your answer step by step.",
+)
+_TITLE_WORDS = 8
+
+
+class Pair(BaseModel):
+    """The token number `at`, scored without a retrieval and with one."""
+
+    at: int
+    rankings: list[list[str]]
+    """What the plain query retrieves at each token of the horizon before it, and then at it."""
+    new: dict[str, str]
+    """The title of each chunk that joined, by id."""
+    entropy_after: float | None
+    """`None` where the retrieval brought nothing new."""
+
+    @property
+    def first(self) -> int:
+        return self.at + 1 - len(self.rankings)
+
+
+class Account(BaseModel):
+    question: str
+    top_k: int
+    has_gold: bool
+    missing: dict[str, str]
+    """The title of each gold chunk that the prompt lacked, by id."""
+    pieces: list[str]
+    entropies: list[float]
+    is_cut: bool
+    pairs: list[Pair] = []
+
+    def before(self, index: int) -> str:
+        return "".join(self.pieces[:index])
+
+
+@dataclass(frozen=True)
+class Trace:
+    account: Account
+    signals: Tensor
+    """A row for each token from number 1 on."""
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        tensors, metadata = read_tensor_file(path)
+        return cls(Account.model_validate_json(metadata["account"]), tensors["signals"])
+
+    def save(self, path: Path) -> None:
+        metadata = {"account": self.account.model_dump_json()}
+        write_tensor_file(path, TensorFile({"signals": self.signals}, metadata))
+
+
+def trace(engine: Engine, index: Index, question: Question) -> Steps[Trace | None]:
+    """`None` if the question and its best chunk do not fit the window."""
+    chance = random.Random(question.number)
+    template, top_k = chance.choice(TEMPLATES), chance.choice(TOP_KS)
+    runs = _Runs(engine, index, question, template)
+    passages = runs.fitting(index.search(question.text, top_k))
+    if not passages:
+        return None
+    with engine.runtime.tuned_sequence() as sequence:
+        return (yield from runs.label(sequence, passages))
+
+
+@dataclass
+class _Runs:
+    engine: Engine
+    index: Index
+    question: Question
+    template: str
+
+    def prompt(self, passages: list[Passage]) -> list[int]:
+        context = "\n\n".join(passage.chunk.text for passage in passages)
+        text = self.template.format(context=context, question=self.question.text)
+        return self.engine.encoder.encode([Message("user", text)]).ids
+
+    def fitting(self, passages: list[Passage]) -> list[Passage]:
+        room = min(self.engine.runtime.capabilities.tuned_length, self.engine.runtime.window)
+        if self.engine.encoder.cannot_fit(self.question.text):
+            return []
+        while passages and len(self.prompt(passages)) + ANSWER_TOKENS > room:
+            passages = passages[:-1]
+        return passages
+
+    def label(self, sequence: TunedSequence, passages: list[Passage]) -> Steps[Trace]:
+        engine, prompt = self.engine, self.prompt(passages)
+        cues = Cues(engine.encoder, self.question.text)
+        entropies: list[float] = []
+        rows: list[Tensor] = []
+
+        def watch(decoder: Decoder) -> None:
+            rows.append(read_signals(decoder, len(entropies), cues))
+            entropies.append(decoder.entropy)
+
+        ends = engine.end_tokens
+        answer = yield from decode_greedily(sequence, prompt, ends, ANSWER_TOKENS, watch)
+        gold = self.index.passages_of(list(self.question.gold_ids))
+        account = Account(
+            question=self.question.text,
+            top_k=len(passages),
+            has_gold=bool(gold),
+            missing=_titles(sorted(gold.difference(passages), key=lambda each: each.chunk.id)),
+            pieces=[engine.encoder.backend.decode([token]) for token in answer],
+            entropies=entropies,
+            is_cut=answer[-1] not in ends,
+        )
+        in_place = prompt
+        for at in _most_doubtful(entropies):
+            tokens = range(max(1, at - HORIZON_TOKENS), at + 1)
+            queries = [make_query(account.question, account.before(each)) for each in tokens]
+            rankings = self.index.rank(queries, account.top_k)
+            new = [each for each in self.index.passages(rankings[-1]) if each not in passages]
+            joined, after = self.fitting(passages + new[:MAX_PAIRED_CHUNKS]), None
+            if new := joined[len(passages) :]:
+                ids = self.prompt(joined) + answer[:at]
+                rest = range(min(shared_length(in_place, ids), len(ids) - 1), len(ids))
+                after, in_place = entropy((yield from sequence.compute(ids, rest, keep=1))[0]), ids
+            account.pairs.append(
+                Pair(at=at, rankings=rankings, new=_titles(new), entropy_after=after)
+            )
+        limit = torch.finfo(torch.float16).max
+        return Trace(account, torch.stack(rows)[1:].clamp(-limit, limit).half())
+
+
+def _most_doubtful(entropies: list[float]) -> list[int]:
+    chosen: list[int] = []
+    for at in sorted(range(1, len(entropies)), key=lambda at: -entropies[at]):
+        if all(abs(at - other) >= NEED_GAP_TOKENS for other in chosen):
+            chosen.append(at)
+    return chosen[:PAIRED_RUNS]
+
+
+def _titles(passages: list[Passage]) -> dict[str, str]:
+    return {
+        each.chunk.id: each.title or " ".join(each.chunk.text.split()[:_TITLE_WORDS])
+        for each in passages
+    }

@@ -1,0 +1,50 @@
+"""Writing files that are whole or absent, and readable by their owner only."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+TEMPORARY_PREFIX = ".writing-"
+# What is stored unasked never takes the last of a disk.
+KEEP_FREE_BYTES = 2**30
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("PREFETCH_RAG_CACHE") or platformdirs.user_cache_dir("prefetch-rag"))
+
+
+def make_private_dir(path: Path) -> None:
+    # mkdir(parents=True) would give the parents the default mode.
+    if not path.parent.exists():
+        make_private_dir(path.parent)
+    path.mkdir(mode=0o700, exist_ok=True)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    make_private_dir(path.parent)
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=TEMPORARY_PREFIX + path.name)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        Path(temporary).replace(path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+
+
+def require_free_disk(path: Path) -> None:
+    folder = next(each for each in (path, *path.parents) if each.exists())
+    if shutil.disk_usage(folder).free < KEEP_FREE_BYTES:
+        raise OSError(f"less than {KEEP_FREE_BYTES >> 20} MB of the disk is free")
+
+
+def list_dir(path: Path) -> list[Path]:
+    """The finished files and folders in a folder; none if it cannot be listed."""
+    try:
+        return [child for child in path.iterdir() if not child.name.startswith(".")]
+    except OSError:
+        return []

@@ -1,0 +1,82 @@
+"""Work that may never return, such as a retriever's: it must hold up neither others nor exit."""
+
+import atexit
+import contextvars
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from functools import cache
+from typing import TypeVar
+
+from prefetch_rag.errors import PrefetchRagError
+
+T = TypeVar("T")
+
+THREAD_NAME = "prefetch-rag background"
+EXIT_GRACE_S = 1.0
+MAX_OVERDUE = 16
+TRIAL_EVERY_S = 60.0
+
+
+def in_background(work: Callable[[], T], context: contextvars.Context | None = None) -> Future[T]:
+    _give_grace_at_exit()
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()  # so that nobody can cancel it
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    own = context.copy() if context is not None else contextvars.Context()
+    threading.Thread(target=own.run, args=(run,), name=THREAD_NAME, daemon=True).start()
+    return result
+
+
+def wait_for_background(timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    for thread in threading.enumerate():
+        if thread.name == THREAD_NAME and thread.is_alive():
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+@cache
+def _give_grace_at_exit() -> None:
+    """A thread that is inside torch when the interpreter ends, such as an embedder, aborts it."""
+    atexit.register(wait_for_background, EXIT_GRACE_S)
+
+
+class HungCalls:
+    """A thread cannot be ended from outside. So what has kept too many is only tried now and then,
+    until it answers again."""
+
+    def __init__(self) -> None:
+        self._calls: dict[object, tuple[Hashable, float]] = {}
+
+    @contextmanager
+    def watch(self, callee: Hashable, timeout_s: float) -> Iterator[None]:
+        now, call = time.monotonic(), object()
+        began = {each: at for each, (own, at) in self._calls.copy().items() if own == callee}
+        overdue = [each for each, at in began.items() if now - at > timeout_s]
+        is_trial = len(overdue) >= MAX_OVERDUE
+        if is_trial and now - max(began.values()) < timeout_s + TRIAL_EVERY_S:
+            raise PrefetchRagError(f"not called: {len(overdue)} earlier calls have not returned")
+        self._calls[call] = callee, now
+        try:
+            yield
+        finally:
+            self._calls.pop(call, None)
+        for each in overdue if is_trial else []:
+            self._calls.pop(each, None)
+
+    def call(self, work: Callable[[], T], timeout_s: float) -> T:
+        def watched() -> T:
+            with self.watch(None, timeout_s):
+                return work()
+
+        if not wait([result := in_background(watched)], timeout_s).done:
+            raise TimeoutError(f"no answer within {timeout_s:g} s")
+        return result.result()
