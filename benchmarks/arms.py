@@ -12,6 +12,7 @@ from benchmarks.pipeline import WORK, make_chain
 from benchmarks.task import Result
 from langchain_prefetch_rag import AsyncPrefetchRetriever, PredictivePrefetchLLM
 from prefetch_rag import collect_reports
+from prefetch_rag.engine.components import Components
 from prefetch_rag.util.threads import wait_for_background
 
 Retriever = Runnable[str, list[Document]]
@@ -23,9 +24,18 @@ class Ours:
     def __init__(self, model: str, retriever: Retriever, **settings: Any) -> None:
         wrapped = AsyncPrefetchRetriever(retriever=retriever)
         settings.setdefault("store", WORK / "kv")
-        self.llm = PredictivePrefetchLLM(model=model, retriever=wrapped, **settings)
+        components = self.components()
+
+        class Llm(PredictivePrefetchLLM):
+            def _components(self) -> Components:
+                return components
+
+        self.llm = Llm(model=model, retriever=wrapped, **settings)
         self.engine = self.llm._engine
         self._chain = make_chain(wrapped, self.llm)
+
+    def components(self) -> Components:
+        return Components()
 
     def leave_retrieval_to_the_llm(self) -> None:
         self._chain = self.llm | StrOutputParser()
@@ -44,9 +54,8 @@ class Ours:
 
     def _make_cold(self) -> None:
         """Take the chunks' KV out of our memory and, where it allows that, out of the system's."""
-        model_store = self.engine.reader.model_store
-        model_store.hot.clear()
+        self.engine.unload_chunks()
         if hasattr(os, "posix_fadvise"):
-            for path in model_store.path.glob("chunks/*/*"):
+            for path in self.engine.model_folder.glob("chunks/*/*"):
                 with path.open("rb") as file:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -8,22 +8,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from benchmarks.data import Question, Split, read_questions
-from benchmarks.divergence import divergence
+from benchmarks.divergence import Scorer, divergence
 from benchmarks.pipeline import TOP_K, WORK
 from benchmarks.task import TEMPLATE
 from benchmarks.vectors import open_chroma
 from prefetch_rag.chunk import Chunk, content_hash
 from prefetch_rag.config import Decoding, Settings
-from prefetch_rag.engine.facade import Engine, Source
-from prefetch_rag.model.decoder import decode_greedily
+from prefetch_rag.engine.facade import Engine
+from prefetch_rag.engine.request import Source
 from prefetch_rag.model.text.chat import Message
 from prefetch_rag.reporting.report import Report
-from prefetch_rag.reuse.retrieved import RecentRetrievals
-from prefetch_rag.scheduling.events import Steps
+from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
 from prefetch_rag.store.tensor_file import (
     MissError,
     TensorFile,
@@ -112,7 +110,7 @@ def make_engine(model: str, cases: list[Case], store: str = "kv", **settings: An
 def answer(engine: Engine, case: Case, max_new_tokens: int = MAX_NEW_TOKENS) -> tuple[str, Report]:
     retrieved = RecentRetrievals()
     retrieved.record(case.question.text, case.chunks)
-    engine.reader.model_store.hot.clear()
+    engine.unload_chunks()
     decoding = Decoding(max_new_tokens=max_new_tokens)
     call = engine.answer(case.messages, decoding, Source(None, retrieved))
     return "".join(call.stream()), call.report
@@ -131,21 +129,12 @@ class Reference:
 
 def reference(engine: Engine, case: Case) -> Reference:
     messages = [message.as_dict() for message in case.messages]
-    identity = [engine.runtime.fingerprint, str(engine.runtime.compute_config), messages]
+    identity = [engine.fingerprint, engine.backend_description, messages]
     path = WORK / "references" / f"{content_hash(json.dumps(identity))}.safetensors"
     with suppress(MissError):
         saved = read_tensor_file(path)
         return Reference(saved.metadata["text"], saved.tensors["logits"])
-    logits = engine.runtime.worker.run(_full_prefill(engine, case))
-    text = engine.encoder.backend.decode(logits.argmax(-1).tolist())
+    logits, _ = Scorer(engine, reuse="off").scores(case.messages, "", MAX_NEW_TOKENS)
+    text = engine.tokenizer.decode(logits.argmax(-1), skip_special_tokens=True)
     write_tensor_file(path, TensorFile({"logits": logits}, {"text": text}))
     return Reference(text, logits)
-
-
-def _full_prefill(engine: Engine, case: Case) -> Steps[Tensor]:
-    ids, rows = engine.encoder.encode(case.messages).ids, []
-    with engine.runtime.tuned_sequence() as sequence:
-        yield from decode_greedily(
-            sequence, ids, engine.end_tokens, MAX_NEW_TOKENS, lambda it: rows.append(it.logits)
-        )
-        return torch.stack(rows).cpu()

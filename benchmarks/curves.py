@@ -10,14 +10,14 @@ from typing import Annotated, NamedTuple
 
 import typer
 from matplotlib.figure import Figure
+from torch import Tensor
 
 from benchmarks.cases import TEMPLATES, Case, answer, make_cases, make_engine, reference
 from benchmarks.data import Split
-from benchmarks.divergence import Measured, measure
+from benchmarks.divergence import Scorer
 from benchmarks.output import print_setup, print_table, run
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.config import Calibration
-from prefetch_rag.engine.facade import Engine
 
 SHARES = (0, 0.05, 0.1, 0.15, 0.3)
 
@@ -44,20 +44,22 @@ def main(
     settings: dict[str, Calibration] = {"Quick fit": "fitted"}
     settings |= {each.name: each for each in calibration or []} | {"Default": "auto"}
     engines = {name: make_engine(model, cases, calibration=it) for name, it in settings.items()}
-    for engine in engines.values():  # the templates' openings are in memory, and no chunk is
+    scorers = {
+        (name, share): Scorer(engine, repair_share=share)
+        for name, engine in engines.items()
+        for share in SHARES
+    }
+    for scorer in scorers.values():  # the templates' openings are in memory, and no chunk is
         for case in cases[: len(TEMPLATES)]:
-            answer(engine, replace(case, chunks=[]), 1)
+            answer(scorer.engine, replace(case, chunks=[]), 1)
 
     # The points take turns on each prompt, so that a slow minute costs them all alike.
-    results: dict[tuple[str, float], list[Measured]] = {}
+    results: dict[tuple[str, float], list[tuple[float, float, float]]] = {}
     for case in cases:
-        for name, engine in engines.items():
-            for share in SHARES:
-                results.setdefault((name, share), []).append(_measure(engine, case, share))
-    points = []
-    for key, measured in results.items():
-        kl, seconds, repaired = map(mean, zip(*measured, strict=True))
-        points.append(Point(*key, kl, 1000 * seconds, repaired))
+        logits = reference(engines["Default"], case).logits
+        for key, scorer in scorers.items():
+            results.setdefault(key, []).append(_measure(scorer, case, logits))
+    points = [Point(*key, *map(mean, zip(*own, strict=True))) for key, own in results.items()]
 
     print_setup(engines["Default"])
     rows = (
@@ -68,11 +70,11 @@ def main(
     _draw(points, f"{len(cases)} {data.name} prompts, {model.rpartition('/')[2]}").savefig(plot)
 
 
-def _measure(engine: Engine, case: Case, share: float) -> Measured:
-    logits = reference(engine, case).logits
-    engine.reader.repair_share = share
-    engine.reader.model_store.hot.clear()
-    return measure(engine, case.messages, case.question.text, logits)
+def _measure(scorer: Scorer, case: Case, logits: Tensor) -> tuple[float, float, float]:
+    scorer.engine.unload_chunks()
+    kl, report = scorer.divergence(case.messages, case.question.text, logits)
+    stored = sum(len(scorer.engine.token_ids(chunk.text)) for chunk in case.chunks)
+    return kl, 1000 * (report.ttft_s or 0), report.repaired_tokens / stored
 
 
 def _draw(points: list[Point], title: str) -> Figure:

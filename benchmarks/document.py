@@ -46,12 +46,12 @@ def main(
     engine.prebuild([])  # calibration is once for a model, not for a document
     start = time.perf_counter()
     print(add_documents([Document("document", "", "\n\n".join(texts))], folder, engine))
-    built_s, stored = time.perf_counter() - start, summarise(engine.reader.model_store.path).bytes
+    built_s, stored = time.perf_counter() - start, summarise(engine.model_folder).bytes
     print(f"{size / 1e6:.2f} MB indexed in {built_s:.0f} s; the store is {stored / 1e9:.2f} GB.")
 
     index, rows = Index.open(folder), []
     trial = make_prompt(warm_up.text, index.search(warm_up.text, 1))
-    stock = Stock(model, engine.runtime.model.device, trial)
+    stock = Stock(model, engine.device, trial)
     for question in [warm_up, *asked]:
         start = time.perf_counter()
         found = index.search(question.text, 2 * TOP_K)

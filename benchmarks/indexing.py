@@ -19,8 +19,8 @@ from benchmarks.data import SAMPLE, read_corpus
 from benchmarks.output import print_table, run
 from benchmarks.tiny import tiny_model
 from prefetch_rag.config import Settings
-from prefetch_rag.engine.facade import Engine
 from prefetch_rag.model.backends.cpu import cpu_name
+from prefetch_rag.store.folder import Store
 
 WORDS = 40
 
@@ -41,7 +41,7 @@ def main(
             first = _index(docs, index, model)
             (docs / "0.txt").write_text("An edited document.")
             again = _index(docs, index, model)
-            rows.append([f"{count:,}", *first, *again, _finding_ms(index, model, texts[1:6])])
+            rows.append([f"{count:,}", *first, *again, _finding_ms(index, texts[1:6])])
     print(cpu_name())
     headings = ["Documents", "First run, s", "Peak MB", "After one edit, s", "Peak MB"]
     print_table([*headings, "Finding 5 chunks in a prompt, ms"], rows)
@@ -60,11 +60,9 @@ def _index(docs: Path, index: Path, model: str) -> list[str]:
     return [f"{time.perf_counter() - began:.0f}", f"{peak >> 20:,}"]
 
 
-def _finding_ms(index: Path, model: str, texts: list[str]) -> str:
-    model_store, prompt = (
-        Engine(Settings(model=model, store=index / "kv")).reader.model_store,
-        "\n\n".join(texts),
-    )
+def _finding_ms(index: Path, texts: list[str]) -> str:
+    store, prompt = Store(index / "kv"), "\n\n".join(texts)
+    model_store = store.model_store(store.model_folders()[0].name, hot_bytes=0)
     assert len(model_store.find(prompt)) == len(texts)
     return f"{1000 * min(timeit.repeat(lambda: model_store.find(prompt), number=1, repeat=50)):.1f}"
 

@@ -17,10 +17,10 @@ def run(main: Callable[..., None]) -> None:
 
 
 def print_setup(engine: Engine, stock_dtype: object = None) -> None:
-    runtime, threads = engine.runtime, torch.get_num_threads()
-    print(f"{engine.name} on {runtime.model.device}; {cpu_name()}", end=" ")
+    threads = torch.get_num_threads()
+    print(f"{engine.name} on {engine.device}; {cpu_name()}", end=" ")
     print(f"({torch.backends.cpu.get_cpu_capability()}), {threads} threads.")
-    print(f"Ours: {runtime.compute_config}.", f"Stock: {stock_dtype}." if stock_dtype else "")
+    print(f"Ours: {engine.backend_description}.", f"Stock: {stock_dtype}." if stock_dtype else "")
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -27,15 +27,19 @@ def main(data: Path, model: str = DEFAULT_MODEL, questions: int = 12) -> None:
         for case in cases:
             ours = reference(engine, case)
             answer = ours.logits.argmax(-1).tolist()
-            ids = engine.encoder.encode(case.messages).ids + answer[:-1]
+            chat = [each.as_dict() for each in case.messages]
+            ids = engine.tokenizer.apply_chat_template(chat, add_generation_prompt=True)[
+                "input_ids"
+            ]
+            ids += answer[:-1]
             logits = plain(torch.tensor([ids]), logits_to_keep=len(answer)).logits[0]
             kls.append(kl(logits, ours.logits))
             agreed += (logits.argmax(-1) == torch.tensor(answer)).tolist()
             golds.append(contains_gold(ours.text, case.question.answers))
         figures = (f"{fmean(kls):.4f}", f"{fmean(agreed):.1%}", f"{fmean(golds):.2f}")
-        rows.append([engine.runtime.compute_config, len(agreed), *figures])
+        rows.append([engine.backend_description, len(agreed), *figures])
     print_setup(engine)
-    print_table(["ComputeConfig", "Tokens", "KL", "Same best token", "Gold"], rows)
+    print_table(["Arithmetic", "Tokens", "KL", "Same best token", "Gold"], rows)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,8 @@ from benchmarks.pipeline import WORK
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.cli.stock import Stock
 from prefetch_rag.model.text.chat import Message
-from prefetch_rag.store.codec import decode
+from prefetch_rag.store.codecs import CODECS
+from prefetch_rag.store.folder import Store
 from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.store.model_store import entry_path
 
@@ -30,7 +31,7 @@ def main(
 ) -> None:
     cases = make_cases(data, split, questions)
     engine = make_engine(model, [])
-    stock = Stock(model, engine.runtime.model.device, cases[0].messages)
+    stock = Stock(model, engine.device, cases[0].messages)
     print_setup(engine, stock.model.dtype)
     print_table(
         ["Codec", "Bytes a token", "Load, ms a chunk", "Build, ms a token", "KL"],
@@ -44,13 +45,14 @@ def _codec(model: str, codec: str, cases: list[Case]) -> list[object]:
     shutil.rmtree(WORK / SCRATCH, ignore_errors=True)
     engine = make_engine(model, [], store=SCRATCH, codec=codec)
     chunks = list({chunk.text: chunk for case in cases for chunk in case.chunks}.values())
-    keys, model_store = [ChunkKey.of(chunk.text) for chunk in chunks], engine.reader.model_store
+    keys = [ChunkKey.of(chunk.text) for chunk in chunks]
+    model_store = Store(engine.store_path).model_store(engine.model_folder.name, hot_bytes=2**32)
 
     start = time.perf_counter()
     engine.prebuild(chunks, len(chunks))
     built = time.perf_counter()
     for key in keys:
-        decode(model_store.read(key).content.tensors, slice(None))
+        CODECS[codec].decode(model_store.read(key).content.tensors, slice(None))
     loaded = time.perf_counter()
 
     tokens = sum(len(model_store.read(key).ids) for key in keys)

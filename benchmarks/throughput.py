@@ -43,7 +43,7 @@ def main(data: Path, model: str = DEFAULT_MODEL, at_once: int = 8, rounds: int =
         for start in range(0, len(prompts), at_once):
             for threads in sorted(seconds, reverse=bool(start // at_once % 2)):
                 for llm in (rag, plain):  # or the second would find the first's prompts
-                    llm._engine.reader.drop_memory()
+                    llm.forget([])
                 began = time.perf_counter()
                 results[threads] += _answers(chain, prompts[start : start + at_once], threads)
                 seconds[threads] += time.perf_counter() - began

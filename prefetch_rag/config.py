@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 
 Reuse = Literal["repair", "exact", "off"]
-Codec = Literal["int8", "compact", "lossless"]
+CodecName = Literal["int8", "compact", "lossless"]
 Calibration = Literal["auto", "fitted"] | Path
 
 
@@ -74,7 +74,7 @@ class Settings(Decoding):
     repair_share: float | None = Field(default=None, ge=0, le=1)
     """`None` is the calibration's."""
     calibration: Calibration = Field(default="auto", union_mode="left_to_right")
-    codec: Codec = "int8"
+    codec: CodecName = "int8"
     build_misses: bool = True
     disk_cap_mb: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     memory_cap_mb: float = Field(default=1024, ge=0, allow_inf_nan=False)

@@ -14,11 +14,11 @@ from llama_index.vector_stores.chroma import ChromaVectorStore
 from langchain_prefetch_rag import PredictivePrefetchLLM
 from prefetch_rag.cli.main import run
 from prefetch_rag.corpus.manifest import EMBEDDER
-from prefetch_rag.model.sampling import Sampler
-from prefetch_rag.model.sequence import TunedSequence
+from prefetch_rag.engine.components import Components
 from prefetch_rag.prefetch import threshold
-from prefetch_rag.reuse import calibrate
+from prefetch_rag.reuse.calibration import regression
 from tests.helpers import SMALL_MODEL
+from tests.seams import built_from, watch_picks, watch_steps
 from tests.tiny import ROWS, tiny_model, tiny_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -30,7 +30,7 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PREFETCH_RAG_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("ANONYMIZED_TELEMETRY", "False")
-        patch.setattr(calibrate, "TOPICS", 5)
+        patch.setattr(regression, "TOPICS", 5)
         patch.setattr(threshold, "QUESTIONS", 3)
         yield
 
@@ -41,35 +41,44 @@ def store(tmp_path):
 
 
 @pytest.fixture
-def make_llm(store):
+def components():
+    """What the LLMs of `make_llm` are built from. Change it before making one."""
+    return Components()
+
+
+@pytest.fixture
+def make_llm(store, components):
     """An LLM on a tiny model, in fp32."""
 
     def make(model=None, tokenizer=None, kind=PredictivePrefetchLLM, **options):
         defaults = {"store": store, "dtype": "float32", "max_new_tokens": 12, "build_misses": False}
         model, tokenizer = model or tiny_model(), tokenizer or tiny_tokenizer()
-        return kind(model=model, tokenizer=tokenizer, **defaults | options)
+        return built_from(components, kind)(model=model, tokenizer=tokenizer, **defaults | options)
 
     return make
 
 
 @pytest.fixture
-def computed(monkeypatch):
-    """The positions of every step."""
-    positions_by_step, step = [], TunedSequence.step
-
-    def noting(self, tokens, positions, *args, **options):
-        positions_by_step.append(positions)
-        return step(self, tokens, positions, *args, **options)
-
-    monkeypatch.setattr(TunedSequence, "step", noting)
-    return positions_by_step
+def computed(components):
+    """The positions that each step computed, for each sequence in it."""
+    positions = []
+    watch_steps(components, lambda _, steps: positions.extend(step.positions for step in steps))
+    return positions
 
 
 @pytest.fixture
-def picked(monkeypatch):
+def steps(components):
+    """Each sequence's part in each step."""
+    seen = []
+    watch_steps(components, lambda _, parts: seen.extend(parts))
+    return seen
+
+
+@pytest.fixture
+def picked(components):
     """Every token that a sampler has picked."""
-    tokens, pick = [], Sampler.pick
-    monkeypatch.setattr(Sampler, "pick", lambda *args: tokens.append(pick(*args)) or tokens[-1])
+    tokens = []
+    watch_picks(components, lambda token, _: tokens.append(token))
     return tokens
 
 

@@ -16,11 +16,11 @@ from langchain_core.documents import Document
 from langchain_prefetch_rag import PredictivePrefetchTextLLM
 from prefetch_rag import BusyError, PrefetchRagError, collect_reports
 from prefetch_rag.engine import answer
-from prefetch_rag.model import batch, runtime, sequence
-from prefetch_rag.model.backends.probe import Verdict
+from prefetch_rag.scheduling import scheduler
 from prefetch_rag.scheduling.worker import Priority
 from prefetch_rag.util import threads
 from tests.helpers import PATIENCE_S, ask, rag_prompt, retriever_of, until
+from tests.seams import runtime_of, unprobed, watch_steps
 from tests.test_families import reference
 from tests.test_kernels import bf16_model
 from tests.tiny import A, B, C, ids_of, scripted_model, stock_text, tiny_tokenizer
@@ -30,25 +30,20 @@ ALWAYS_UNSURE = {"mode": "sync", "entropy_threshold": 0, "max_retrievals": 1}
 
 
 @pytest.fixture
-def steps(monkeypatch):
+def steps(components):
     """For each step, the number of rows of each call in it."""
-    sizes, forward = [], sequence._forward
-
-    def noting(model, tokens, parts, *more):
-        sizes.append([len(part.positions) for part in parts])
-        return forward(model, tokens, parts, *more)
-
-    monkeypatch.setattr(sequence, "_forward", noting)
+    sizes = []
+    watch_steps(components, lambda _, parts: sizes.append([len(it.positions) for it in parts]))
     return sizes
 
 
 @contextmanager
 def lined_up(llm, count):
     """The model stands still until this many calls wait for it."""
-    worker = llm._engine.runtime.worker
+    worker = runtime_of(llm).worker
 
     def gate():
-        until(lambda: len(worker._jobs) > count)
+        until(lambda: worker.job_count > count)
         yield
 
     opened = worker.submit(gate(), Priority.ANSWER)
@@ -73,9 +68,9 @@ def test_calls_share_steps_and_each_gets_stocks_answer(make_llm, steps, name):
 
 @pytest.mark.parametrize("on_kernels", [False, True], ids=["modules", "kernels"])
 def test_stored_kv_sampling_and_joins_give_what_they_give_alone(
-    make_llm, steps, monkeypatch, on_kernels
+    make_llm, steps, components, on_kernels
 ):
-    monkeypatch.setattr(runtime, "judge_kernels", lambda *_: Verdict(is_compiled=True))
+    components.backends = tuple(map(unprobed, components.backends))
     options = {"model": bf16_model(), "dtype": None} if on_kernels else {}
     retriever = retriever_of(lambda _: [Document(B, id="b")])
     llm = make_llm(**options, retriever=retriever, prefetch=ALWAYS_UNSURE, memory_cap_mb=0)
@@ -108,7 +103,7 @@ def test_a_long_prompt_is_read_in_small_parts_beside_an_answer(make_llm, steps):
         each.result()
     reading = [sizes for sizes in steps if max(sizes) > 10]
     assert len(reading) > 10
-    assert max(map(sum, reading)) <= batch.SHORT_ROWS + 10
+    assert max(map(sum, reading)) <= scheduler.DECODE_ROWS + 10
     assert sum(len(sizes) == 2 for sizes in reading) > len(reading) / 2
 
 
@@ -124,27 +119,25 @@ def test_a_call_that_waits_for_its_retriever_holds_up_nobody(make_llm):
         assert first.result()[1].retrievals[0].error is None
 
 
-def test_a_fault_in_one_calls_rows_ends_that_call_alone(make_llm, monkeypatch):
-    llm, forward, (poison, *_) = make_llm(), sequence._forward, ids_of("\x07")
-    expected = ask(llm, "Who?")[0]
-
-    def failing(model, tokens, *more):
-        if poison in tokens:
+def test_a_fault_in_one_calls_rows_ends_that_call_alone(make_llm, components):
+    def failing(tokens, _):
+        if set(ids_of("\x07")) & set(tokens):
             raise RuntimeError("out of memory")
-        return forward(model, tokens, *more)
 
-    monkeypatch.setattr(sequence, "_forward", failing)
+    watch_steps(components, failing)
+    llm = make_llm()
+    expected = ask(llm, "Who?")[0]
     sound, poisoned = at_once(llm, [("Who?", {}), ("\x07", {})])
     assert (sound.result()[0], str(poisoned.exception())) == (expected, "out of memory")
 
 
 @given(st.lists(st.integers(1, 70) | st.integers(1, 3000), min_size=1, max_size=40))
 def test_no_call_starves_and_a_step_is_bounded(wanted):
-    shares = batch.share_rows(wanted, 64)
+    shares = scheduler.share_rows(wanted, 64)
     assert shares[0] > 0
-    assert sum(shares) <= batch.MAX_STEP_ROWS + 64
+    assert sum(shares) <= scheduler.MAX_STEP_ROWS + 64
     for share, rows in zip(shares, wanted, strict=True):
-        assert share in (0, rows) if rows <= batch.SHORT_ROWS else 0 <= share <= 64
+        assert share in (0, rows) if rows <= scheduler.DECODE_ROWS else 0 <= share <= 64
 
 
 def test_a_call_past_max_calls_is_refused_at_once(make_llm):
@@ -176,7 +169,7 @@ def test_a_call_that_was_queued_during_forget_stores_nothing(make_llm, store):
     next(stream)
     with ThreadPoolExecutor() as pool:
         queued = pool.submit(ask, llm, A)
-        until(llm._engine.runtime.room.is_wanted)
+        until(runtime_of(llm).scheduler.budget.has_queue)
         llm.forget("a")
         stream.close()
         assert "`forget` ran" in queued.result()[1].notes[0]

@@ -10,8 +10,9 @@ from benchmarks.divergence import kl
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.cli.calibrating import calibrate_model
 from prefetch_rag.model.sampling import Sampler
-from prefetch_rag.reuse import calibrate, learned
-from prefetch_rag.reuse.quick_fit import OutOfTimeError
+from prefetch_rag.reuse.calibration import folder as calibration_folder
+from prefetch_rag.reuse.calibration import regression
+from prefetch_rag.reuse.calibration.quick_fit import OutOfTimeError
 from prefetch_rag.store.tensor_file import TensorFile, read_tensor_file, write_tensor_file
 from prefetch_rag.training.reuse import run
 from prefetch_rag.training.reuse.examples import Teacher
@@ -119,7 +120,7 @@ def test_too_little_time_is_an_error_that_says_how_to_go_on(cli, tiny_folder):
     for topics in (1, 2):
         status, _, errors = cli("calibrate", "--model", tiny_folder, "--minutes", 1e-9)
         assert status == 1
-        assert f"has read {topics} of {calibrate.TOPICS} topics. Run it again" in errors
+        assert f"has read {topics} of {regression.TOPICS} topics. Run it again" in errors
 
 
 @pytest.mark.parametrize("minutes", ["0", "-1", "nan", "inf"])
@@ -168,8 +169,10 @@ def test_without_stored_kv_the_scores_are_stocks(make_llm, made, reuse):
 
 def test_the_share_is_the_calibrations_unless_one_is_given(make_llm, made, tmp_path):
     folder = shutil.copytree(made, tmp_path / "half")
-    tensors, metadata = read_tensor_file(folder / learned.LEARNED)
-    write_tensor_file(folder / learned.LEARNED, TensorFile(tensors, metadata | {"share": "0.5"}))
+    tensors, metadata = read_tensor_file(folder / calibration_folder.LEARNED)
+    write_tensor_file(
+        folder / calibration_folder.LEARNED, TensorFile(tensors, metadata | {"share": "0.5"})
+    )
     shares = []
     for options in ({}, {"repair_share": 0.25}, {"repair_share": 0}):
         llm = make_llm(calibration=folder, max_new_tokens=1, memory_cap_mb=0, **options)
@@ -195,15 +198,17 @@ def test_a_folder_that_cannot_be_used_is_refused_with_its_cause(make_llm, made, 
     with pytest.raises(PrefetchRagError, match="made for another model"):
         make_llm(tiny_model(seed=1), calibration=str(made))
     folder = shutil.copytree(made, tmp_path / "later")
-    tensors, metadata = read_tensor_file(folder / learned.LEARNED)
-    write_tensor_file(folder / learned.LEARNED, TensorFile(tensors, metadata | {"version": "2"}))
+    tensors, metadata = read_tensor_file(folder / calibration_folder.LEARNED)
+    write_tensor_file(
+        folder / calibration_folder.LEARNED, TensorFile(tensors, metadata | {"version": "2"})
+    )
     with pytest.raises(PrefetchRagError, match="version '2'"):
         make_llm(calibration=folder)
 
 
 def test_the_users_damaged_calibration_is_reported_and_left_out(make_llm, made):
-    folder = learned.CalibrationFolder.of_user(make_llm()._engine.signature).path
-    path = shutil.copytree(made, folder) / learned.LEARNED
+    folder = calibration_folder.CalibrationFolder.of_user(make_llm()._engine.signature).path
+    path = shutil.copytree(made, folder) / calibration_folder.LEARNED
     path.write_bytes(path.read_bytes()[:-9])
     llm = make_llm()
     llm.prebuild([A])
@@ -217,10 +222,16 @@ def test_a_given_calibration_spares_a_new_machine_the_quick_fit(make_llm, made, 
 
 
 def test_each_shipped_calibration_is_whole_and_small():
-    folders = [path.parent for path in learned.SHIPPED.glob(f"*/{learned.LEARNED}")]
+    folders = [
+        path.parent for path in calibration_folder.SHIPPED.glob(f"*/{calibration_folder.LEARNED}")
+    ]
     assert {each.name for each in folders} == {"SmolLM2-135M-Instruct", "SmolLM2-360M-Instruct"}
     for path in folders:
-        signature = read_tensor_file(path / learned.LEARNED).metadata["signature"]
-        folder = learned.CalibrationFolder.shipped(signature)
-        assert folder.path == path and folder.learned() and not folder.quick_fit().absent_reason
+        signature = read_tensor_file(path / calibration_folder.LEARNED).metadata["signature"]
+        folder = calibration_folder.CalibrationFolder.shipped(signature)
+        assert (
+            folder.path == path
+            and folder.calibration_folder()
+            and not folder.quick_fit().absent_reason
+        )
         assert sum(each.stat().st_size for each in path.iterdir()) < 20e6

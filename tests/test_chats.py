@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.helpers import ask, rag_prompt
+from tests.seams import first_layer
 from tests.tiny import EOS, A, B, C, ids_of, scripted_model, tiny_model, tiny_tokenizer
 
 FIRST = [("user", rag_prompt(A, B))]
@@ -86,7 +87,7 @@ def test_forgetting_a_chunk_ends_the_conversations_that_hold_it(make_chatting):
     assert (second.reused_tokens, second.exact) == (0, True)
 
 
-def test_the_kv_that_a_turn_inherits_is_that_of_its_tokens(make_llm):
+def test_the_kv_that_a_turn_inherits_is_that_of_its_tokens(make_llm, steps):
     """The first layer's does not depend on the context, so stock's is the reference."""
     model, tokenizer = tiny_model(), tiny_tokenizer()
     llm = make_llm(model, codec="lossless")
@@ -97,6 +98,6 @@ def test_the_kv_that_a_turn_inherits_is_that_of_its_tokens(make_llm):
 
     messages = [{"role": role, "content": text} for role, text in chat]
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    with torch.no_grad(), llm._engine.runtime.tuned_sequence() as last_used:
+    with torch.no_grad():
         expected = model(torch.tensor([ids])).cache.layers[0].keys[0]
-        torch.testing.assert_close(last_used.kv[0, 0, :, : len(ids)], expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(first_layer(steps, len(ids))[0], expected, atol=1e-3, rtol=0)

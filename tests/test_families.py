@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from benchmarks.divergence import divergence
-from prefetch_rag.model import runtime
 from prefetch_rag.model.attention import KERNELS
 from prefetch_rag.model.backends import probe
-from prefetch_rag.model.backends.linears import BACKENDS
+from prefetch_rag.model.backends.linears import LINEARS
 from prefetch_rag.model.text.chat import Message
 from tests.helpers import ask, documents, hits, rag_prompt, retriever_of
+from tests.seams import first_layer, runtime_of
 from tests.tiny import (
     A,
     B,
@@ -95,14 +95,13 @@ def test_a_family_joins_a_stored_chunk_mid_answer(make_llm, name):
 
 
 @pytest.mark.parametrize("name", MOVABLE)
-def test_a_familys_keys_move_to_new_positions(make_llm, name):
+def test_a_familys_keys_move_to_new_positions(make_llm, steps, name):
     model = reference(name)
     llm = make_llm(model, repair_share=0, max_new_tokens=1)
 
     def first_layer_after(prompt):
         report = ask(llm, prompt)[1]
-        with llm._engine.runtime.tuned_sequence() as last_used:
-            return last_used.kv[0, :, :, :LENGTH].clone(), report
+        return first_layer(steps, LENGTH), report
 
     expected, _ = first_layer_after(PROMPT)
     llm.prebuild([A, B])
@@ -115,7 +114,7 @@ def test_a_familys_keys_move_to_new_positions(make_llm, name):
 @pytest.mark.parametrize("name", MOVABLE | FIXED)
 def test_a_familys_inner_signals_are_stocks(make_llm, name):
     model, ids = reference(name), ids_of(A)
-    runtime, at = make_llm(model)._engine.runtime, len(ids) - 3
+    runtime, at = runtime_of(make_llm(model)), len(ids) - 3
     with torch.no_grad(), runtime.tuned_sequence() as sequence:
         runtime.worker.run(sequence.compute(ids, range(len(ids)), keep=4))
         actual = sequence.inner_state(at)
@@ -176,16 +175,20 @@ def test_dynamic_ntk_follows_generate_and_leaves_the_next_request_alone(make_llm
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_every_back_end_answers_as_generate_does(make_llm, monkeypatch, tmp_path, backend, kernel):
+@pytest.mark.parametrize("backend", LINEARS)
+def test_every_kind_of_linear_answers_as_generate_does(make_llm, components, backend, kernel):
     model = tiny_model(attention_bias=True).bfloat16().float()
     try:
-        BACKENDS[backend](model.lm_head)
+        LINEARS[backend](model.lm_head)
     except (RuntimeError, AttributeError):
         pytest.skip(f"this build of torch has no {backend}")
-    monkeypatch.setenv("PREFETCH_RAG_CACHE", str(tmp_path))
-    chosen = probe.ComputeConfig(dtype="float32", backend=backend, attention=kernel)
-    monkeypatch.setattr(runtime, "choose_compute_config", lambda *_: chosen)
+
+    class Fixed(ModuleBackend):
+        @classmethod
+        def configure(cls, request):
+            return probe.ComputeConfig(dtype="float32", backend=backend, attention=kernel)
+
+    components.backends = [Fixed]
     text, report = ask(make_llm(model), PROMPT)
     assert (text, report.notes) == (stock_text(model, tiny_tokenizer(), PROMPT, 12), [])
 
@@ -198,10 +201,10 @@ def test_the_probe_skips_a_back_end_that_is_gone_and_is_remembered(make_llm, mon
         raise AttributeError("no such operator")
 
     monkeypatch.setenv("PREFETCH_RAG_CACHE", str(tmp_path))
-    monkeypatch.setitem(BACKENDS, "onednn", gone)
+    monkeypatch.setitem(LINEARS, "onednn", gone)
     first = make_llm()
-    assert (first._engine.runtime.compute_config.backend, len(tried)) == ("torch", 1)
-    assert make_llm()._engine.runtime is not first._engine.runtime
+    assert (first._engine.backend_description.backend, len(tried)) == ("torch", 1)
+    assert runtime_of(make_llm()) is not runtime_of(first)
     assert len(tried) == 1
 
 

@@ -14,11 +14,12 @@ from prefetch_rag.model.backends.compiled.binding import load_kernels
 from prefetch_rag.model.backends.compiled.model import CompiledModel
 from prefetch_rag.model.backends.compiled.weights import as_matrix, quantise
 from prefetch_rag.model.backends.cpu import cpu_flags
-from prefetch_rag.model.backends.probe import Verdict
+from prefetch_rag.model.backends.probe import KernelChoice
 from prefetch_rag.model.hidden_states import watch_hidden_states
+from prefetch_rag.model.kv_transfer import KVTransfer
 from prefetch_rag.model.sequence import TunedSequence, use_tuned_attention
-from prefetch_rag.reuse.move import KVTransfer
 from tests.helpers import ask, entries, hits, rag_prompt
+from tests.seams import runtime_of
 from tests.test_families import MIXED, ORIGINAL, rope
 from tests.tiny import VOCABULARY, A, B, tiny_model, with_adapter
 
@@ -43,7 +44,7 @@ PROMPT = rag_prompt(B, A)
 
 @pytest.fixture(autouse=True)
 def kernels_win(monkeypatch):
-    monkeypatch.setattr(runtime, "judge_kernels", lambda *_: Verdict(is_compiled=True))
+    monkeypatch.setattr(runtime, "judge_kernels", lambda *_: KernelChoice(is_compiled=True))
     with torch.no_grad():
         yield
 
@@ -179,7 +180,7 @@ def test_stored_kv_is_placed_as_torch_places_it(make_llm, monkeypatch, name):
         for each in (move._replace(shifts=shifts), move):
             by_kernel(each, kernels)
             theirs = each._replace(target=torch.empty(move.target.shape))
-            theirs.by_torch(llm._engine.runtime.rotation, slice(None))
+            theirs.by_torch(runtime_of(llm).rotation, slice(None))
             moves.append(error(move.target, theirs.target))
 
     monkeypatch.setattr(KVTransfer, "by_kernel", both_ways)
@@ -193,7 +194,7 @@ def test_a_bf16_model_runs_on_the_kernels_without_a_copy_of_its_weights(make_llm
     model = bf16_model()
     llm = make_llm(model, dtype=None)
     assert ask(llm, PROMPT)[1].notes == []
-    up = llm._engine.runtime.model._layers[0].up
+    up = runtime_of(llm).model._layers[0].up
     assert up.weights == model.model.layers[0].mlp.up_proj.weight.data_ptr()
 
 
@@ -247,7 +248,7 @@ def hooked():
     ],
 )
 def test_a_model_that_computes_anything_else_stays_on_its_modules(make_llm, make, cause):
-    assert make_llm(make(), dtype=None)._engine.runtime.kernels is None
+    assert runtime_of(make_llm(make(), dtype=None)).kernels is None
     with pytest.raises(PrefetchRagError, match=f"int8.*{cause}"):
         make_llm(make(), dtype="int8")
 
@@ -272,7 +273,7 @@ def test_kernels_that_compute_wrongly_are_not_used(make_llm, monkeypatch):
     monkeypatch.setattr(CompiledModel, "forward", lambda *arguments: -forward(*arguments))
     llm = make_llm(bf16_model(seed=71), dtype=None)
     assert "scores differ" in ask(llm, PROMPT)[1].notes[0]
-    assert llm._engine.runtime.kernels is None
+    assert runtime_of(llm).kernels is None
 
 
 def test_a_build_is_kept_and_a_damaged_one_is_replaced(tmp_path, monkeypatch):

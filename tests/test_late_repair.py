@@ -6,11 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.divergence import divergence
-from prefetch_rag.model import batch, decoder
+from prefetch_rag.model import decoder
 from prefetch_rag.model.text.chat import Message
-from prefetch_rag.reuse import late_repair
-from prefetch_rag.reuse.look_alikes import look_alike_positions
+from prefetch_rag.reuse.repair import decode_time
+from prefetch_rag.reuse.repair.look_alikes import look_alike_positions
+from prefetch_rag.scheduling import scheduler as batch
 from tests.helpers import ask, documents, faults, rag_prompt, retriever_of
+from tests.seams import runtime_of
 from tests.test_families import MOVABLE, reference
 from tests.tiny import (
     A,
@@ -38,7 +40,7 @@ def divergence_from_stock(llm, model, prompt):
 @pytest.mark.parametrize("name", MOVABLE)
 def test_a_rows_gaze_is_stocks_attention(make_llm, name):
     model, ids = reference(name), ids_of(A)
-    runtime = make_llm(model)._engine.runtime
+    runtime = runtime_of(make_llm(model))
     with torch.no_grad(), runtime.tuned_sequence() as sequence:
         expected = model(torch.tensor([ids]), output_attentions=True).attentions[1][0, :, -3]
         runtime.worker.run(sequence.compute(ids, range(len(ids)), keep=4))
@@ -51,7 +53,7 @@ def test_it_comes_closer_to_the_full_prefill(make_llm, monkeypatch):
     llm = make_llm(model, repair_share=0.3)
     llm.prebuild([A, B, C])
     late = divergence_from_stock(llm, model, rag_prompt(A, B, C))
-    monkeypatch.setattr(late_repair, "BUDGET", 0)
+    monkeypatch.setattr(decode_time, "BUDGET", 0)
     assert late < 0.7 * divergence_from_stock(llm, model, rag_prompt(A, B, C))
 
 
@@ -133,8 +135,8 @@ def test_a_repair_that_leaves_the_best_token_also_scores_the_one_after(make_llm,
     llm = make_llm(scripted_model(answer), repair_share=0.4, max_new_tokens=len(answer))
     llm.prebuild([A, B, C])
     monkeypatch.setattr(decoder, "entropy", lambda _: 2.0)
-    monkeypatch.setattr(late_repair, "STEP_ROWS", 0.1)
-    monkeypatch.setattr(late_repair, "MAX_ROUND_TOKENS", 2)
+    monkeypatch.setattr(decode_time, "STEP_ROWS", 0.1)
+    monkeypatch.setattr(decode_time, "MAX_ROUND_TOKENS", 2)
     text, report = ask(llm, rag_prompt(A, B, C))
     # Nothing of this answer is in the prompt, and a repair comes before each token but the first.
     assert (text, report.drafted_tokens) == ("zq|~^`", len(answer) - 2)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from langchain_text_splitters import RecursiveCharacterTextSplitter
 
-from prefetch_rag.reuse.look_alikes import MIN_OVERLAP_CHARACTERS, overlap
+from prefetch_rag.reuse.repair.look_alikes import MIN_OVERLAP_CHARACTERS, overlap
 from tests.helpers import ask, faults, rag_prompt
 from tests.tiny import ROWS, A, B, C, ids_of
 

@@ -15,6 +15,7 @@ from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchConfig, collect_reports
 from prefetch_rag.scheduling.worker import Priority
 from tests.helpers import PATIENCE_S, ask, documents, hits, rag_prompt, retriever_of
+from tests.seams import runtime_of
 from tests.tiny import (
     EOS,
     A,
@@ -205,7 +206,7 @@ def test_theta_is_calibrated_while_the_model_answers_others(make_llm):
     model = tiny_model(seed=11)
     steps, others = Steps(model), []
     llm = make_llm(model)
-    worker = llm._engine.runtime.worker
+    worker = runtime_of(llm).worker
     steps.start(lambda _: others.append(worker.submit(iter([]), Priority.ANSWER)))
     bound = llm.with_retriever(retriever_of(lambda _: []))
     assert len(others) > 10 and ask(bound, "Why?")[1].entropy_threshold > 0

@@ -9,8 +9,8 @@ from prefetch_rag.model.drafts import Drafter
 from prefetch_rag.model.text.chat import Message
 from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.model.text.stream import TextStream
-from prefetch_rag.reuse.find import matching_runs
-from prefetch_rag.store import codec
+from prefetch_rag.reuse.matching.spans import matching_runs
+from prefetch_rag.store.codecs import ranged as codec
 from prefetch_rag.store.keys import MIN_CHARACTERS, ChunkKey, KeyIndex
 from tests.tiny import SPECIAL, chat_ids, ids_of, tiny_tokenizer
 

@@ -11,7 +11,7 @@ from benchmarks.divergence import divergence
 from langchain_prefetch_rag import PredictivePrefetchLLM
 from prefetch_rag import PrefetchConfig
 from prefetch_rag.model.text.chat import Message
-from prefetch_rag.reuse.drift import Drift
+from prefetch_rag.reuse.calibration.drift import Drift
 from prefetch_rag.scheduling.worker import Worker
 from prefetch_rag.store.tensor_file import TensorFile
 from tests.helpers import PATIENCE_S, SMALL_MODEL, ask, is_mostly_reused, rag_prompt

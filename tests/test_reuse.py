@@ -7,8 +7,10 @@ from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.chunk import content_hash
 from prefetch_rag.model.text.prompt import PromptEncoder
-from prefetch_rag.reuse.repair import choose_repairs
+from prefetch_rag.reuse.repair.policy import Candidates, choose_repairs
+from prefetch_rag.reuse.repair.query_guided import query_guided
 from tests.helpers import ask, documents, hits, rag_prompt, retriever_of, snapshot
+from tests.seams import first_layer
 from tests.tiny import (
     ROWS,
     A,
@@ -35,7 +37,7 @@ def test_use_never_changes_stored_kv(make_llm, store):
 
 
 @pytest.mark.parametrize("chunks", [(A, B), (B, A)], ids=["A+B", "B+A"])
-def test_first_layer_keys_equal_a_plain_prefill_at_the_new_positions(make_llm, chunks):
+def test_first_layer_keys_equal_a_plain_prefill_at_the_new_positions(make_llm, steps, chunks):
     model = tiny_model()
     llm = make_llm(model, repair_share=0, max_new_tokens=1)
     llm.prebuild([A, B])
@@ -45,8 +47,7 @@ def test_first_layer_keys_equal_a_plain_prefill_at_the_new_positions(make_llm, c
     ids = chat_ids(tiny_tokenizer(), rag_prompt(*chunks))
     with torch.no_grad():
         expected = model(torch.tensor([ids])).cache.layers[0].keys[0]
-    with llm._engine.runtime.tuned_sequence() as last_used:
-        actual = last_used.kv[0, 0, :, : len(ids)]
+    actual = first_layer(steps, len(ids))[0]
     # Within the rounding of 8 bits.
     torch.testing.assert_close(actual, expected, rtol=0, atol=float(expected.abs().max()) / 100)
 
@@ -188,7 +189,8 @@ def test_repair_goes_where_the_question_points(topic):
     encoder = PromptEncoder(tiny_tokenizer(), window=10_000)
     text = f"{ROWS[12]['text']} Turbines rust in salt. {ROWS[24]['text']} Dividend paid in May. {B}"
     ids, ends = encoder.encode_text(text)
-    chosen = choose_repairs(encoder, ids, [range(len(ids))], f"what about {topic}", share=0.1)
+    candidates = Candidates(encoder, ids, [range(len(ids))], f"what about {topic}")
+    chosen = choose_repairs(query_guided, candidates, share=0.1)
 
     def repaired_near(word):
         return sum(abs(ends[at] - text.index(word)) < 30 for at in chosen)

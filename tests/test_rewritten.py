@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from langchain_core.documents import Document
 
 from langchain_prefetch_rag import AsyncPrefetchRetriever
-from prefetch_rag.reuse.rewritten import Haystack
+from prefetch_rag.reuse.matching.rewritten import Haystack
 from tests.helpers import ask, documents, hits, rag_prompt, retriever_of
 from tests.tiny import ROWS, B, ids_of, stock_text, tiny_model, tiny_tokenizer
 
@@ -83,7 +83,7 @@ def test_the_latest_results_count_only_if_they_are_all_there(asked):
 
 def test_a_rewritten_miss_is_stored_as_it_was_retrieved(asked):
     _, report, llm = asked(LINES, json.dumps(LINES), is_built=False, build_misses=True)
-    llm._engine.builder.wait()
+    llm._engine.wait_for_builds()
     assert (hits(report), llm.prebuild(LINES).already_stored) == ([("a", False)], 1)
 
 

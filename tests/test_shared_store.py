@@ -12,7 +12,7 @@ import pytest
 
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchRagError
-from prefetch_rag.reuse import background
+from prefetch_rag.reuse.building import background
 from prefetch_rag.store import remote_model_store, remote_store, transfers
 from tests.helpers import ask, documents, entries, hits, rag_prompt, retriever_of, until
 from tests.servers import BIN, HOST, free_port, running
@@ -84,7 +84,7 @@ def test_another_machine_answers_as_from_a_folder_and_builds_nothing(machine, ur
     assert (hits(report), report.notes) == ([("b", True), ("a", True)], [])
     assert text == ask(local, PROMPT)[0]
     assert second.prebuild(documents(a=A, b=B, c=C)).already_stored == 3
-    assert len(entries(second._engine.store.path)) == 2  # only what it needed was copied
+    assert len(entries(second._engine.store_path)) == 2  # only what it needed was copied
 
 
 def test_a_store_too_large_to_list_serves_what_a_retriever_names(machine, url, monkeypatch):
@@ -110,9 +110,9 @@ def test_a_running_machine_follows_a_forget_and_does_not_undo_it(machine, url, m
     second.prebuild(documents(a=A))
     monkeypatch.setattr(background, "require_free_disk", lambda _: first.forget(["a", "b"]))
     ask(bound_to(second, b=B), rag_prompt(B))
-    second._engine.builder.wait()
+    second._engine.wait_for_builds()
     assert remote_files(url)[1] == []
-    until(lambda: not entries(second._engine.store.path))
+    until(lambda: not entries(second._engine.store_path))
 
 
 def test_a_damaged_entry_is_a_miss_and_is_replaced_for_all(machine, url):
@@ -121,7 +121,7 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced_for_all(machine, url):
     system.pipe_file(name, system.cat_file(name)[:-9])
     second = machine("second", url, build_misses=True)
     assert [each.reason for each in ask(second, PROMPT)[1].chunks] == ["its file is damaged"]
-    second._engine.builder.wait()
+    second._engine.wait_for_builds()
     assert hits(ask(machine("third", url), PROMPT)[1]) == [("a", True)]
 
 

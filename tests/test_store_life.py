@@ -17,6 +17,7 @@ from prefetch_rag.store.folder import Store
 from prefetch_rag.store.upkeep import verify
 from prefetch_rag.util import files
 from tests.helpers import PATIENCE_S, ask, documents, entries, hits, rag_prompt, retriever_of
+from tests.seams import runtime_of
 from tests.tiny import ROWS, A, B, C, Steps, ids_of, stock_text, tiny_model, tiny_tokenizer
 
 
@@ -88,7 +89,7 @@ def test_use_alone_fills_the_store_and_mends_it(make_learner, store):
     llm = make_learner()
     for expected in ([False, False], [False, True]):
         assert sorted(chunk.hit for chunk in ask(llm, rag_prompt(A, B))[1].chunks) == expected
-        llm._engine.builder.wait()
+        llm._engine.wait_for_builds()
         assert hits(ask(llm, rag_prompt(B, A))[1]) == [("b", True), ("a", True)]
         entries(store)[0].write_bytes(b"")
 
@@ -100,7 +101,7 @@ def test_a_build_gives_way_to_a_request_between_two_layers(make_llm):
     def first_layer_ends(*_):
         if watching.is_set() and not building.is_set():
             building.set()
-            while not llm._engine.runtime.worker.should_preempt():
+            while not runtime_of(llm).worker.should_preempt():
                 threading.Event().wait(0.01)
 
     model.model.layers[0].register_forward_hook(first_layer_ends)
@@ -135,7 +136,7 @@ def test_a_chunk_that_is_forgotten_before_its_build_ends_is_not_stored(make_lear
     llm.invoke(rag_prompt(A))
     if moment == "waiting":
         other.forget(["a"])
-    llm._engine.builder.wait()
+    llm._engine.wait_for_builds()
     assert len(entries(store)) == 1
 
 
@@ -171,9 +172,9 @@ def test_background_builds_leave_room_on_the_disk_and_say_so(make_learner, monke
     monkeypatch.setattr(files, "KEEP_FREE_BYTES", 2**60)
     llm = make_learner()
     llm.invoke(rag_prompt(A))
-    llm._engine.builder.wait()
+    llm._engine.wait_for_builds()
     assert "of the disk is free" in ask(llm, rag_prompt(A))[1].notes[0]
-    llm._engine.builder.wait()
+    llm._engine.wait_for_builds()
     assert entries(store) == []
 
 

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from benchmarks.arms import Ours, Retriever
 from prefetch_rag import PrefetchConfig
+from prefetch_rag.engine.components import Components
 from prefetch_rag.model.decoder import Decoder
+from prefetch_rag.prefetch.factory import PrefetcherFactory
 from prefetch_rag.prefetch.forecast import Forecast
 from prefetch_rag.prefetch.policy import Action, Moment, Policy, Rules
 from prefetch_rag.prefetch.prefetcher import Prefetcher
@@ -59,11 +61,17 @@ class Arm(Ours):
         self.forecasting_s = 0.0
         self.explores = True
         self._is_interval = setup.arm == INTERVAL
-        prefetchers: Any = self.engine.prefetchers
-        self._make_prefetcher, prefetchers.prefetcher = prefetchers.prefetcher, self._prefetcher
 
-    def _prefetcher(self, *arguments: Any) -> Prefetcher:
-        prefetcher: Prefetcher = self._make_prefetcher(*arguments)
+    def components(self) -> Components:
+        adjust = self._adjusted
+
+        class Factory(PrefetcherFactory):
+            def prefetcher(self, *arguments: Any) -> Prefetcher:  # type: ignore[override]
+                return adjust(super().prefetcher(*arguments))
+
+        return Components(prefetchers=Factory)
+
+    def _adjusted(self, prefetcher: Prefetcher) -> Prefetcher:
         forecaster, theta = prefetcher.forecaster, prefetcher.report.entropy_threshold
 
         def timed(decoder: Decoder, index: int) -> Forecast | None:

@@ -14,7 +14,8 @@ from prefetch_rag.chunk import Chunk
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.config import Settings
 from prefetch_rag.corpus.chunking import Passage
-from prefetch_rag.engine.facade import Engine
+from prefetch_rag.model.loaded import LoadedModel
+from prefetch_rag.prefetch.parts import SHIPPED, Parts
 from prefetch_rag.training.prefetch import run
 from prefetch_rag.training.prefetch.figures import HeldOut
 from prefetch_rag.training.prefetch.questions import Question
@@ -22,8 +23,7 @@ from prefetch_rag.training.prefetch.questions import Question
 
 def foresight(data: list[Path], questions: int = 60, split: Split = "test") -> None:
     """The shipped predictor's AUROC, on answers that are labelled as in training."""
-    engine, rows = Engine(Settings(model=DEFAULT_MODEL, reuse="off")), []
-    assert engine.prefetchers.parts
+    model, parts, rows = LoadedModel(Settings(model=DEFAULT_MODEL)), Parts.load(SHIPPED), []
     for folder in data:
         asked = read_questions(folder, split)[:questions]
         pool = [
@@ -32,9 +32,7 @@ def foresight(data: list[Path], questions: int = 60, split: Split = "test") -> N
         ]
         work = run.work_folder(pool)
         plain = [Question(each.text, tuple(each.gold_ids)) for each in asked]
-        judge = HeldOut(
-            engine.prefetchers.parts, run.label_all(engine, run.open_index(work, pool), plain, work)
-        )
+        judge = HeldOut(parts, run.label_all(model, run.open_index(work, pool), plain, work))
         for rate in (DEFAULT_RATE, run.PUBLISHED_RATE):
             entropy, rule = judge.need(rate)
             scores = (f"{it or 0:.2f}" for it in (entropy.trained, entropy.stand_in, rule.stand_in))

@@ -19,7 +19,8 @@ from benchmarks.workloads.measuring import Peers, Times, Turn, measure
 from benchmarks.workloads.pipelines import WORKLOADS, Llms
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.cli.stock import Stock
-from prefetch_rag.config import Decoding
+from prefetch_rag.config import Decoding, Settings
+from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.model.text.chat import Message
 
 DECODING = Decoding(max_new_tokens=64)
@@ -60,8 +61,10 @@ def main(
         arms = {"default": Llms.of(**settings)}
         both = arms | ({rival: Llms.of(**settings | json.loads(rival))} if rival else {})
         engine = arms["default"].langchain._engine
-        stock = Stock(model, engine.runtime.model.device, [Message("user", WARM_UP)])
-        peers = Peers(engine.without_reuse(), stock, DECODING)
+        stock = Stock(model, engine.device, [Message("user", WARM_UP)])
+        peers = Peers(
+            engine.variant(reuse="off"), LoadedModel(Settings(model=model)), stock, DECODING
+        )
         arms["default"].langchain.invoke(WARM_UP)
         print_setup(engine, stock.model.dtype)
         done = {(row["workload"], row["number"]) for row in read_rows(out)}

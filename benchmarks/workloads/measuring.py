@@ -16,6 +16,7 @@ from prefetch_rag import verify
 from prefetch_rag.cli.stock import Stock
 from prefetch_rag.config import Decoding
 from prefetch_rag.engine.facade import Engine
+from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.model.text.chat import Chat
 from prefetch_rag.scheduling.events import Steps
 
@@ -50,6 +51,8 @@ class Turn(BaseModel):
 @dataclass
 class Peers:
     off: Engine
+    model: LoadedModel
+    """It shares that engine's runtime."""
     stock: Stock
     decoding: Decoding
 
@@ -57,9 +60,9 @@ class Peers:
         """The answer with `reuse="off"`, and the KL of each of our calls along its own answer."""
         with recorded() as own:
             text = "".join(self.off.answer(chat, self.decoding).stream())
-        ids, kls = self.off.encoder.encode(chat).ids, []
+        ids, kls = self.model.encoder.encode(chat).ids, []
         for call in calls:
-            logits = self.off.runtime.worker.run(self._scores(ids, call.tokens))
+            logits = self.model.runtime.worker.run(self._scores(ids, call.tokens))
             if not kl(own[0].logits[0], logits[0]) < 1e-3:
                 raise RuntimeError("the full prefill's KV is no longer in the spare buffer")
             kls.append(kl(logits, torch.stack(call.logits)))
@@ -67,7 +70,7 @@ class Peers:
 
     def _scores(self, ids: list[int], answer: list[int]) -> Steps[Tensor]:
         whole = ids + answer[:-1]
-        with self.off.runtime.tuned_sequence() as last_used:
+        with self.model.runtime.tuned_sequence() as last_used:
             return (
                 yield from last_used.compute(whole, range(len(ids) - 1, len(whole)), len(answer))
             )
@@ -104,7 +107,7 @@ def measure(
                 arm=name,
                 prompt_tokens=sum(it.prompt_tokens for it in reports),
                 computed_tokens=sum(it.prompt_tokens - it.reused_tokens for it in reports),
-                stored_tokens=sum(_stored_tokens(peers.off, call) for call in own),
+                stored_tokens=sum(_stored_tokens(peers.model, call) for call in own),
                 repaired_tokens=sum(it.repaired_tokens for it in reports),
                 kl=kls[id(own[-1])],
                 text=texts[name].strip(),
@@ -119,10 +122,10 @@ def measure(
             )
 
 
-def _stored_tokens(engine: Engine, call: Call) -> int:
+def _stored_tokens(model: LoadedModel, call: Call) -> int:
     """Of the chunks that were retrieved for this call."""
-    text = engine.encoder.encode(call.chat).text
-    return sum(len(engine.encoder.encode_text(it.text)[0]) for it in call.chunks if it.text in text)
+    text = model.encoder.encode(call.chat).text
+    return sum(len(model.encoder.encode_text(it.text)[0]) for it in call.chunks if it.text in text)
 
 
 def _times(call: Call) -> Times:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.engine.answer import Answer
-from prefetch_rag.engine.facade import Engine, Source
+from prefetch_rag.engine.facade import Engine
+from prefetch_rag.engine.request import Source
 from prefetch_rag.model.sampling import Sampler
 from prefetch_rag.model.text.chat import Chat
 
@@ -43,7 +44,7 @@ def recorded() -> Iterator[list[Call]]:
         lead_s = time.perf_counter() - since
         if chunks := source.retrieved.latest() if source and source.retrieved else []:
             engine.prebuild(chunks)
-            engine.reader.model_store.hot.clear()
+            engine.unload_chunks()
         calls.append(Call(chat, lead_s, chunks, answer(engine, chat, decoding, source, *rest)))
         return calls[-1].answer
 

@@ -13,7 +13,7 @@ from langchain_prefetch_rag.retriever import as_chunk, as_source
 from prefetch_rag import ContextWindowError, Report
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.engine.answer import Answer
-from prefetch_rag.engine.facade import Source
+from prefetch_rag.engine.request import Source
 from prefetch_rag.plugin.base import REPORT_KEY, PluginBase
 
 JOINED_KEY = "joined_documents"
@@ -44,7 +44,7 @@ class LangChainHost(PluginBase):
         return self._description()
 
     def get_token_ids(self, text: str) -> list[int]:
-        return self._engine.encoder.encode_text(text)[0]
+        return self._engine.token_ids(text)
 
     def _metadata(self, report: Report) -> dict[str, Any]:
         return {

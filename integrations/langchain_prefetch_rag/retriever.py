@@ -20,8 +20,8 @@ from pydantic import ConfigDict, Field, PrivateAttr
 
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.engine.facade import Source
-from prefetch_rag.reuse.retrieved import RecentRetrievals
+from prefetch_rag.engine.request import Source
+from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
 
 _TAKE_NO_OPTIONS = (RunnableLambda, RunnableSequence)
 

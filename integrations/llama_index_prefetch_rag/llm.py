@@ -27,7 +27,7 @@ from llama_index_prefetch_rag.retriever import as_chunk, as_source
 from llama_index_prefetch_rag.sources import watch_responses
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.engine.facade import Source
+from prefetch_rag.engine.request import Source
 from prefetch_rag.model.text.chat import Chat, Message, render
 from prefetch_rag.model.text.grammar import json_grammar
 from prefetch_rag.model.text.prompt import Request
@@ -65,7 +65,7 @@ class PredictivePrefetchLLM(PluginBase, LLM):
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
         if self.messages_to_prompt in (None, generic_layout):
-            self.messages_to_prompt = _ByTemplate(self._engine.encoder.tokenizer)
+            self.messages_to_prompt = _ByTemplate(self._engine.tokenizer)
 
     def _as_source(self, retriever: Any) -> Source:
         watch_responses()
@@ -82,7 +82,7 @@ class PredictivePrefetchLLM(PluginBase, LLM):
 
     def tokenize(self, text: str) -> list[int]:
         """For `Settings.tokenizer`, so that LlamaIndex counts tokens as the model does."""
-        return self._engine.encoder.encode_text(text)[0]
+        return self._engine.token_ids(text)
 
     @classmethod
     def class_name(cls) -> str:
@@ -90,7 +90,7 @@ class PredictivePrefetchLLM(PluginBase, LLM):
 
     @property
     def metadata(self) -> LLMMetadata:
-        window = self._engine.runtime.window
+        window = self._engine.window
         has_own_prompt = bool(self.query_wrapper_prompt) or self.completion_to_prompt not in (
             None,
             default_completion_to_prompt,

@@ -13,8 +13,8 @@ from llama_index.core.vector_stores.types import BasePydanticVectorStore
 
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.engine.facade import Source
-from prefetch_rag.reuse.retrieved import RecentRetrievals
+from prefetch_rag.engine.request import Source
+from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
 from prefetch_rag.util.threads import in_background
 
 

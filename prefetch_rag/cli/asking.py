@@ -41,9 +41,9 @@ def ask_index(
         is_whole = _answer_each_line(answer)
     else:
         answer(question)
-    if engine.builder and engine.builder.is_busy():
+    if engine.is_building():
         warn("Storing the chunks that were missed.")
-        engine.builder.wait()  # the process is about to end, and its misses would stay misses
+        engine.wait_for_builds()  # the process is about to end, and its misses would stay misses
     return is_whole
 
 

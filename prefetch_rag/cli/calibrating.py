@@ -12,13 +12,14 @@ from filelock import FileLock, Timeout
 from prefetch_rag.chunk import content_hash
 from prefetch_rag.cli.indexing import name_problems
 from prefetch_rag.cli.terminal import warn
-from prefetch_rag.config import PrefetchConfig, Settings
+from prefetch_rag.config import Calibration, Settings
 from prefetch_rag.corpus.scan import Scan
-from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.model.loading import load_model
-from prefetch_rag.reuse.learned import QUICK_FIT, CalibrationFolder
-from prefetch_rag.reuse.quick_fit import OutOfTimeError
+from prefetch_rag.reuse.calibration.folder import QUICK_FIT, CalibrationFolder, choose_calibration
+from prefetch_rag.reuse.calibration.quick_fit import OutOfTimeError, QuickFit
+from prefetch_rag.reuse.preamble import model_id
 from prefetch_rag.training.reuse.mixture import Source
 from prefetch_rag.training.reuse.run import Outcome, Run
 from prefetch_rag.training.reuse.student import Student
@@ -45,29 +46,24 @@ def calibrate_model(
     model: str, corpus: Source | None, corpus_name: str, minutes: float, out: Path | None
 ) -> bool:
     deadline = time.monotonic() + 60 * minutes
-    start = out if out and (out / QUICK_FIT).exists() else "auto"
-    engine = Engine(Settings(model=model, calibration=start, prefetch=PrefetchConfig(mode="off")))
-    library, rotation = engine.reader.library, engine.runtime.rotation
-    if not (library and rotation):
-        raise PrefetchRagError(
-            f"there is nothing to calibrate: {engine.runtime.why_not_relocatable()}"
-        )
-    folder = CalibrationFolder.of_user(engine.signature)
-    folder = CalibrationFolder(out, engine.signature) if out else folder
+    start: Calibration = out if out and (out / QUICK_FIT).exists() else "auto"
+    loaded = LoadedModel(Settings(model=model))
+    runtime, signature = loaded.runtime, loaded.signature
+    if not runtime.rotation:
+        raise PrefetchRagError(f"there is nothing to calibrate: {runtime.why_not_relocatable()}")
+    folder = CalibrationFolder(out, signature) if out else CalibrationFolder.of_user(signature)
     make_private_dir(folder.path)
     if not os.access(folder.path, os.W_OK):  # now, and not after an hour
         raise PrefetchRagError(f"cannot write to {folder.path}")
-    before = engine.calibration.learned
-    job = content_hash(
-        f"{engine.reader.model_store.path.name} {corpus_name} {folder.path.resolve()}"
-    )
+    given, before, _ = choose_calibration(start, signature, loaded.name)
+    job = content_hash(f"{model_id(loaded)} {corpus_name} {folder.path.resolve()}")
 
     with _alone(work := cache_dir() / "calibrating" / job):
         try:
-            drift = library.quick_fit.result(deadline)
-            student = Student(load_model(model, None), engine.runtime.model.device, rotation)
+            drift = QuickFit(loaded, given).result(deadline)
+            student = Student(load_model(model, None), runtime.device, runtime.rotation)
             with _shown() as show:
-                run = Run(engine, student, work, before, max(deadline - time.monotonic(), 1), show)
+                run = Run(loaded, student, work, before, max(deadline - time.monotonic(), 1), show)
                 if run.is_resumed:
                     warn("Resuming an unfinished calibration.")
                 outcome = run.finish(drift, corpus)
@@ -76,7 +72,7 @@ def calibrate_model(
             return False
         is_better = outcome.after_kl < outcome.before_kl
         if is_better or out:  # a folder that was asked for can always be used
-            folder.save(engine.name, drift, outcome.learned if is_better else before)
+            folder.save(loaded.name, drift, outcome.learned if is_better else before)
         run.clean_up()
     print(printable(_summary(outcome, is_better, out)))
     return True

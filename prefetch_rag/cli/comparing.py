@@ -30,7 +30,7 @@ def compare_on_index(
     store = index.manifest.store_for(folder)
     # A build in the background would slow the stock model.
     engine = Engine(Settings(model=model, store=store, reuse=reuse, build_misses=False))
-    stock = Stock(model, engine.runtime.model.device, make_prompt(WARM_UP, found[WARM_UP][:1]))
+    stock = Stock(model, engine.device, make_prompt(WARM_UP, found[WARM_UP][:1]))
 
     def theirs(question: str) -> Timed:
         return stock.answer(make_prompt(question, found[question]), max_new_tokens)

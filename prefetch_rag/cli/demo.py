@@ -17,6 +17,7 @@ from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.manifest import STORE
 from prefetch_rag.corpus.reading import read_file
 from prefetch_rag.engine.facade import Engine
+from prefetch_rag.engine.request import Source
 from prefetch_rag.reporting.comparison import Timed
 from prefetch_rag.util.escapes import printable
 from prefetch_rag.util.files import cache_dir
@@ -44,7 +45,7 @@ def run_demo(model: str) -> None:
     console.print(add_documents(read_file(SAMPLE / "corpus.jsonl"), folder, engine))
 
     console.print("3/5 Loading the stock model and warming both up", style="bold")
-    index, device = Index.open(folder), engine.runtime.model.device
+    index, device = Index.open(folder), engine.device
     passages = index.search(warm_up, TOP_K)
     stock = Stock(model, device, make_prompt(warm_up, passages[:1]))
     timed_answer(engine, warm_up, passages, DECODING)
@@ -84,7 +85,7 @@ def _look_up_while_writing(
     question = " ".join(item["question"] for item in subjects)
     passages = index.search(question, SUBJECTS_TOP_K)
     once = timed_answer(engine, question, passages, DECODING)
-    engine.prefetchers.prepare()
+    engine.bind(Source(search))
     answer = answer_from(engine, question, passages, DECODING, search)
     text, report = "".join(answer.stream()), answer.report
 

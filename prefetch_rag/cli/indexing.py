@@ -3,12 +3,10 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from prefetch_rag.chunk import Chunk
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.cli.own_ray import running_ray
 from prefetch_rag.cli.terminal import warn
@@ -21,13 +19,8 @@ from prefetch_rag.corpus.scan import Scan, read_ledger, write_ledger
 from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import PrefetchRagError, require_extra
 from prefetch_rag.reporting.report import BuildReport
-from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.util.files import make_private_dir
-from prefetch_rag.util.threads import in_background
 from prefetch_rag.util.urls import is_url
-
-# Each is a round trip to a remote store.
-LOOKUPS_AT_ONCE = 8
 
 
 def index_files(
@@ -61,7 +54,7 @@ def index_files(
         changes = _update(index, engine, held, wanted)
         write_ledger(folder / LEDGER, scan.ledger)
 
-        lacking = _lacking(engine, wanted)
+        lacking = engine.not_stored([each.chunk for each in wanted])
         if workers and lacking:
             with running_ray():
                 built = prebuild_on_ray(engine, settings, lacking, workers)
@@ -123,20 +116,9 @@ def _update(index: Index, engine: Engine, held: list[Passage], wanted: list[Pass
     outdated = [passage.chunk.id for passage in set(held).difference(wanted)]
     new = sorted(set(wanted).difference(held), key=lambda passage: passage.chunk.id)
     if outdated:
-        engine.store.release(outdated, keep={ChunkKey.of(each.chunk.text) for each in wanted})
+        engine.release(outdated, keep=(each.chunk for each in wanted))
     index.update(outdated, new)
     return f"{len(new)} added, {len(outdated)} removed"
-
-
-def _lacking(engine: Engine, passages: list[Passage]) -> list[Chunk]:
-    chunks, library = [passage.chunk for passage in passages], engine.reader.library
-    if not (library and library.has_calibration()):
-        return chunks
-    shares = [chunks[start::LOOKUPS_AT_ONCE] for start in range(LOOKUPS_AT_ONCE)]
-    holds = library.holds
-    asked = [in_background(partial(set[Chunk], filter(holds, share))) for share in shares]
-    stored: set[Chunk] = set().union(*(each.result() for each in asked))
-    return [chunk for chunk in chunks if chunk not in stored]
 
 
 def _summary(passages: list[Passage], changes: str, built: BuildReport, present: int) -> str:

@@ -7,12 +7,13 @@ from prefetch_rag.config import Decoding
 from prefetch_rag.corpus.chunking import Passage, as_task
 from prefetch_rag.corpus.verifier import Verdict, verify
 from prefetch_rag.engine.answer import Answer
-from prefetch_rag.engine.facade import Engine, Source
+from prefetch_rag.engine.facade import Engine
+from prefetch_rag.engine.request import Source
 from prefetch_rag.model.text.chat import Message
 from prefetch_rag.prefetch.fetch import Search
 from prefetch_rag.reporting.comparison import Timed
 from prefetch_rag.reporting.report import Report
-from prefetch_rag.reuse.retrieved import RecentRetrievals
+from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def look_up(
     yield (latest := attempt("the top chunks", engine, top))
     if not latest.verdict.supported and not latest.report.exact:
         show("Second answer, from an exact prefill:\n")
-        yield (latest := attempt("an exact prefill", engine.without_reuse(), top))
+        yield (latest := attempt("an exact prefill", engine.variant(reuse="off"), top))
     if not latest.verdict.supported and following:
         show("Another answer, from the next chunks:\n")
         yield attempt("the next chunks", engine, following)

@@ -47,5 +47,5 @@ def describe_setup(stock: Stock, engine: Engine) -> str:
     return (
         f"On {cpu_name() if device.type == 'cpu' else device}. "
         f"Stock: {str(stock.model.dtype).removeprefix('torch.')}, its faster dtype here. "
-        f"prefetch-rag: {engine.runtime.compute_config}."
+        f"prefetch-rag: {engine.backend_description}."
     )

@@ -7,8 +7,8 @@ from prefetch_rag.cli.indexing import name_problems
 from prefetch_rag.cli.terminal import warn
 from prefetch_rag.config import PrefetchConfig, Settings
 from prefetch_rag.corpus.scan import Scan
-from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.training.prefetch.figures import WINNING_ERRORS
 from prefetch_rag.training.prefetch.questions import read_questions
 from prefetch_rag.training.prefetch.run import MIN_QUESTIONS, Outcome, train
@@ -37,8 +37,7 @@ def train_parts(
     if not os.access(out, os.W_OK):  # now, and not after an hour
         raise PrefetchRagError(f"cannot write to {out}")
 
-    engine = Engine(Settings(model=model, reuse="off", prefetch=PrefetchConfig(mode="off")))
-    summary = _summary(train(engine, passages, questions, out))
+    summary = _summary(train(LoadedModel(Settings(model=model)), passages, questions, out))
     write_atomically(out / FIGURES, summary.encode())
     print(printable(f"{summary}\nUse them with PrefetchConfig(predictor={str(out)!r})."))
     return is_whole

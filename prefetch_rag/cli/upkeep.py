@@ -23,9 +23,7 @@ def tend_store(
         raise PrefetchRagError(f"there is no store in {store.path}")
     problems: list[Problem] = []
     if check or prune:
-        problems = [
-            problem for model_store in store.model_folders() for problem in verify(model_store)
-        ]
+        problems = [problem for folder in store.model_folders() for problem in verify(folder)]
     waste = [each.path for each in problems if each.is_waste] + abandoned_files(store.root)
     for file in waste if prune else []:
         file.unlink(missing_ok=True)
@@ -33,7 +31,7 @@ def tend_store(
         store.quota.shrink(max_mb * 2**20, to=max_mb * 2**20)
 
     deleted = len(waste) * prune + store.quota.evicted
-    models = [summarise(model_store) for model_store in store.model_folders()]
+    models = [summarise(folder) for folder in store.model_folders()]
     if as_json:
         found = [each.model_dump(mode="json", exclude={"is_waste"}) for each in problems]
         summary = {"models": [each.model_dump() for each in models], "problems": found}

@@ -52,7 +52,7 @@ def prebuild_on_ray(
         _Builder,
         batch_size=None,
         batch_format="pyarrow",
-        fn_constructor_args=(options, engine.reader.model_store.path.name),
+        fn_constructor_args=(options, engine.model_folder.name),
         compute=ray.data.ActorPoolStrategy(size=workers),
         **share_of_cluster(workers, spare_cpus=1),  # reading the dataset needs one
     )
@@ -72,7 +72,7 @@ def _portable(settings: Settings, engine: Engine) -> dict[str, Any]:
     if not all(map(is_name, names.values())):
         raise PrefetchRagError("Ray's workers load the model themselves: give a hub id or a folder")
     names = {key: str(Path(it).resolve()) if Path(it).is_dir() else it for key, it in names.items()}
-    store = settings.store if is_url(settings.store) else str(engine.store.path)
+    store = settings.store if is_url(settings.store) else str(engine.store_path)
     dtype = settings.dtype and str(settings.dtype).removeprefix("torch.")
     # Building takes its calibration from the store, so no worker needs the caller's folder.
     own = {"store": store, "dtype": dtype, "calibration": "fitted"}
@@ -80,9 +80,9 @@ def _portable(settings: Settings, engine: Engine) -> dict[str, Any]:
 
 
 class _Builder:
-    def __init__(self, options: dict[str, Any], model_store: str) -> None:
+    def __init__(self, options: dict[str, Any], model_id: str) -> None:
         self._engine = Engine(Settings.model_validate(options | {"build_misses": False}))
-        self._model_store = model_store
+        self._model_id = model_id
 
     def __call__(self, batch: Any) -> dict[str, list[str]]:
         try:
@@ -91,12 +91,11 @@ class _Builder:
             return {"report": [""], "error": [str(error)]}
 
     def _build(self, rows: list[dict[str, Any]]) -> BuildReport:
-        reader = self._engine.reader
-        if reader.model_store.path.name != self._model_store:
+        if self._engine.model_folder.name != self._model_id:
             raise PrefetchRagError("it has another model under the same name")
-        if reader.library and not reader.library.has_calibration():
+        if self._engine.needs_quick_fit():
             raise PrefetchRagError(
-                f"it does not see the store {self._engine.store.name}: use a URL or a shared disk"
+                f"it does not see the store {self._engine.store_name}: use a URL or a shared disk"
             )
         if not all(isinstance(row["text"], str | None) for row in rows):
             raise PrefetchRagError('the "text" column does not hold strings')

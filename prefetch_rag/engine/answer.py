@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, field
 
+from prefetch_rag.engine.recorder import Recorder
 from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.model.runtime import Runtime
 from prefetch_rag.reporting.report import FinishReason, Report, current_collectors
@@ -38,13 +39,13 @@ class Answer:
     def __init__(
         self,
         runtime: Runtime,
-        write: Callable[[Report, float], Steps[FinishReason]],
+        job: Callable[[Recorder], Steps[FinishReason]],
         max_calls: int,
     ) -> None:
         self.report = Report()
         self._runtime = runtime
         self._max_calls = max_calls
-        self._write = write
+        self._job = job
         self._collectors = current_collectors()
         self._started = 0.0
 
@@ -81,7 +82,8 @@ class Answer:
 
     def _start(self, deliver: Callable[[_Piece | None], None]) -> Future[FinishReason]:
         self._started = time.perf_counter()
-        steps = _paced(self._write(self.report, self._started), deliver, self._runtime.room)
+        steps = self._job(Recorder(self.report, self._started))
+        steps = _paced(steps, deliver, self._runtime.scheduler.budget)
         try:
             outcome = self._runtime.worker.submit(steps, Priority.ANSWER, self._max_calls)
         except PrefetchRagError as refusal:  # it is read and reported as any failure is
@@ -101,7 +103,7 @@ class Answer:
 
 
 def _paced(
-    steps: Steps[FinishReason], deliver: Callable[[_Piece], None], room: KVBudget
+    steps: Steps[FinishReason], deliver: Callable[[_Piece], None], budget: KVBudget
 ) -> Steps[FinishReason]:
     """Deliver the text, and stay at most one step ahead of its reader.
 
@@ -125,7 +127,7 @@ def _paced(
             yield event
             while due and not due.taken.done():
                 yield Wait(due.taken, time.monotonic() + UNREAD_S)
-                if room.is_wanted() and not due.taken.done():
+                if budget.has_queue() and not due.taken.done():
                     raise PrefetchRagError(
                         f"this answer was not read for {UNREAD_S:g} s, and other calls needed "
                         f"its part of working_kv_mb"

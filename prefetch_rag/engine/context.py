@@ -1,190 +1,114 @@
-"""The text that one answer is written from: its prompt, and the chunks that join it later."""
+"""One request's KV: its prefill, its repair while decoding, and the chunks that join it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import suppress
+
+from torch import Tensor
 
 from prefetch_rag.chunk import Chunk
+from prefetch_rag.engine.recorder import Recorder
 from prefetch_rag.errors import ContextWindowError, describe
 from prefetch_rag.model.decoder import Decoder
-from prefetch_rag.model.sequence import PlainSequence, TunedSequence
-from prefetch_rag.model.text.prompt import Prompt, PromptEncoder
-from prefetch_rag.reporting.report import ChunkReport, Report
-from prefetch_rag.reporting.trace import Origin
-from prefetch_rag.reuse.find import ChunkMatch, find_question, sources_of, tokens_of
-from prefetch_rag.reuse.prefill import Reading
-from prefetch_rag.reuse.prefixes import Prefix, Turn, shared_length
-from prefetch_rag.reuse.reader import Reader
-from prefetch_rag.reuse.retrieved import RecentRetrievals
-from prefetch_rag.reuse.saved_prefixes import MIN_TOKENS
+from prefetch_rag.model.plain_sequence import PlainSequence
+from prefetch_rag.model.sequence import TunedSequence
+from prefetch_rag.reuse.matching.match import Match
+from prefetch_rag.reuse.prefill import Prefiller, PrefillResult
+from prefetch_rag.reuse.prefixes.recent import Prefix, Turn, shared_length
 from prefetch_rag.scheduling.events import Notice, Steps
-from prefetch_rag.store.keys import ChunkKey
-
-SEPARATOR = "\n\n"
-# A user's turn with more than this beside its question was probably meant to hold chunks.
-TEMPLATE_CHARACTERS = 400
 
 
 class Context:
     def __init__(
         self,
-        encoder: PromptEncoder,
-        reader: Reader,
+        match: Match,
         sequence: TunedSequence | PlainSequence,
-        prompt: Prompt,
-        retrieved: RecentRetrievals | None,
-        max_prompt_tokens: int,
-        drafts: bool,
-        report: Report,
-        has_forgotten: Callable[[], bool],
-        on_growth: Callable[[int], None],
+        prefiller: Prefiller,
+        recorder: Recorder,
+        make_room: Callable[[int], bool],
     ) -> None:
-        self._encoder = encoder
-        self._reader = reader
-        self._sequence = sequence
-        self._prompt = prompt
-        self._max_prompt_tokens = max_prompt_tokens
-        self._report = report
-        self._why_plain = sequence.reason if isinstance(sequence, PlainSequence) else None
-        self._drafts = drafts
-        self._late = reader.late_repair()
-        self._asked = prompt
+        """`make_room` says whether the prompt may grow to so many tokens."""
+        self.match = match
+        self.sequence = sequence
+        self._prefiller = prefiller
+        self._recorder = recorder
+        self._make_room = make_room
+        self._asked = match.prompt
+        self._repair = prefiller.decode_repair()
         self._inherited = 0
-        self._counted = len(prompt.ids)
-        self.has_forgotten = has_forgotten
-        self._on_growth = on_growth
-        self.chunks = reader.find(prompt, retrieved, self._why_plain)
-        queries = retrieved.queries() if retrieved else []
-        sources = sources_of(prompt, self.chunks, queries)
-        self.question = find_question(prompt, sources, queries)
-        self._sources_end = max((chunk.stop for chunk in sources), default=None)
-        around = len(prompt.user_turn) - len(self.question.text)
-        if not sources and self.question.text in queries and around > TEMPLATE_CHARACTERS:
-            report.note(
-                "no chunk that was retrieved for this question was found in the prompt: if they "
-                "are summarised, translated or escaped on the way, index them in that form"
-            )
 
-    def read(self) -> Steps[Decoder]:
-        reading = yield from self._read([], kept=None)
-        trace, prompt = self._report._trace, self._prompt
-        trace.prompt, trace.ends = prompt.text, prompt.ends
-        trace.origins = [Origin.COMPUTED] * len(prompt.ids)
-        self._count([*range(reading.prefix), *reading.staleness.errors], Origin.REUSED)
-        self._count(reading.repaired, Origin.REPAIRED)
-        self._report.note(self._why_plain)
-        for chunk in self.chunks:
-            if self._reader.reuse == "exact" and not self._why_plain:
-                tokens = tokens_of(self._prompt, chunk.start, chunk.stop)
-                # Its last few tokens may share a saved segment with whatever followed it.
-                is_cached = reading.prefix > max(
-                    tokens.start + len(tokens) // 2, tokens.stop - MIN_TOKENS
-                )
-                chunk.reason = None if is_cached else "no earlier prompt began with the same tokens"
-            yield from self._record(chunk.id, chunk.reason)
-        return Decoder(self._sequence, self._prompt.ids, reading.logits, self._drafts)
+    def prefill(self) -> Steps[tuple[list[int], Tensor]]:
+        """Returns the tokens that the sequence now holds, and the scores of the next."""
+        prompt, why_plain = self.match.prompt, self.sequence.fallback_reason
+        result = yield from self._prefill([], held=0)
+        self._inherited = result.restored
+        self._repair.begin(result.staleness, self._inherited)
+        self._recorder.prefilled(prompt, result)
+        self._recorder.report.note(why_plain)
+        for chunk in self.match.chunks:
+            why = why_plain or self._prefiller.prefixes.why_missed(prompt, chunk, result.restored)
+            yield from self._recorder.chunk(chunk.id, why)
+        return prompt.ids, result.logits
 
-    def reconsider(self, decoder: Decoder, remaining: int, is_first: bool) -> Steps[None]:
-        """Repair what the next token hangs on, if the model is unsure of it."""
-        repairs = yield from self._late.before_token(decoder, remaining, is_first)
-        if repairs:
-            self._count((at for at in repairs if at < self._counted), Origin.REPAIRED)
-        if self._late.redid_look_alikes:
-            self._report.note(
+    def repair(self, decoder: Decoder, remaining: int, is_first: bool) -> Steps[None]:
+        """Compute again the stored tokens that the next one depends on, if it is uncertain."""
+        self._recorder.repaired(
+            (yield from self._repair.before_token(decoder, remaining, is_first))
+        )
+        if self._repair.redid_look_alikes:
+            self._recorder.report.note(
                 "chunks that repeat the wording before them were computed again in full, because "
                 "stored KV confuses look-alikes"
             )
 
-    def join(self, fetched: list[Chunk], decoder: Decoder) -> Steps[Decoder | None]:
-        """Put new chunks behind the prompt's last one, and replay what stood after it."""
-        before, joined = self._prompt, []
-        rewritten = {each.rewritten.text for each in self.chunks if each.rewritten}
+    def join(self, fetched: list[Chunk], ids: list[int]) -> Steps[tuple[list[int], Tensor] | None]:
+        """Put new chunks into the prompt, and replay what stands behind them. Returns as
+        `prefill` does, or nothing if none was new."""
+        before, joined = self.match.prompt, []
         for chunk in fetched:
-            is_new = chunk.text not in self._prompt.text and chunk.text not in rewritten
-            if is_new and (yield from self._insert(chunk)):
+            if not self.match.holds(chunk.text) and (yield from self._insert(chunk)):
                 joined.append(chunk)
         if not joined:
             return None
-        self._on_growth(len(self._prompt.ids) - len(before.ids))
-        answer = decoder.ids[len(before.ids) :]
-        self._report._trace.joined += (originals := [each.original for each in joined])
-        ids = [each.id for each in joined]
-        yield Notice("join", {"token": len(answer), "ids": ids, "documents": originals})
-        kept = min(shared_length(before.ids, self._prompt.ids), len(self._prompt.ids) - 1)
-        self._counted = min(self._counted, kept)  # the report counts the caller's prompt
-        reading = yield from self._read(answer, kept)
-        return Decoder(self._sequence, self._prompt.ids + answer, reading.logits, self._drafts)
+        prompt, answer = self.match.prompt, ids[len(before.ids) :]
+        self._recorder.joined(originals := [each.original for each in joined])
+        names = [each.id for each in joined]
+        yield Notice("join", {"token": len(answer), "ids": names, "documents": originals})
+        held = min(shared_length(before.ids, prompt.ids), len(prompt.ids) - 1)
+        result = yield from self._prefill(answer, held)
+        self._inherited = min(self._inherited, held)
+        self._repair.begin(result.staleness, self._inherited)
+        self._recorder.replayed(result, held)
+        return prompt.ids + answer, result.logits
 
-    def finish(self, ids: list[int], answer: str) -> None:
-        """Keep what the next call can use. The sequence holds the KV of `ids`."""
-        if self.has_forgotten():
-            self._report.note("nothing of this call was stored, because `forget` ran during it")
-        elif isinstance(self._sequence, TunedSequence):
-            written = Prefix(ids, self._sequence.kv, None, self._late.staleness)
+    def keep(self, ids: list[int], answer: str, has_forgotten: Callable[[], bool]) -> None:
+        """Leave the KV of `ids`, which the sequence holds, for the conversation's next turn."""
+        report = self._recorder.report
+        if has_forgotten():
+            report.note("nothing of this call was stored, because `forget` ran during it")
+        elif isinstance(self.sequence, TunedSequence):
+            whole = Prefix(ids, self.sequence.kv, None, self._repair.staleness)
             turn = Turn.of(self._asked, answer)
             try:
-                self._reader.keep(written, turn, self._prompt, self.chunks, self.has_forgotten)
+                self._prefiller.prefixes.keep_turn(whole, turn, self.match, has_forgotten)
             except OSError as error:
-                self._report.note(f"this prompt's KV was not saved: {describe(error)}")
-
-    def user_turn(self) -> str:
-        return self._prompt.text[self._prompt.user_turn.start : self._prompt.user_turn.stop]
-
-    def missed(self) -> list[Chunk]:
-        text = self._prompt.text
-        return [
-            Chunk(it.id, it.rewritten.text if it.rewritten else text[it.start : it.stop])
-            for it in self.chunks
-            if not it.entry
-        ]
-
-    def _count(self, positions: Iterable[int], origin: Origin) -> None:
-        origins = self._report._trace.origins
-        for at in positions:
-            origins[at] = origin
-        self._report.reused_tokens = origins.count(Origin.REUSED)
-        self._report.repaired_tokens = origins.count(Origin.REPAIRED)
+                report.note(f"this prompt's KV was not saved: {describe(error)}")
 
     def _insert(self, chunk: Chunk) -> Steps[bool]:
-        text = self._prompt.text
-        at = self._sources_end or self._prompt.user_turn.start
-        lead = SEPARATOR if self._sources_end else ""
-        trail = "" if lead and text.startswith(SEPARATOR, at) else SEPARATOR
-        try:
-            prompt = self._encoder.insert(self._prompt, at, lead + chunk.text + trail)
-        except ContextWindowError:
-            prompt = None
-        if prompt is None or len(prompt.ids) > self._max_prompt_tokens:
-            reason = "left out: it arrived mid-answer and does not fit the window"
-            yield from self._record(chunk.id, reason)
-            return False
-        found = ChunkMatch(chunk.id, ChunkKey.of(chunk.text), at + len(lead))
-        self._reader.look_up(found, self._why_plain)
-        yield from self._record(found.id, found.reason)
-        for quoted in self.chunks:
-            quoted.start += len(prompt.text) - len(text) if quoted.start >= at else 0
-        self._prompt, self._sources_end = prompt, found.stop
-        self.chunks = sorted([*self.chunks, found], key=lambda each: each.start)
-        return True
+        with suppress(ContextWindowError):
+            match, new = self.match.with_chunk(chunk, self._prefiller.planner.encoder)
+            if self._make_room(len(match.prompt.ids)):
+                self.match = match
+                self._prefiller.chunks.load([new], self.sequence.fallback_reason)
+                yield from self._recorder.chunk(new.id, new.reason)
+                return True
+        reason = "left out: it arrived mid-answer and does not fit the window"
+        yield from self._recorder.chunk(chunk.id, reason)
+        return False
 
-    def _record(self, id: str, reason: str | None) -> Steps[None]:
-        self._report.chunks.append(ChunkReport(id=id, hit=reason is None, reason=reason))
-        if reason:
-            yield Notice("miss", {"id": id, "reason": reason})
-
-    def _read(self, answer: list[int], kept: int | None) -> Steps[Reading]:
-        """After a join, the first `kept` tokens are in place."""
-        sequence, prompt = self._sequence, self._prompt
+    def _prefill(self, answer: list[int], held: int) -> Steps[PrefillResult]:
+        """The first `held` tokens are in place."""
+        sequence, ids = self.sequence, self.match.prompt.ids + answer
         if isinstance(sequence, PlainSequence):
-            ids = prompt.ids + answer
-            return Reading((yield from sequence.compute(ids, range(len(ids)), keep=1))[0])
-        held = Prefix(prompt.ids, sequence.kv, None, self._late.staleness)
-        reading = yield from self._reader.read(
-            sequence, prompt, self.chunks, self.question, answer, held.cut(kept) if kept else None
-        )
-        self._inherited = reading.prefix if kept is None else min(self._inherited, kept)
-        self._late.begin(reading.staleness, self._inherited)
-        self._report.note(reading.note)
-        if not reading.staleness.is_exact:
-            self._report.exact = False
-            self._report.calibration, note = self._reader.calibration()
-            self._report.note(note)
-        return reading
+            return PrefillResult((yield from sequence.compute(ids, range(len(ids)), keep=1))[0])
+        prefix = Prefix(ids, sequence.kv, None, self._repair.staleness).cut(held) if held else None
+        return (yield from self._prefiller.prefill(sequence, self.match, answer, prefix))

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from prefetch_rag.model.copy_stream import CopyStream
+from prefetch_rag.scheduling.events import Preempted
 
 # Each block of rows sees only the keys up to its last row, which skips the masked triangle.
 CPU_BLOCK_ROWS = 64
@@ -20,10 +21,6 @@ CPU_BLOCK_ROWS = 64
 MIN_MATMUL_ROWS = 32
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float], Tensor]
-
-
-class Preempted(Exception):
-    """Ends a step between two layers. A step can always be run again from its start."""
 
 
 class Queries(NamedTuple):
@@ -48,14 +45,14 @@ class Step:
         positions: list[int],
         should_preempt: Callable[[], bool] | None,
         copies: Tensor | None = None,
-        watched: int = 0,
+        scored: int = 0,
     ) -> None:
         device = layers[0][0].device
         self.layers = layers
         self.positions = positions
         self.should_preempt = should_preempt
         self.copies = copies
-        self.watched = watched
+        self.scored = scored
         self.index = torch.tensor(positions, device=device)
         self.copy_stream: CopyStream | None = None
         self.windows: set[int | None] = set()
@@ -66,11 +63,11 @@ class Step:
 
     def row_of(self, position: int) -> int:
         """Among the watched rows."""
-        return self.positions[-self.watched :].index(position)
+        return self.positions[-self.scored :].index(position)
 
-    def watched_rows(self, rows: Tensor) -> Tensor:
+    def scored_rows(self, rows: Tensor) -> Tensor:
         """A copy where there are more, so that a long step's tensors are not kept alive."""
-        return rows if rows.shape[-2] == self.watched else rows[..., -self.watched :, :].clone()
+        return rows if rows.shape[-2] == self.scored else rows[..., -self.scored :, :].clone()
 
     def blocks(self, window: int | None, query: Tensor) -> list[tuple[slice, slice, Tensor | None]]:
         """Runs of rows, the keys that they can see, and the mask between them."""
@@ -101,11 +98,11 @@ class Step:
         return mask.repeat(query.shape[1] // self.layers[0][0].shape[1], 1)
 
 
-def watched_places(steps: list[Step]) -> list[int]:
+def scored_indices(steps: list[Step]) -> list[int]:
     """Among the rows of all these steps, one after another."""
     ends = accumulate(len(step.positions) for step in steps)
     pairs = zip(steps, ends, strict=True)
-    return [row for step, end in pairs for row in range(end - step.watched, end)]
+    return [row for step, end in pairs for row in range(end - step.scored, end)]
 
 
 def by_step(steps: list[Step], rows: Tensor) -> Sequence[Tensor]:
@@ -153,9 +150,9 @@ def _attend(
         step.copies[module.layer_idx] = torch.cat([key, value])
     heads, width = query.shape[1], query.shape[3]
     scaling = width**-0.5 if scaling is None else scaling
-    if step.watched:
+    if step.scored:
         weigh = partial(key_weights, mask=None, scaling=scaling, softcap=softcap, sinks=s_aux)
-        step.queries[module.layer_idx] = Queries(step.watched_rows(query[0]), sliding_window, weigh)
+        step.queries[module.layer_idx] = Queries(step.scored_rows(query[0]), sliding_window, weigh)
 
     outputs = []
     for rows, seen, mask in step.blocks(sliding_window, query):

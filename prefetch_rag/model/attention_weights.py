@@ -1,4 +1,4 @@
-"""Where a row looked: its attention over the cache, worked out after its step and on demand."""
+"""A row's attention over the cache, worked out after its step and on demand."""
 
 import torch
 from torch import Tensor

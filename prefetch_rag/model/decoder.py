@@ -2,13 +2,21 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor
 
 from prefetch_rag.model.drafts import Drafter
+from prefetch_rag.model.plain_sequence import PlainSequence
 from prefetch_rag.model.sampling import entropy
-from prefetch_rag.model.sequence import PlainSequence, TunedSequence
+from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.scheduling.events import Steps
+
+
+class Drafting(NamedTuple):
+    is_on: bool = True
+    is_compute_bound: Callable[[], bool] = lambda: False
+    drafter: Callable[[list[int]], Drafter] = Drafter
 
 
 class Decoder:
@@ -18,13 +26,17 @@ class Decoder:
     """
 
     def __init__(
-        self, sequence: TunedSequence | PlainSequence, ids: list[int], logits: Tensor, drafts: bool
+        self,
+        sequence: TunedSequence | PlainSequence,
+        ids: list[int],
+        logits: Tensor,
+        drafting: Drafting,
     ) -> None:
         self.ids = list(ids)
         self.logits = logits
-        self.drafter = Drafter(self.ids)
+        self.drafter = drafting.drafter(self.ids)
         self._sequence = sequence
-        self._drafts = drafts
+        self._drafting = drafting
         self._checked: deque[tuple[int, Tensor]] = deque()
         self._entropy: tuple[Tensor, float] | None = None
 
@@ -57,9 +69,9 @@ class Decoder:
         self._checked = deque(zip(draft, later, strict=True))
 
     def draft(self, limit: int, likely: list[int]) -> list[int]:
-        if not (self._drafts and isinstance(self._sequence, TunedSequence)):
+        if not self._drafting.is_on or self._sequence.fallback_reason:
             return []
-        return self.drafter.draft(limit, likely, self._sequence.batch.is_crowded)
+        return self.drafter.draft(limit, likely, self._drafting.is_compute_bound())
 
     def attention_weights(self, head_weights: Tensor | None) -> Tensor:
         """How much the row that gave `logits` attends to each token of `ids`."""
@@ -85,7 +97,7 @@ def decode_greedily(
     The sequence already holds the prompt up to `start`.
     """
     logits = yield from sequence.compute(prompt, range(start, len(prompt)), keep=1)
-    decoder, answer = Decoder(sequence, prompt, logits[0], drafts=True), []
+    decoder, answer = Decoder(sequence, prompt, logits[0], Drafting()), []
     while True:
         watch(decoder)
         answer.append(int(decoder.logits.argmax()))

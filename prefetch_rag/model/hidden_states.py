@@ -17,10 +17,10 @@ def band(layers: int) -> range:
     return range(first, max(first + 1, int(0.45 * layers)))
 
 
-def watch_hidden_states(twin: Any) -> None:
+def watch_hidden_states(modules: Any) -> None:
     """Make the band's layers leave their output in each step that scores rows."""
-    count = twin.config.get_text_config().num_hidden_layers
-    lists = (each for each in twin.modules() if isinstance(each, nn.ModuleList))
+    count = modules.config.get_text_config().num_hidden_layers
+    lists = (each for each in modules.modules() if isinstance(each, nn.ModuleList))
     if layers := next((each for each in lists if len(each) == count), None):
         for layer in band(count):
             layers[layer].register_forward_hook(partial(_keep, layer), with_kwargs=True)
@@ -30,8 +30,8 @@ def _keep(layer: int, _module: Any, _inputs: Any, options: dict[str, Any], outpu
     if steps := options.get("steps"):
         hidden = (output[0] if isinstance(output, tuple) else output).flatten(0, -2)
         for step, rows in zip(steps, by_step(steps, hidden), strict=True):
-            if step.watched:
-                step.hidden[layer] = step.watched_rows(rows)
+            if step.scored:
+                step.hidden[layer] = step.scored_rows(rows)
 
 
 def inner_state(step: Step, position: int) -> Tensor:

@@ -106,7 +106,9 @@ def copy_modules(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
             converted = converted.detach().to(dtype)
         is_shared = converted is weight
         weights[id(weight)] = weight if is_shared else torch.nn.Parameter(converted, False)
-    twin = copy.deepcopy(model, weights).eval()
-    if hasattr(twin, "get_base_model"):  # PEFT: the adapters live inside the base model's modules
-        twin = twin.get_base_model()
-    return twin.to(device) if move else twin
+    modules = copy.deepcopy(model, weights).eval()
+    if hasattr(
+        modules, "get_base_model"
+    ):  # PEFT: the adapters live inside the base model's modules
+        modules = modules.get_base_model()
+    return modules.to(device) if move else modules

@@ -80,9 +80,9 @@ def fixed_rope_length(config: Any) -> int:
     return _trained_length(config) if _rope_settings(config, "dynamic") else longrope_switch(config)
 
 
-def reset_dynamic_rope(twin: Any) -> None:
+def reset_dynamic_rope(modules: Any) -> None:
     """Dynamic NTK keeps the longest length that it has seen; the next request must not."""
-    for module in twin.modules():
+    for module in modules.modules():
         if getattr(module, "rope_type", None) == "dynamic":
             module.inv_freq = module.original_inv_freq.clone()
             module.max_seq_len_cached = module.original_max_seq_len

@@ -1,25 +1,20 @@
 """One request's working KV, and the step that fills it."""
 
-import inspect
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
 
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.model.attention import KERNELS, Preempted, Step, attend, watched_places
+from prefetch_rag.model.attention import Step
 from prefetch_rag.model.attention_weights import attention_weights
-from prefetch_rag.model.backends.compiled.model import CompiledModel
-from prefetch_rag.model.backends.graphs import Graphs, can_record
-from prefetch_rag.model.batch import Batch, Part
+from prefetch_rag.model.backends.base import Backend
+from prefetch_rag.model.backends.graphs import Graphs
 from prefetch_rag.model.copy_stream import CopyStream
 from prefetch_rag.model.hidden_states import inner_state
-from prefetch_rag.model.positions import longrope_switch, reset_dynamic_rope
-from prefetch_rag.scheduling.events import Steps
+from prefetch_rag.scheduling.events import Compute, Preempted, Rows, Steps
 
 # Capacity grows in these units, so that the next request usually fits the same buffer.
 CAPACITY_UNIT = 256
@@ -39,15 +34,17 @@ class TunedSequence:
     drafts are all `step`. A row overwrites its own position and sees the positions before it.
     """
 
-    def __init__(self, model: Any, should_preempt: Callable[[], bool] | None = None) -> None:
+    fallback_reason = None
+
+    def __init__(self, backend: Backend, should_preempt: Callable[[], bool] | None = None) -> None:
+        model = backend.model
         config = model.config.get_text_config()
         heads, width = kv_heads(config)
-        self._model = model
+        self.backend = backend
         self._should_preempt = should_preempt
         self._layers: list[tuple[Tensor, Tensor]] = []
         self._last: Step | None = None
         self._graphs: Graphs | None = None
-        self.batch = Batch(step_together, model.device.type == "cpu")
         self.copy_stream = CopyStream(model.device)
         self.windows: set[int | None] = set()
         self.kv = torch.empty(
@@ -63,19 +60,9 @@ class TunedSequence:
             grown[..., :capacity, :] = self.kv
             self.kv = grown
             self._layers = [(keys[None], values[None]) for keys, values in grown]
-            if can_record(self._model) and not self.note:
+            if not self.note and (graphs := self.backend.graphs(self._layers)):
                 grown[..., capacity:, :] = 0
-                self._graphs = Graphs(partial(_through_modules, self._model), self._layers)
-
-    @contextmanager
-    def sharing(self, batch: Batch[Tensor]) -> Iterator[None]:
-        own, self.batch = self.batch, batch
-        batch.calls += 1
-        try:
-            yield
-        finally:
-            batch.calls -= 1
-            self.batch = own
+                self._graphs = graphs
 
     def release(self) -> None:
         """Leave nothing that could reach the next request: a load under way, or a NaN."""
@@ -105,11 +92,11 @@ class TunedSequence:
             if replayed := self._graphs.replay(tokens, positions):
                 logits, self._last = replayed
                 return logits
-        return _forward(self._model, tokens, [self._begin(positions, keep, copies)], shift)
+        return self.backend.forward(tokens, [self._begin(positions, keep, copies)], shift)
 
     def _begin(self, positions: list[int], keep: int, copies: Tensor | None = None) -> Step:
         self.reserve(max(positions) + 1)
-        step = Step(self._layers, positions, self._should_preempt, copies, watched=keep)
+        step = Step(self._layers, positions, self._should_preempt, copies, scored=keep)
         step.copy_stream, self.windows, self._last = (
             self.copy_stream,
             step.windows,
@@ -130,11 +117,12 @@ class TunedSequence:
         return inner_state(self._last, position)
 
     def compute(self, ids: list[int], positions: Iterable[int], keep: int = 0) -> Steps[Tensor]:
-        """Any number of the positions of `ids`, in steps that other calls may share."""
+        """Any number of the positions of `ids`, in steps that the scheduler makes."""
         if not (positions := list(positions)):
             return torch.empty(0)
-        rows = Part(self, [ids[at] for at in positions], positions, keep)
-        return (yield from self.batch.compute(rows))
+        yield (asked := Compute(Rows(self, [ids[at] for at in positions], positions, keep)))
+        logits: Tensor = asked.logits.result(timeout=0)
+        return logits
 
     def compute_each(self, texts: list[list[int]], start: int) -> Steps[list[Tensor]]:
         """The KV of several texts, each as if it alone stood at `start`, from one step."""
@@ -148,79 +136,11 @@ class TunedSequence:
             yield None
 
 
-def step_together(parts: list[Part]) -> list[Tensor]:
+def step_together(batch: list[Rows]) -> list[Tensor]:
     """One pass for the rows of several sequences. Returns each one's logits."""
-    if len(parts) == 1:
-        return [parts[0].sequence.step(*parts[0][1:])]
-    steps = [part.sequence._begin(part.positions, part.keep) for part in parts]
-    tokens = [token for part in parts for token in part.tokens]
-    logits = _forward(parts[0].sequence._model, tokens, steps)
-    return list(logits.split([part.keep for part in parts]))
-
-
-def _forward(model: Any, tokens: list[int], steps: list[Step], shift: int = 0) -> Tensor:
-    if isinstance(model, CompiledModel):
-        return model.forward(tokens, steps, shift)
-    return _through_modules(model, torch.tensor(tokens, device=model.device), steps, shift)
-
-
-def _through_modules(model: Any, ids: Tensor, steps: list[Step], shift: int = 0) -> Tensor:
-    positions = torch.cat([step.index for step in steps])[None] + shift
-    inputs = {"input_ids": ids[None], "position_ids": positions, "use_cache": False, "steps": steps}
-    if not (watched := watched_places(steps)):
-        model.base_model(**inputs)
-        return torch.empty(0)
-    kept = len(watched) if len(steps) == 1 else torch.tensor(watched, device=ids.device)
-    logits: Tensor = model(**inputs, logits_to_keep=kept).logits[0].float()
-    if len(logits) == len(watched):
-        return logits
-    return logits[-kept:] if isinstance(kept, int) else logits[kept]  # it scores every row
-
-
-class PlainSequence:
-    """transformers' own attention and cache, for what the tuned path cannot serve. Append-only."""
-
-    def __init__(self, model: Any, implementation: str, reason: str) -> None:
-        self.reason = reason
-        self._model = model
-        self._implementation = implementation
-        self._can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
-        self._switch = longrope_switch(model.config)
-        self._ids: list[int] = []
-        self._cache: Any = None
-
-    def compute(self, ids: list[int], positions: Iterable[int], keep: int) -> Steps[Tensor]:
-        """In one step, which it shares with no other call."""
-        yield None
-        positions = list(positions)
-        return self._step([ids[at] for at in positions], positions, keep)
-
-    def _step(self, tokens: list[int], positions: list[int], keep: int) -> Tensor:
-        start = positions[0]
-        rescaled = start <= self._switch <= positions[-1]  # LongRoPE now turns every key anew
-        if start != len(self._ids) or rescaled:
-            self._cache = None
-        self._ids[start:] = tokens
-        new = self._ids if self._cache is None else tokens
-
-        config = self._model.config
-        previous, config._attn_implementation = config._attn_implementation, self._implementation
-        try:
-            output = self._model(
-                input_ids=torch.tensor([new], device=self._model.device),
-                cache=self._cache,
-                use_cache=True,
-                **({"logits_to_keep": keep} if self._can_skip_logits else {}),
-            )
-        finally:
-            config._attn_implementation = previous
-            reset_dynamic_rope(self._model)
-        self._cache = getattr(output, "cache", None)
-        logits: Tensor = output.logits[0, -keep:].float()
-        return logits
-
-
-def use_tuned_attention(twin: Any, kernel: str) -> None:
-    name = f"prefetch_rag_{kernel}"
-    AttentionInterface.register(name, partial(attend, kernel=KERNELS[kernel]))
-    twin.config._attn_implementation = name
+    if len(batch) == 1:
+        return [batch[0].sequence.step(*batch[0][1:])]
+    steps = [rows.sequence._begin(rows.positions, rows.keep) for rows in batch]
+    tokens = [token for rows in batch for token in rows.tokens]
+    logits = batch[0].sequence.backend.forward(tokens, steps, 0)
+    return list(logits.split([rows.keep for rows in batch]))

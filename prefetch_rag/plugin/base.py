@@ -13,7 +13,9 @@ from prefetch_rag.chunk import Chunk
 from prefetch_rag.cluster.building import is_dataset, prebuild_on_ray
 from prefetch_rag.config import Decoding, Settings
 from prefetch_rag.engine.answer import Answer
-from prefetch_rag.engine.facade import Engine, Source
+from prefetch_rag.engine.components import Components
+from prefetch_rag.engine.facade import Engine
+from prefetch_rag.engine.request import Source
 from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.model.text.prompt import Request
 from prefetch_rag.plugin.collection import CollectionChunks, is_collection
@@ -55,8 +57,11 @@ class PluginBase(Settings):
         """Made again when a setting that it was made from has been assigned or copied over."""
         values = [getattr(self, name) for name in _ENGINE_FIELDS]
         if not self._built or any(map(operator.is_not, values, self._built[0])):
-            self._built = values, Engine(self._engine_settings())
+            self._built = values, Engine(self._engine_settings(), self._components())
         return self._built[1]
+
+    def _components(self) -> Components:
+        return Components()
 
     def _engine_settings(self) -> Settings:
         return Settings(**{name: getattr(self, name) for name in _ENGINE_FIELDS})
@@ -101,8 +106,7 @@ class PluginBase(Settings):
 
     def reset_adaptation(self) -> None:
         """Forget what online adaptation has learnt, by deleting its file."""
-        if adaptation := self._engine.prefetchers.adaptation:
-            adaptation.reset()
+        self._engine.reset_adaptation()
 
     def with_retriever(self, retriever: Any) -> Self:
         """A copy that shares the model and the store, and looks things up in `retriever`."""
@@ -119,7 +123,7 @@ class PluginBase(Settings):
             settings["retriever"] = (
                 self._binding()
             )  # its chunks shape the answer, unseen by a cache
-        return {"model": self._engine.name, "weights": self._engine.runtime.fingerprint, **settings}
+        return {"model": self._engine.name, "weights": self._engine.fingerprint, **settings}
 
     def _source(self) -> Source | None:
         if self.retriever is None:

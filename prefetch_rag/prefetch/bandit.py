@@ -113,8 +113,8 @@ def reward_of(action: Action, index: int, report: Report) -> float:
 def _features(moment: Moment) -> list[float]:
     forecast = moment.forecast
     assert forecast
-    doubt, progress = math.tanh(moment.entropy / 2), math.tanh(moment.index / 32)
-    return [1.0, doubt, progress, forecast.need, forecast.sufficiency, 1 - forecast.clarity]
+    entropy, progress = math.tanh(moment.entropy / 2), math.tanh(moment.index / 32)
+    return [1.0, entropy, progress, forecast.need, forecast.sufficiency, 1 - forecast.clarity]
 
 
 def _logit(chance: float) -> float:

@@ -6,8 +6,7 @@ from typing import TypeVar
 
 from prefetch_rag.config import PrefetchConfig
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.model.runtime import Runtime
-from prefetch_rag.model.text.prompt import PromptEncoder
+from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.prefetch import parts
 from prefetch_rag.prefetch.adaptation import Adaptation
 from prefetch_rag.prefetch.cues import Cues
@@ -27,21 +26,12 @@ T = TypeVar("T")
 
 
 class PrefetcherFactory:
-    def __init__(
-        self,
-        config: PrefetchConfig,
-        runtime: Runtime,
-        encoder: PromptEncoder,
-        signature: str,
-        end_tokens: frozenset[int],
-    ) -> None:
+    def __init__(self, config: PrefetchConfig, model: LoadedModel) -> None:
         self.config = config
-        self.parts = _parts_for(config, signature)
+        self.parts = _parts_for(config, model.signature)
         self.threshold = config.entropy_threshold
         self.adaptation: Adaptation | None = None
-        self._runtime = runtime
-        self._encoder = encoder
-        self._end_tokens = end_tokens
+        self._model = model
         self._write_queries: QueryWriter | None = None
         self._preparing = threading.Lock()
         if config.generate_queries and config.mode != "off" and not self.parts:
@@ -50,7 +40,7 @@ class PrefetcherFactory:
             )
         self._trained = None if config.predictor == "rule" else self.parts
         if config.adaptation:
-            subject = f"{signature} {'trained' if self._trained else 'rule'}"
+            subject = f"{model.signature} {'trained' if self._trained else 'rule'}"
             self.adaptation = Adaptation(config.adaptation, subject)
 
     def prepare(self) -> None:
@@ -60,7 +50,7 @@ class PrefetcherFactory:
             if config.mode == "off" or self._write_queries:
                 return
             if self.threshold is None:
-                where = self._runtime, self._encoder, self._end_tokens
+                where = self._model.runtime, self._model.encoder, self._model.end_tokens
                 curve = label.curve if label else calibrated_curve(*where)
                 self.threshold = curve.threshold(config.need_rate)
             if self.parts and _given(config.generate_queries, self.parts.label.generates_queries):
@@ -91,7 +81,7 @@ class PrefetcherFactory:
         # Before the first token the query is the question, which has just been retrieved for.
         first_index = int(is_grounded)
         if config.eager_start and not is_grounded:
-            eager = EagerStart(min(config.eager_tokens, max_new_tokens - 1), self._end_tokens)
+            eager = EagerStart(min(config.eager_tokens, max_new_tokens - 1), self._model.end_tokens)
             first_index = eager.join_at + NEED_GAP_TOKENS
         rules = self._rules(trained, self.threshold)
         return Prefetcher(
@@ -110,7 +100,7 @@ class PrefetcherFactory:
         if not trained:
             trend = EntropyTrend(threshold)
             return lambda decoder, _: trend.forecast(decoder.entropy)
-        predictor, cues = Predictor(trained, threshold), Cues(self._encoder, question)
+        predictor, cues = Predictor(trained, threshold), Cues(self._model.encoder, question)
         return lambda decoder, index: (
             predictor.forecast(read_signals(decoder, index, cues)) if index else None
         )

@@ -7,11 +7,14 @@ from datetime import datetime
 
 from torch import Tensor
 
+from prefetch_rag.chunk import content_hash
+from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.model.runtime import Runtime
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.model.text.chat import Message
 from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.scheduling.events import Steps
+from prefetch_rag.store.tensor_file import FORMAT
 
 _TEXT = """Read the following passages, then answer the question.
 
@@ -41,6 +44,13 @@ def preamble_ids(runtime: Runtime, encoder: PromptEncoder) -> list[int]:
     opening = prompt.text.index(_CHUNK)
     ids = [id for id, end in zip(prompt.ids, prompt.ends, strict=True) if end <= opening]
     return ids[: room // 3]
+
+
+def model_id(model: LoadedModel) -> str:
+    """The name of a model's folder in a store. It covers all that an entry was computed with."""
+    runtime, encoder = model.runtime, model.encoder
+    preamble = preamble_ids(runtime, encoder)
+    return content_hash(f"{FORMAT} {runtime.fingerprint} {encoder.fingerprint} {preamble}")
 
 
 class Preamble:

@@ -1,89 +1,88 @@
-"""One prefill over stored KV: assemble, correct, repair, and compute the rest."""
+"""Carrying out a prefill: restore a prefix, plan, load stored KV, correct it, compute the rest."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from torch import Tensor
 
-from prefetch_rag.model.runtime import Runtime
+from prefetch_rag.model.positions import Rotation
 from prefetch_rag.model.sequence import TunedSequence
-from prefetch_rag.model.text.prompt import Prompt, PromptEncoder
-from prefetch_rag.reuse.assemble import Placement, assemble
-from prefetch_rag.reuse.correcting import Correcting
-from prefetch_rag.reuse.drift import Drift
-from prefetch_rag.reuse.features import StoredRun, describe_tokens
-from prefetch_rag.reuse.find import ChunkMatch, Question
-from prefetch_rag.reuse.late_repair import LOOK_ALIKE_ERROR
-from prefetch_rag.reuse.learned import Learned
-from prefetch_rag.reuse.look_alikes import look_alike_positions, overlap_positions
-from prefetch_rag.reuse.repair import choose_repairs
-from prefetch_rag.reuse.staleness import Staleness
+from prefetch_rag.reuse.assemble import assemble
+from prefetch_rag.reuse.chunk_cache import ChunkCache
+from prefetch_rag.reuse.corrections.base import Corrected, Correction
+from prefetch_rag.reuse.matching.match import Match
+from prefetch_rag.reuse.planning import Planner, PrefillPlan
+from prefetch_rag.reuse.prefixes.cache import PrefixCache
+from prefetch_rag.reuse.prefixes.recent import Prefix
+from prefetch_rag.reuse.repair.decode_time import DecodeRepair
+from prefetch_rag.reuse.repair.staleness import Staleness
 from prefetch_rag.scheduling.events import Steps
-
-# With a learned correction, look-alikes get this many times the repair share, and no full redo.
-LOOK_ALIKE_SHARES = 5
 
 
 @dataclass
-class Reading:
+class PrefillResult:
     logits: Tensor
-    prefix: int = 0
+    restored: int = 0
     """How many tokens at the start were in place, or copied from an earlier call."""
-    repaired: set[int] = field(default_factory=set)
+    repaired: list[int] = field(default_factory=list)
     staleness: Staleness = field(default_factory=Staleness)
-    note: str | None = None
+    calibration: Literal["learned", "fitted"] | None = None
+    notes: list[str | None] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Prefill:
-    runtime: Runtime
-    encoder: PromptEncoder
-    drift: Drift
-    learned: Learned | None
-    share: float
+class Prefiller:
+    prefixes: PrefixCache
+    chunks: ChunkCache
+    planner: Planner
+    correction: Correction
+    rotation: Rotation | None
+    calibration_note: str | None
 
-    def run(
-        self,
-        sequence: TunedSequence,
-        prompt: Prompt,
-        ids: list[int],
-        chunks: list[ChunkMatch],
-        placements: list[Placement],
-        question: Question,
-        start: int,
-        before: Staleness,
-    ) -> Steps[Reading]:
-        """Of `ids` from `start` on."""
-        assemble(sequence, placements, self.runtime, self.drift, question.is_first)
-        runs = [StoredRun(*run, order) for _, order, run in placements]
-        stored = [run.positions for run in runs]
-        alike = look_alike_positions(ids, stored, overlap_positions(prompt, chunks))
-        extra = len(alike) * (min(1, LOOK_ALIKE_SHARES * self.share) - self.share)
-        repairs = choose_repairs(
-            self.encoder,
-            ids,
-            stored,
-            question.text,
-            self.share,
-            round(extra) if self.learned else 0,
+    def prefill(
+        self, sequence: TunedSequence, match: Match, answer: list[int], held: Prefix | None = None
+    ) -> Steps[PrefillResult]:
+        """Of the prompt and the answer so far. After a join, the sequence has `held` in place."""
+        ids, has_forgotten = match.prompt.ids + answer, self.chunks.store.watch_forgets()
+        sequence.reserve(len(ids))
+        prefix, fault = (
+            (held, None) if held else self.prefixes.restore(match.prompt, ids, sequence.kv)
         )
-        stale = sorted(set().union(*stored).difference(repairs))
-        rows = sorted(set(range(start, len(ids))).difference(stale))
-
-        if self.learned and stale:
-            assert self.runtime.rotation
-            tokens = describe_tokens(ids, runs, question.is_first)
-            correcting = Correcting(
-                self.learned.correction, sequence, self.runtime.rotation, tokens
-            )
-            if repairs:
-                among = [at for at in rows if at < stored[-1].stop]
-                yield from sequence.compute(ids, among)
-                correcting.propagate(repairs)
-                rows = rows[len(among) :]
-            predicted = self.learned.repair.errors(tokens).tolist()
-            errors, alike = dict(zip(tokens.positions.tolist(), predicted, strict=True)), set()
-        else:
-            errors = {at: LOOK_ALIKE_ERROR if at in alike else 1.0 for at in stale}
+        if prefix.logits is not None:
+            return PrefillResult(prefix.logits, len(ids))
+        prefix = prefix.cut(len(ids) - 1)
+        plan = self.planner.plan(match, ids, len(prefix.ids))
+        rows, errors, look_alikes = yield from self._load(sequence, plan)
         logits = (yield from sequence.compute(ids, rows, keep=1))[0]
-        staleness = before.extended({at: errors[at] for at in stale}, alike.intersection(stale))
-        return Reading(logits, start, set(repairs), staleness)
+
+        if not held and prefix.staleness.is_exact and not has_forgotten():
+            opening = _exact_opening(plan, sequence.kv, logits)
+            if len(opening.ids) > len(prefix.ids):
+                self.prefixes.keep_exact(opening)
+        staleness = prefix.staleness.extended(errors, look_alikes)
+        name, note = (None, None) if staleness.is_exact else self._calibration()
+        return PrefillResult(logits, len(prefix.ids), plan.repairs, staleness, name, [fault, note])
+
+    def decode_repair(self) -> DecodeRepair:
+        planner = self.planner
+        return DecodeRepair(planner.encoder, planner.repair_share, self.correction.head_weights)
+
+    def _load(self, sequence: TunedSequence, plan: PrefillPlan) -> Steps[Corrected]:
+        if not plan.stale:
+            return Corrected(plan.rows, {}, set())
+        assert self.rotation and self.chunks.drift
+        assemble(sequence, plan, self.rotation, self.chunks.drift)
+        return (yield from self.correction.correct(sequence, plan))
+
+    def _calibration(self) -> tuple[Literal["learned", "fitted"] | None, str | None]:
+        drift = self.chunks.drift
+        if self.correction.name == "fitted" and drift and drift.absent_reason:
+            return None, f"stored KV was used without drift correction: {drift.absent_reason}"
+        return self.correction.name, self.calibration_note
+
+
+def _exact_opening(plan: PrefillPlan, kv: Tensor, logits: Tensor) -> Prefix:
+    if plan.placements:
+        return Prefix(plan.ids[: plan.placements[0].run.position], kv)
+    # A copy, because these are a view of the scores of all calls in the step.
+    return Prefix(plan.ids, kv, logits.clone())

@@ -1,4 +1,4 @@
-"""The cap on working KV: calls get their room in the order of their arrival."""
+"""The cap on the KV of running requests. They are admitted in the order of their arrival."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -17,42 +17,43 @@ class Reservation:
 
 
 class KVBudget:
-    """Only the model's thread may use it."""
-
     def __init__(self) -> None:
+        self.running = 0
         self._held = 0
         self._queue: deque[Reservation] = deque()
 
-    def is_wanted(self) -> bool:
+    def has_queue(self) -> bool:
         return bool(self._queue)
 
     @contextmanager
-    def place(self, size: int, cap_mb: float) -> Iterator[Reservation]:
-        """These bytes are the caller's once the place is granted."""
-        place = Reservation(size, cap_mb * 2**20)
-        if size > place.cap:
+    def reserve(self, size: int, cap_mb: float) -> Iterator[Reservation]:
+        """These bytes are the caller's once the reservation is granted."""
+        reservation = Reservation(size, cap_mb * 2**20)
+        if size > reservation.cap:
             raise PrefetchRagError(
                 f"this call needs {size / 2**20:,.1f} MB of KV, more than working_kv_mb="
                 f"{cap_mb:g}: raise that, retrieve fewer chunks or lower max_new_tokens"
             )
-        self._queue.append(place)
+        self._queue.append(reservation)
         self._admit()
         try:
-            yield place
+            yield reservation
         finally:
-            if place.granted.done():
-                self._held -= place.size
+            if reservation.granted.done():
+                self._held -= reservation.size
+                self.running -= 1
             else:
-                self._queue.remove(place)
+                self._queue.remove(reservation)
             self._admit()
 
-    def grow(self, place: Reservation, size: int) -> None:
-        """It may pass the cap, because load must not change an answer. Later calls then wait."""
-        place.size += size
-        self._held += size
+    def resize(self, reservation: Reservation, size: int) -> None:
+        """It may pass the cap, because load must not change an answer. Later requests then wait."""
+        self._held += size - reservation.size
+        reservation.size = size
 
     def _admit(self) -> None:
         while self._queue and self._held + self._queue[0].size <= self._queue[0].cap:
-            place = self._queue.popleft()
-            self._held += place.size
-            place.granted.set_result(None)
+            reservation = self._queue.popleft()
+            self._held += reservation.size
+            self.running += 1
+            reservation.granted.set_result(None)

@@ -2,9 +2,9 @@
 
 from collections.abc import Generator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 T = TypeVar("T")
 
@@ -32,5 +32,42 @@ class Wait:
     deadline: float = inf
 
 
-# `None` marks the end of a model step: the job may be cancelled there, or give way to another.
-Steps: TypeAlias = Generator[Text | Notice | Wait | None, None, T]
+class Rows(NamedTuple):
+    """Tokens to compute in a sequence, each at its position."""
+
+    sequence: Any
+    tokens: list[int]
+    positions: list[int]
+    keep: int
+    """How many of the last need logits."""
+
+    def head(self, count: int) -> "Rows":
+        """The first rows, or all where that would split those that need logits."""
+        if len(self.tokens) - count < max(self.keep, 1):
+            return self
+        return self._replace(tokens=self.tokens[:count], positions=self.positions[:count], keep=0)
+
+    def after(self, count: int) -> "Rows":
+        return self._replace(tokens=self.tokens[count:], positions=self.positions[count:])
+
+
+@dataclass(eq=False)
+class Compute:
+    """Park the job until the scheduler has put all these rows through the model."""
+
+    rows: Rows
+    """Those that are still to do."""
+    logits: Future[Any] = field(default_factory=Future)
+
+    def advance(self, done: Rows, logits: Any) -> None:
+        self.rows = self.rows.after(len(done.tokens))
+        if not self.rows.tokens:
+            self.logits.set_result(logits)
+
+
+class Preempted(Exception):
+    """Ends a step between two layers. A step can always be run again from its start."""
+
+
+# At `None`, the job may be cancelled, or give way to another.
+Steps: TypeAlias = Generator[Text | Notice | Wait | Compute | None, None, T]

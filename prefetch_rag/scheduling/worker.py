@@ -1,19 +1,19 @@
-"""The one thread that touches a model. Jobs are generators, advanced a step at a time."""
+"""The one thread that touches a model. Jobs are generators that yield what they wait for."""
 
 import atexit
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 from math import inf
 from typing import Any, TypeVar
 
-import torch
-
 from prefetch_rag.errors import BusyError, PrefetchRagError
-from prefetch_rag.scheduling.events import Steps, Wait
+from prefetch_rag.scheduling.events import Compute, Preempted, Rows, Steps, Wait
+from prefetch_rag.scheduling.scheduler import Scheduler
 from prefetch_rag.util.openmp import release_openmp_threads
 
 T = TypeVar("T")
@@ -31,6 +31,11 @@ class _Job:
     priority: Priority
     outcome: Future[Any] = field(default_factory=Future)
     wait: Wait | None = None
+    compute: Compute | None = None
+
+    @property
+    def needs_step(self) -> bool:
+        return bool(self.compute and not (self.compute.logits.done() or self.outcome.cancelled()))
 
     def is_ready(self) -> bool:
         if self.wait is None or self.outcome.cancelled():
@@ -39,9 +44,18 @@ class _Job:
 
 
 class Worker:
-    """Advances every ready answer in turn, or with none, the oldest ready build."""
+    """Serves every ready answer, or with none, the oldest ready build."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        forward: Callable[[list[Rows]], list[Any]],
+        mode: AbstractContextManager[object],
+    ) -> None:
+        """`forward` returns each sequence's logits. The thread runs within `mode`."""
+        self._scheduler = scheduler
+        self._forward = forward
+        self._mode = mode
         self._jobs: list[_Job] = []
         self._changed = threading.Condition()
         self._stopped = False
@@ -78,6 +92,10 @@ class Worker:
         finally:
             outcome.cancel()  # on Ctrl-C
 
+    @property
+    def job_count(self) -> int:
+        return len(self._jobs)
+
     def should_preempt(self) -> bool:
         """Whether the running job keeps a more urgent one waiting."""
         if self._running is Priority.ANSWER:
@@ -98,21 +116,43 @@ class Worker:
             self._changed.notify()
 
     def _run(self) -> None:
-        with torch.inference_mode():
-            while jobs := self._next_round():
-                self._running = jobs[-1].priority
-                while jobs and not self._stopped:  # an idle thread must keep no job alive
-                    self._advance(jobs.pop())
+        with self._mode:
+            while not self._stopped:
+                self._serve(self._next_round())
         for job in self._jobs:
             job.outcome.cancel()
 
+    def _serve(self, jobs: list[_Job]) -> None:
+        """Let each job say what it needs, then compute one step for all."""
+        for job in jobs:
+            self._running = job.priority
+            if not (job.needs_step or self._stopped):
+                self._advance(job)
+        waiting = [job.compute for job in jobs if job.compute and job.needs_step]
+        if waiting and not self._stopped:
+            self._step(self._scheduler.schedule(waiting))
+
+    def _step(self, batch: list[tuple[Compute, Rows]]) -> None:
+        try:
+            results = self._forward([rows for _, rows in batch])
+        except Preempted:
+            return
+        except BaseException as error:
+            for each in batch:
+                if len(batch) == 1:
+                    each[0].logits.set_exception(error)
+                else:  # one request's fault must not end the others
+                    self._step([each])
+            return
+        for (compute, rows), logits in zip(batch, results, strict=True):
+            compute.advance(rows, logits)
+
     def _next_round(self) -> list[_Job]:
-        """The oldest last."""
         with self._changed:
             while not self._stopped:
                 if ready := [job for job in self._jobs if job.is_ready()]:
                     answers = [job for job in ready if job.priority is Priority.ANSWER]
-                    return answers[::-1] or ready[:1]
+                    return answers or ready[:1]
                 if not self._jobs:
                     release_openmp_threads()
                 soonest = min((job.wait.deadline for job in self._jobs if job.wait), default=inf)
@@ -120,6 +160,7 @@ class Worker:
         return []
 
     def _advance(self, job: _Job) -> None:
+        job.compute = None
         try:
             if job.outcome.cancelled():
                 job.steps.close()
@@ -127,6 +168,8 @@ class Worker:
             job.wait = event if isinstance(event, Wait) else None
             if isinstance(event, Wait):
                 event.future.add_done_callback(self._wake)
+            elif isinstance(event, Compute):
+                job.compute = event
         except BaseException as end:
             with self._changed:
                 self._jobs.remove(job)

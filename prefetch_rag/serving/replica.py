@@ -13,7 +13,8 @@ from prefetch_rag.config import Settings
 from prefetch_rag.corpus.chunking import Passage, as_task
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.manifest import Manifest
-from prefetch_rag.engine.facade import Engine, Source
+from prefetch_rag.engine.facade import Engine
+from prefetch_rag.engine.request import Source
 from prefetch_rag.errors import (
     BusyError,
     ContextWindowError,
@@ -23,7 +24,7 @@ from prefetch_rag.errors import (
 )
 from prefetch_rag.model.text.chat import Message
 from prefetch_rag.reporting.report import Report
-from prefetch_rag.reuse.retrieved import RecentRetrievals
+from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
 from prefetch_rag.serving.protocol import ChatRequest, Ending
 from prefetch_rag.util.threads import in_background
 

@@ -3,13 +3,14 @@
 import json
 import threading
 import time
+from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
 
 from torch import Tensor
 
-from prefetch_rag.config import Codec
+from prefetch_rag.store.codecs import CODECS
 from prefetch_rag.store.keys import ChunkKey, KeyIndex
 from prefetch_rag.store.quota import DiskQuota, mark_used
 from prefetch_rag.store.tensor_file import (
@@ -71,6 +72,11 @@ def write_calibration(path: Path, model_store: str, content: TensorFile) -> None
 
 
 class ModelStore:
+    # These three matter only to a remote store.
+    failure: str | None = None
+    is_listed = True
+    timeout_s = 0.0
+
     def __init__(self, path: Path, hot_bytes: float, quota: DiskQuota) -> None:
         self._quota = quota
         self.path = path
@@ -123,15 +129,15 @@ class ModelStore:
             content = read_tensor_file(path)
             if not self._label(key).items() <= content.metadata.items():
                 raise MissError("its file holds another model's or another chunk's KV")
-            if (name := content.metadata.get("codec")) not in get_args(Codec):
+            if (name := content.metadata.get("codec")) not in CODECS:
                 raise MissError(f"its file has the unknown codec {name!r}")
             self.hot.put(key, (version, entry := Entry(content)), content.size)
             return entry
 
     def write(self, text: str, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-        self._keep(*self._sealed(text, tensors, metadata))
+        self._keep(*self._serialise(text, tensors, metadata))
 
-    def _sealed(
+    def _serialise(
         self, text: str, tensors: dict[str, Tensor], metadata: dict[str, str]
     ) -> tuple[ChunkKey, bytes]:
         key = ChunkKey.of(text)
@@ -145,6 +151,13 @@ class ModelStore:
     def holds(self, key: ChunkKey) -> bool:
         """Whether there is an entry, which is not read."""
         return entry_path(self.path, key).exists()
+
+    def pull(self, keys: Iterable[ChunkKey], with_ids: bool = False) -> set[Future[None]]:
+        """Start copying entries from other machines. Returns the transfers to wait for."""
+        return set()
+
+    def time_out(self) -> None:
+        """Note that such a transfer was not done within `timeout_s`."""
 
     def agree_on_calibration(self) -> None:
         """With other machines. A folder has only the one."""

@@ -46,7 +46,6 @@ class RemoteModelStore(ModelStore):
     ) -> None:
         super().__init__(path, hot_bytes, quota)
         self.timeout_s = timeout_s
-        self.failure: str | None = None
         self._remote = remote
         self._copy_ids = copy_ids
         self._follow_deletions = follow_deletions
@@ -55,7 +54,6 @@ class RemoteModelStore(ModelStore):
         self._transfers: dict[ChunkKey, Future[None]] = {}
         self._lock = threading.Lock()
         self._paused_until = 0.0
-        self.is_listed = True
         is_synced = threading.Event()
         arguments = weakref.ref(self), is_synced
         threading.Thread(target=_keep_in_sync, args=arguments, daemon=True).start()
@@ -70,7 +68,6 @@ class RemoteModelStore(ModelStore):
             self._names.discard(key)
 
     def pull(self, keys: Iterable[ChunkKey], with_ids: bool = False) -> set[Future[None]]:
-        """Start copying the entries that the cache lacks. Returns the transfers to wait for."""
         if time.monotonic() < self._paused_until:
             return set()
         with self._lock:
@@ -100,7 +97,7 @@ class RemoteModelStore(ModelStore):
             raise
 
     def write(self, text: str, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-        key, data = self._sealed(text, tensors, metadata)
+        key, data = self._serialise(text, tensors, metadata)
         self._remote.put(entry_path(self.path, key), data)
         self._damaged.discard(key)
         self._keep(key, data)
@@ -164,7 +161,7 @@ class RemoteModelStore(ModelStore):
         self.failure, self._paused_until = cause, time.monotonic() + PAUSE_S
 
 
-def _keep_in_sync(reference: "weakref.ref[SharedShelf]", is_synced: threading.Event) -> None:
+def _keep_in_sync(reference: "weakref.ref[RemoteModelStore]", is_synced: threading.Event) -> None:
     """Also while no call comes, so that what is forgotten leaves an idle machine's cache."""
     while model_store := reference():
         began = time.monotonic()

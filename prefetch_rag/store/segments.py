@@ -30,13 +30,13 @@ class Segment(NamedTuple):
 
 
 class Segments:
-    def __init__(self, model_store: Path, compute_config: str, quota: DiskQuota) -> None:
+    def __init__(self, model_store: Path, dtype: str, quota: DiskQuota) -> None:
         self._model_store = model_store
-        self._arithmetic = compute_config
+        self._dtype = dtype
         self._quota = quota
 
     def of(self, ids: list[int], cuts: Sequence[int]) -> Iterator[Segment]:
-        digest = hashlib.sha256(f"{self._model_store.name} {self._arithmetic}".encode())
+        digest = hashlib.sha256(f"{self._model_store.name} {self._dtype}".encode())
         for start, stop in zip([0, *cuts], cuts, strict=False):
             digest.update(f"{ids[start:stop]}".encode())
             name = digest.hexdigest()[:32]

@@ -33,41 +33,41 @@ class Problem(BaseModel):
     """No version of this package can use the file."""
 
 
-def summarise(model_store: Path) -> ModelSummary:
+def summarise(folder: Path) -> ModelSummary:
     model = "unknown"
     with suppress(OSError, ValueError, KeyError, TypeError):
-        model = str(json.loads((model_store / ABOUT).read_bytes())["model"])
-    chunks, prefixes = (stored_files(model_store, kind) for kind in KINDS)
+        model = str(json.loads((folder / ABOUT).read_bytes())["model"])
+    chunks, prefixes = (stored_files(folder, kind) for kind in KINDS)
     size = sum(file.size for file in chunks + prefixes)
     return ModelSummary(
-        name=model_store.name, model=model, chunks=len(chunks), prefixes=len(prefixes), bytes=size
+        name=folder.name, model=model, chunks=len(chunks), prefixes=len(prefixes), bytes=size
     )
 
 
-def verify(model_store: Path) -> Iterator[Problem]:
+def verify(folder: Path) -> Iterator[Problem]:
     calibration = None
     try:
-        calibration = checksum(read_calibration(model_store / DRIFT, model_store.name))
+        calibration = checksum(read_calibration(folder / DRIFT, folder.name))
     except MissError as miss:
         # Its entries are kept: the next build may restore the very same calibration.
-        if (model_store / DRIFT).exists():
-            yield _problem(model_store / DRIFT, miss)
-        elif stored_files(model_store, "chunks"):
-            yield Problem(path=model_store, reason="its calibration is missing", is_waste=False)
-    paths = [file.path for kind in KINDS for file in stored_files(model_store, kind)]
+        if (folder / DRIFT).exists():
+            yield _problem(folder / DRIFT, miss)
+        elif stored_files(folder, "chunks"):
+            yield Problem(path=folder, reason="its calibration is missing", is_waste=False)
+    paths = [file.path for kind in KINDS for file in stored_files(folder, kind)]
     with progress("Verifying", len(paths)) as advance:
         for path in paths:
             try:
-                _check(path, model_store, calibration)
+                _check(path, folder, calibration)
             except MissError as miss:
                 if path.exists():
                     yield _problem(path, miss)
             advance()
 
 
-def _check(path: Path, model_store: Path, calibration: str | None) -> None:
+def _check(path: Path, folder: Path, calibration: str | None) -> None:
     metadata = read_tensor_file(path).metadata
-    if (metadata.get("shelf"), metadata.get("key")) != (model_store.name, path.stem):
+    if (metadata.get("shelf"), metadata.get("key")) != (folder.name, path.stem):
         raise MissError("its file holds another model's or another chunk's KV")
     if calibration and metadata.get("calibration", calibration) != calibration:
         raise MissError("it was built with another calibration")

@@ -103,8 +103,8 @@ class Graphs:
         return graph.replay().clone(), graph.step
 
     def _record(self, tokens: list[int], positions: list[int], span: int) -> _Graph:
-        usual = Step(self._layers, positions, None, watched=len(tokens))
-        step = FixedStep(self._layers, positions, None, watched=len(tokens))
+        usual = Step(self._layers, positions, None, scored=len(tokens))
+        step = FixedStep(self._layers, positions, None, scored=len(tokens))
         step.span, ids = span, torch.tensor(tokens, device=step.index.device)
         expected, work = self._forward(ids, [usual]), partial(step.run, self._forward, ids)
         work()  # what is set up at first use must not be recorded

@@ -38,7 +38,7 @@ class HalfWeightLinear(nn.Module):
         return self._multiply(hidden, self._packed)
 
 
-BACKENDS: dict[str, Callable[[nn.Linear], nn.Module]] = {
+LINEARS: dict[str, Callable[[nn.Linear], nn.Module]] = {
     "torch": lambda linear: linear,
     "onednn": OneDnnLinear,
     "fbgemm-fp16": HalfWeightLinear,
@@ -62,6 +62,6 @@ def is_hooked(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
-def pack_linears(twin: Any, backend: str) -> None:
-    for name in [name for name, _ in packable(twin)]:
-        twin.set_submodule(name, BACKENDS[backend](twin.get_submodule(name)))
+def pack_linears(modules: Any, backend: str) -> None:
+    for name in [name for name, _ in packable(modules)]:
+        modules.set_submodule(name, LINEARS[backend](modules.get_submodule(name)))

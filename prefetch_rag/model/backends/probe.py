@@ -15,7 +15,7 @@ from prefetch_rag.errors import describe
 from prefetch_rag.model.attention import KERNELS
 from prefetch_rag.model.backends.compiled.binding import Kernels
 from prefetch_rag.model.backends.compiled.weights import as_matrix
-from prefetch_rag.model.backends.linears import BACKENDS, fits_half, packable
+from prefetch_rag.model.backends.linears import LINEARS, fits_half, packable
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,6 @@ SAMPLE_WEIGHTS = 48_000_000
 WORKLOAD = {1: 4, 5: 12, 160: 1}
 REPEATS = 3
 CLOSE = 1.6
-COMPILED = "compiled"
 # Packed linears are a second copy of the weights, and leave the rest of a layer to torch.
 COMPILED_ALLOWANCE = 1.4
 
@@ -39,16 +38,14 @@ class ComputeConfig(BaseModel):
     attention: str = "fused"
 
     def __str__(self) -> str:
-        if self.backend == COMPILED:
-            return f"{self.dtype}, compiled kernels"
         return f"{self.dtype}, {self.backend} linears, {self.attention} attention"
 
 
-class Verdict(BaseModel):
+class KernelChoice(BaseModel):
     is_compiled: bool
 
 
-def judge_kernels(model: Any, kernels: Kernels) -> Verdict:
+def judge_kernels(model: Any, kernels: Kernels) -> KernelChoice:
     """Only matrix units, which oneDNN drives and the kernels do not, can beat the kernels."""
     linears = [linear for _, linear in packable(model)]
 
@@ -60,7 +57,7 @@ def judge_kernels(model: Any, kernels: Kernels) -> Verdict:
             [(partial(kernels.multiply, m), m.inputs) for m in matrices], torch.float32
         )
 
-    return Verdict(is_compiled=_cheapest([True, False], cost))
+    return KernelChoice(is_compiled=_cheapest([True, False], cost))
 
 
 def choose_compute_config(
@@ -95,7 +92,7 @@ def _name(dtype: torch.dtype) -> str:
 
 def _cost(linears: list[nn.Linear], dtype: torch.dtype, backend: str) -> float:
     try:
-        sample = [(BACKENDS[backend](each), each.in_features) for each in _sample(linears, dtype)]
+        sample = [(LINEARS[backend](each), each.in_features) for each in _sample(linears, dtype)]
         return _workload(sample, dtype)
     except (RuntimeError, AttributeError) as error:
         logger.info("no %s linears in %s here: %s", backend, dtype, describe(error))

@@ -3,40 +3,18 @@
 from typing import Any
 
 import torch
-from pydantic import BaseModel
 from torch import Tensor
 
-from prefetch_rag.model.positions import (
-    Rotation,
-    context_window,
-    fixed_rope_length,
-    frequency_tables,
-)
+from prefetch_rag.model.backends.base import Backend, Capabilities
+from prefetch_rag.model.positions import context_window, fixed_rope_length, frequency_tables
 from prefetch_rag.model.sequence import TunedSequence
 
 LENGTH = 24
 FAR_POSITION = 200
 
 
-class Capabilities(BaseModel):
-    plain_reason: str | None = None
-    """Why the tuned path cannot run this model."""
-    fixed_reason: str | None = None
-    """Why its keys cannot be moved to other positions."""
-    tuned_length: int = 0
-    """The longest text that the tuned path serves."""
-    table_of_layer: list[int | None] = []
-    interleaved: bool = False
-
-    def rotation(self, model: Any) -> Rotation:
-        tables = frequency_tables(model)
-        still = torch.zeros_like(tables[0])
-        rows = [still if table is None else tables[table] for table in self.table_of_layer]
-        return Rotation(torch.stack(rows), self.interleaved)
-
-
-def check(plain: Any, tuned: Any, sample: list[int]) -> Capabilities:
-    config = tuned.config.get_text_config()
+def check(plain: Any, tuned: Backend, sample: list[int]) -> Capabilities:
+    config = tuned.model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or [])
     if unknown := sorted(kinds - {"full_attention", "sliding_attention"}):
         return Capabilities(plain_reason=f"it has {' and '.join(unknown)} layers")
@@ -48,7 +26,7 @@ def check(plain: Any, tuned: Any, sample: list[int]) -> Capabilities:
     last = len(tokens) - 1
     for positions in (list(range(last)), [last], [1, last // 2, last]):
         logits = sequence.step([tokens[at] for at in positions], positions, len(positions))
-        if not _agree(logits, expected[positions], tuned.dtype):
+        if not _agree(logits, expected[positions], tuned.model.dtype):
             return Capabilities(plain_reason="its scores differ from plain transformers'")
 
     length = min(context_window(config), fixed_rope_length(config))
@@ -58,12 +36,12 @@ def check(plain: Any, tuned: Any, sample: list[int]) -> Capabilities:
     return _find_rotation(tuned, tokens[:4], Capabilities(tuned_length=length))
 
 
-def _find_rotation(tuned: Any, tokens: list[int], capabilities: Capabilities) -> Capabilities:
+def _find_rotation(tuned: Backend, tokens: list[int], capabilities: Capabilities) -> Capabilities:
     """Read the same tokens at two places, and find the turn that takes one's keys to the other."""
     shift = min(FAR_POSITION, capabilities.tuned_length - len(tokens))
     near, far = _kv_at(tuned, tokens, 0), _kv_at(tuned, tokens, shift)
-    tables = frequency_tables(tuned)
-    if not tables or not _agree(far[:, 1], near[:, 1], tuned.dtype):
+    tables = frequency_tables(tuned.model)
+    if not tables or not _agree(far[:, 1], near[:, 1], tuned.model.dtype):
         capabilities.fixed_reason = "it does not use rotary positions"
         return capabilities
 
@@ -72,20 +50,20 @@ def _find_rotation(tuned: Any, tokens: list[int], capabilities: Capabilities) ->
         errors = []
         for choice in choices:
             capabilities.table_of_layer = [choice] * len(near)
-            rotation, turned = capabilities.rotation(tuned), near[:, 0].clone()
+            rotation, turned = capabilities.rotation(tuned.model), near[:, 0].clone()
             rotation.rotate_(turned, *rotation.tables(torch.full((len(tokens),), shift)))
             errors.append(
                 torch.stack([_error(*pair) for pair in zip(turned, far[:, 0], strict=True)])
             )
         best = torch.stack(errors).min(dim=0)
-        if best.values.max() < _tolerance(tuned.dtype):
+        if best.values.max() < _tolerance(tuned.model.dtype):
             capabilities.table_of_layer = [choices[index] for index in best.indices.tolist()]
             return capabilities
     capabilities.fixed_reason = "its keys turn in a way that is not known"
     return capabilities
 
 
-def _kv_at(tuned: Any, tokens: list[int], start: int) -> Tensor:
+def _kv_at(tuned: Backend, tokens: list[int], start: int) -> Tensor:
     """KV of tokens that the model believes to stand at `start`, with nothing before them."""
     sequence = TunedSequence(tuned)
     sequence.step(tokens, list(range(len(tokens))), keep=0, shift=start)

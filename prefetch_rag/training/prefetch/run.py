@@ -13,8 +13,8 @@ from prefetch_rag.config import PrefetchConfig
 from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.manifest import Manifest
-from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.prefetch import generator as query_generator
 from prefetch_rag.prefetch.generator import QueryGenerator
 from prefetch_rag.prefetch.needs import NeedCurve
@@ -47,17 +47,19 @@ class Outcome:
     contests: list[Contest]
 
 
-def train(engine: Engine, passages: list[Passage], questions: list[Question], out: Path) -> Outcome:
-    if reason := engine.runtime.capabilities.plain_reason:
+def train(
+    model: LoadedModel, passages: list[Passage], questions: list[Question], out: Path
+) -> Outcome:
+    if reason := model.runtime.capabilities.plain_reason:
         raise PrefetchRagError(f"this model gives no inner signals to train on, because {reason}")
     work = work_folder(passages)
     make_private_dir(work)
     try:
         with FileLock(work / ".training", timeout=0), torch.random.fork_rng([]):
             index = open_index(work, passages)
-            labelled = label_all(engine, index, questions, work)
+            labelled = label_all(model, index, questions, work)
             torch.manual_seed(0)
-            return _fit_and_save(engine, index, labelled, out)
+            return _fit_and_save(model, index, labelled, out)
     except Timeout:
         raise PrefetchRagError("another process is training on this corpus") from None
 
@@ -74,20 +76,22 @@ def open_index(work: Path, passages: list[Passage]) -> Index:
     return index
 
 
-def label_all(engine: Engine, index: Index, questions: list[Question], work: Path) -> list[Trace]:
+def label_all(
+    model: LoadedModel, index: Index, questions: list[Question], work: Path
+) -> list[Trace]:
     """Each trace is saved as it is made, so that a killed run resumes."""
-    model = f"{traces.VERSION} {engine.runtime.fingerprint} {engine.encoder.fingerprint}"
+    labeller = f"{traces.VERSION} {model.runtime.fingerprint} {model.encoder.fingerprint}"
     labelled = []
     with progress("Labelling", len(questions)) as advance:
         for question in questions:
             path, trace = (
-                work / "traces" / f"{content_hash(f'{model} {question}')}.safetensors",
+                work / "traces" / f"{content_hash(f'{labeller} {question}')}.safetensors",
                 None,
             )
             with suppress(MissError):
                 trace = Trace.load(path)
             if not trace and (
-                trace := engine.runtime.worker.run(traces.trace(engine, index, question))
+                trace := model.runtime.worker.run(traces.trace(model, index, question))
             ):
                 trace.save(path)
             if trace and len(trace.signals):
@@ -98,15 +102,15 @@ def label_all(engine: Engine, index: Index, questions: list[Question], work: Pat
     return labelled
 
 
-def _fit_and_save(engine: Engine, index: Index, labelled: list[Trace], out: Path) -> Outcome:
+def _fit_and_save(model: LoadedModel, index: Index, labelled: list[Trace], out: Path) -> Outcome:
     if len(labelled) < MIN_QUESTIONS:
         raise PrefetchRagError(f"{len(labelled)} questions got an answer; {MIN_QUESTIONS} must")
     held_out = labelled[::HOLD_OUT_ONE_IN]
     fitted = [each for number, each in enumerate(labelled) if number % HOLD_OUT_ONE_IN]
     curve = NeedCurve.of([each.account.entropies for each in fitted])
     label = Label(
-        model=engine.name,
-        signature=engine.signature,
+        model=model.name,
+        signature=model.signature,
         curve=curve,
         levels=[curve.threshold(rate) for rate in RATES],
         fire_threshold=FIRE_THRESHOLD,

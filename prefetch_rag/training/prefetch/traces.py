@@ -11,8 +11,8 @@ from torch import Tensor
 
 from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
-from prefetch_rag.engine.facade import Engine
 from prefetch_rag.model.decoder import Decoder, decode_greedily
+from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.model.sampling import entropy
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.model.text.chat import Message
@@ -20,7 +20,7 @@ from prefetch_rag.prefetch.cues import Cues
 from prefetch_rag.prefetch.needs import HORIZON_TOKENS, NEED_GAP_TOKENS
 from prefetch_rag.prefetch.query import make_query
 from prefetch_rag.prefetch.signals import read_signals
-from prefetch_rag.reuse.prefixes import shared_length
+from prefetch_rag.reuse.prefixes.recent import shared_length
 from prefetch_rag.scheduling.events import Steps
 from prefetch_rag.store.tensor_file import TensorFile, read_tensor_file, write_tensor_file
 from prefetch_rag.training.prefetch.questions import Question
@@ -86,21 +86,21 @@ class Trace:
         write_tensor_file(path, TensorFile({"signals": self.signals}, metadata))
 
 
-def trace(engine: Engine, index: Index, question: Question) -> Steps[Trace | None]:
+def trace(model: LoadedModel, index: Index, question: Question) -> Steps[Trace | None]:
     """`None` if the question and its best chunk do not fit the window."""
     chance = random.Random(question.number)
     template, top_k = chance.choice(TEMPLATES), chance.choice(TOP_KS)
-    runs = _Runs(engine, index, question, template)
+    runs = _Runs(model, index, question, template)
     passages = runs.fitting(index.search(question.text, top_k))
     if not passages:
         return None
-    with engine.runtime.tuned_sequence() as sequence:
+    with model.runtime.tuned_sequence() as sequence:
         return (yield from runs.label(sequence, passages))
 
 
 @dataclass
 class _Runs:
-    engine: Engine
+    model: LoadedModel
     index: Index
     question: Question
     template: str
@@ -108,19 +108,19 @@ class _Runs:
     def prompt(self, passages: list[Passage]) -> list[int]:
         context = "\n\n".join(passage.chunk.text for passage in passages)
         text = self.template.format(context=context, question=self.question.text)
-        return self.engine.encoder.encode([Message("user", text)]).ids
+        return self.model.encoder.encode([Message("user", text)]).ids
 
     def fitting(self, passages: list[Passage]) -> list[Passage]:
-        room = min(self.engine.runtime.capabilities.tuned_length, self.engine.runtime.window)
-        if self.engine.encoder.cannot_fit(self.question.text):
+        room = min(self.model.runtime.capabilities.tuned_length, self.model.runtime.window)
+        if self.model.encoder.cannot_fit(self.question.text):
             return []
         while passages and len(self.prompt(passages)) + ANSWER_TOKENS > room:
             passages = passages[:-1]
         return passages
 
     def label(self, sequence: TunedSequence, passages: list[Passage]) -> Steps[Trace]:
-        engine, prompt = self.engine, self.prompt(passages)
-        cues = Cues(engine.encoder, self.question.text)
+        model, prompt = self.model, self.prompt(passages)
+        cues = Cues(model.encoder, self.question.text)
         entropies: list[float] = []
         rows: list[Tensor] = []
 
@@ -128,7 +128,7 @@ class _Runs:
             rows.append(read_signals(decoder, len(entropies), cues))
             entropies.append(decoder.entropy)
 
-        ends = engine.end_tokens
+        ends = model.end_tokens
         answer = yield from decode_greedily(sequence, prompt, ends, ANSWER_TOKENS, watch)
         gold = self.index.passages_of(list(self.question.gold_ids))
         account = Account(
@@ -136,7 +136,7 @@ class _Runs:
             top_k=len(passages),
             has_gold=bool(gold),
             missing=_titles(sorted(gold.difference(passages), key=lambda each: each.chunk.id)),
-            pieces=[engine.encoder.backend.decode([token]) for token in answer],
+            pieces=[model.encoder.backend.decode([token]) for token in answer],
             entropies=entropies,
             is_cut=answer[-1] not in ends,
         )

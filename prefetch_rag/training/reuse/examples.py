@@ -7,13 +7,12 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from prefetch_rag.engine.facade import Engine
 from prefetch_rag.model.decoder import decode_greedily
-from prefetch_rag.reuse.drift import Drift, offset_features
-from prefetch_rag.reuse.features import StoredRun
-from prefetch_rag.reuse.find import matching_runs
+from prefetch_rag.model.loaded import LoadedModel
+from prefetch_rag.reuse.calibration.drift import Drift, offset_features
+from prefetch_rag.reuse.matching.spans import StoredRun, matching_runs
 from prefetch_rag.reuse.preamble import FIXED_DAY, Preamble
-from prefetch_rag.reuse.prefixes import shared_length
+from prefetch_rag.reuse.prefixes.recent import shared_length
 from prefetch_rag.scheduling.events import Steps
 from prefetch_rag.store.tensor_file import TensorFile, read_tensor_file, write_tensor_file
 from prefetch_rag.training.reuse.prompts import Context
@@ -53,22 +52,22 @@ class Example(NamedTuple):
 
 
 class Teacher:
-    def __init__(self, engine: Engine, drift: Drift) -> None:
-        self._engine = engine
+    def __init__(self, model: LoadedModel, drift: Drift) -> None:
+        self._model = model
         self._drift = drift
-        self._preamble = Preamble(engine.runtime, engine.encoder)
+        self._preamble = Preamble(model.runtime, model.encoder)
         self._read: dict[str, Tensor] = {}
 
     def example(self, context: Context) -> Example | None:
         """Nothing if the model's window is too short for it."""
         texts = ["".join(message.content for message in chat) + "." * 200 for chat in context.chats]
-        longest = max(len(self._engine.encoder.encode_text(text)[0]) for text in texts)
+        longest = max(len(self._model.encoder.encode_text(text)[0]) for text in texts)
         if longest + ANSWER_TOKENS > self._preamble.max_chunk_tokens:
             return None
-        return self._engine.runtime.worker.run(self._teach(context))
+        return self._model.runtime.worker.run(self._teach(context))
 
     def _teach(self, context: Context) -> Steps[Example | None]:
-        runtime, encoder = self._engine.runtime, self._engine.encoder
+        runtime, encoder = self._model.runtime, self._model.encoder
         assert runtime.rotation
         prompts = [encoder.encode(chat, FIXED_DAY) for chat in context.chats]
         first = prompts[0]
@@ -80,7 +79,7 @@ class Teacher:
                 answer = yield from decode_greedily(
                     sequence,
                     prompt.ids,
-                    self._engine.end_tokens,
+                    self._model.end_tokens,
                     ANSWER_TOKENS,
                     lambda decoder: scores.append(decoder.logits),
                     start=shared if number else 0,
@@ -108,6 +107,6 @@ class Teacher:
             return None
         top = torch.stack(scores).log_softmax(-1).topk(min(TOP_TOKENS, len(scores[0]) - 1))
         # They are compared with a student's, so they are rounded no more than the model's own.
-        true, stored = (each.to(runtime.model.dtype) for each in (true, stored))
+        true, stored = (each.to(runtime.dtype) for each in (true, stored))
         asked = context.question_first, context.questions, tails
         return Example(first.ids[:shared], runs, *asked, true, stored, top.indices, top.values)

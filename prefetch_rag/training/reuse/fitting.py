@@ -5,23 +5,23 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from prefetch_rag.reuse.correction import Correction
-from prefetch_rag.reuse.features import FEATURES
-from prefetch_rag.reuse.learned import RepairModel
+from prefetch_rag.reuse.calibration.folder import RepairModel
+from prefetch_rag.reuse.corrections.features import FEATURES
+from prefetch_rag.reuse.corrections.network import CorrectionNetwork
 from prefetch_rag.training.reuse.simulation import Attribution, Simulation
 
 PLANE_SHARE = 1 / 6
 FIRST_AMPLITUDE = 0.4
 COVARIANCE_EPOCHS = 8
-# Repair on doubt reads the attention of this share of the layers.
-WATCHED_SHARE = 1 / 4
+# Decode-time repair reads the attention of this share of the layers.
+LAYER_SHARE = 1 / 4
 REPAIR_STEPS = 150
 HEAD_PRIOR = 0.002
 
 
 def new_correction(
     attributions: Sequence[Attribution], simulations: Iterable[Simulation]
-) -> Correction:
+) -> CorrectionNetwork:
     """For the planes that are most to blame. It shifts and scales nothing yet, and propagates as
     suits the errors themselves, which takes no pass through the model."""
     cost = torch.stack(
@@ -32,7 +32,9 @@ def new_correction(
     correction, samples = None, []
     for simulation in simulations:
         example = simulation.example
-        correction = correction or Correction(len(planes), example.true.shape[-1]).to(cost.device)
+        correction = correction or CorrectionNetwork(len(planes), example.true.shape[-1]).to(
+            cost.device
+        )
         correction.planes = planes[planes[:, 1].argsort(stable=True)]
         stored, true = (simulation.planes(kv, correction) for kv in (example.stored, example.true))
         samples.append((stored, true - stored, simulation.tokens, simulation.is_repaired))
@@ -62,7 +64,7 @@ def fit_repair_model(attributions: Sequence[Attribution]) -> RepairModel:
     cost = torch.cat([it.by_token for it in attributions]).cpu()
     weights, _ = _regress(attention, features, cost)
     reliance = (weights * attention.sum(2)).sum(1)
-    layers = reliance.topk(max(1, round(WATCHED_SHARE * len(reliance)))).indices
+    layers = reliance.topk(max(1, round(LAYER_SHARE * len(reliance)))).indices
     head_weights = torch.zeros_like(weights)
     head_weights[layers], error_weights = _regress(attention[layers], features, cost)
     return RepairModel(head_weights, error_weights)

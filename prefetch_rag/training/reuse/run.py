@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 import torch
 
-from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.reuse.correction import Correction
-from prefetch_rag.reuse.drift import Drift
-from prefetch_rag.reuse.features import FEATURES
-from prefetch_rag.reuse.learned import Learned, RepairModel
-from prefetch_rag.reuse.quick_fit import OutOfTimeError
-from prefetch_rag.reuse.reader import FITTED_SHARE
+from prefetch_rag.model.loaded import LoadedModel
+from prefetch_rag.reuse.calibration.drift import Drift
+from prefetch_rag.reuse.calibration.folder import Learned, RepairModel
+from prefetch_rag.reuse.calibration.quick_fit import OutOfTimeError
+from prefetch_rag.reuse.corrections.features import FEATURES
+from prefetch_rag.reuse.corrections.fitted import FITTED_SHARE
+from prefetch_rag.reuse.corrections.network import CorrectionNetwork
 from prefetch_rag.store.tensor_file import (
     MissError,
     TensorFile,
@@ -59,7 +59,7 @@ class Outcome(NamedTuple):
     fitted_kl: float
     before_kl: float
     after_kl: float
-    """All at the quick fit's repair share, and without repair on doubt."""
+    """All at the quick fit's repair share, and without decode-time repair."""
 
 
 class Run:
@@ -67,14 +67,14 @@ class Run:
 
     def __init__(
         self,
-        engine: Engine,
+        model: LoadedModel,
         student: Student,
         folder: Path,
         before: Learned | None,
         seconds: float,
         show: Callable[[float, str], None],
     ) -> None:
-        self._engine = engine
+        self._model = model
         self._student = student
         self._folder = folder
         self._before = before
@@ -90,7 +90,7 @@ class Run:
         self.is_resumed = self._done > 0
 
     def finish(self, drift: Drift, corpus: Source | None) -> Outcome:
-        numbers = self._gather(Teacher(self._engine, drift), corpus)
+        numbers = self._gather(Teacher(self._model, drift), corpus)
         held_out = [number for number in numbers if is_held_out(number)]
         training = [number for number in numbers if not is_held_out(number)]
         if not (held_out and training):
@@ -101,7 +101,7 @@ class Run:
             surveyed = self._attributions(training[:SURVEY_EXAMPLES], None, SURVEYED)
             simulations = self._simulations(training[:SURVEY_EXAMPLES], LOW_SHARE)
             self._correction = new_correction(surveyed, simulations)
-        correction = self._correction.to(self._engine.runtime.model.device).requires_grad_()
+        correction = self._correction.to(self._model.runtime.device).requires_grad_()
         self._train(correction, training)
         correction.requires_grad_(False)
         attributions = self._attributions(training[:ATTRIBUTION_EXAMPLES], correction, ATTRIBUTED)
@@ -158,15 +158,15 @@ class Run:
     def _simulations(self, numbers: list[int], *shares: float) -> Iterator[Simulation]:
         for number in numbers:
             try:
-                example = Example.load(self._path(number), self._engine.runtime.model.device)
+                example = Example.load(self._path(number), self._model.runtime.device)
             except MissError as miss:
                 logger.warning("%s was left out: %s", self._path(number), miss)
                 continue
             share = random.Random(self._steps).choice(shares)
-            yield Simulation(example, self._engine.encoder, share)
+            yield Simulation(example, self._model.encoder, share)
 
     def _attributions(
-        self, numbers: list[int], correction: Correction | None, until: float
+        self, numbers: list[int], correction: CorrectionNetwork | None, until: float
     ) -> list[Attribution]:
         attributions = []
         for simulation in self._simulations(numbers, LOW_SHARE):
@@ -177,7 +177,7 @@ class Run:
                 break
         return attributions
 
-    def _train(self, correction: Correction, numbers: list[int]) -> None:
+    def _train(self, correction: CorrectionNetwork, numbers: list[int]) -> None:
         optimiser = torch.optim.AdamW(correction.parameters(), betas=(0.9, 0.99))
         epochs = (random.Random(epoch).sample(numbers, len(numbers)) for epoch in range(MAX_EPOCHS))
         order = list(islice((number for epoch in epochs for number in epoch), self._steps, None))
@@ -200,7 +200,9 @@ class Run:
         self._save()
 
     @torch.no_grad()
-    def _divergence(self, numbers: list[int], correction: Correction | None, share: float) -> float:
+    def _divergence(
+        self, numbers: list[int], correction: CorrectionNetwork | None, share: float
+    ) -> float:
         self._progress("judging")
         return mean(
             float(self._student.divergence(each.example, each.kv(correction)).mean())

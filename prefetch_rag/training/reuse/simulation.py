@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from prefetch_rag.engine.components import REPAIR_POLICIES
 from prefetch_rag.model.text.prompt import PromptEncoder
-from prefetch_rag.reuse.correction import Correction, observed_among
-from prefetch_rag.reuse.features import StoredTokens, describe_tokens
-from prefetch_rag.reuse.late_repair import FULL_DOUBT
-from prefetch_rag.reuse.repair import choose_repairs
+from prefetch_rag.reuse.corrections.features import StoredTokens, describe_tokens
+from prefetch_rag.reuse.corrections.network import CorrectionNetwork, observed_among
+from prefetch_rag.reuse.repair.decode_time import FULL_ENTROPY
+from prefetch_rag.reuse.repair.policy import Candidates, choose_repairs
 from prefetch_rag.training.reuse.examples import Example
 from prefetch_rag.training.reuse.student import Student
 
@@ -22,14 +23,15 @@ class Simulation:
         self.example = example
         device, stored = example.true.device, [run.positions for run in example.runs]
         self.tokens = describe_tokens(example.ids, example.runs, example.question_first).to(device)
-        repairs = choose_repairs(encoder, example.ids, stored, " ".join(example.questions), share)
+        candidates = Candidates(encoder, example.ids, stored, " ".join(example.questions))
+        repairs = choose_repairs(REPAIR_POLICIES[0], candidates, share)
         positions = self.tokens.positions
         self.is_repaired = torch.isin(positions, positions.new_tensor(repairs))
 
-    def planes(self, kv: Tensor, correction: Correction) -> Tensor:
+    def planes(self, kv: Tensor, correction: CorrectionNetwork) -> Tensor:
         return kv[tuple(correction.planes.T)][:, self.tokens.positions].float()
 
-    def kv(self, correction: Correction | None) -> list[Tensor]:
+    def kv(self, correction: CorrectionNetwork | None) -> list[Tensor]:
         """Each layer's. One without a corrected plane needs no gradient."""
         example, positions = self.example, self.tokens.positions
         kv, repaired = example.stored.to(torch.float32, copy=True), positions[self.is_repaired]
@@ -58,7 +60,7 @@ class Attribution(NamedTuple):
     by_token: Tensor
     tokens: StoredTokens
     attention: Tensor
-    """`[layers, heads, tokens]`: its square times the doubt, summed over the answers."""
+    """`[layers, heads, tokens]`: its square times the entropy, summed over the answers."""
 
 
 def attribute_divergence(
@@ -77,6 +79,6 @@ def attribute_divergence(
     ]
     cost = torch.stack(costs)[..., tokens.positions]
     top = example.top_log_probabilities
-    doubt = -(top.exp() * top).sum(-1).clamp_min(-FULL_DOUBT)
-    squares = torch.stack([doubt @ each[..., tokens.positions] ** 2 for each in attention])
+    entropy = -(top.exp() * top).sum(-1).clamp_min(-FULL_ENTROPY)
+    squares = torch.stack([entropy @ each[..., tokens.positions] ** 2 for each in attention])
     return Attribution(cost.abs().sum(-1), cost.sum((0, 1, 2)).abs(), tokens, squares)

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prefetch_rag.model.attention import Preempted, Queries, Step, watched_places
+from prefetch_rag.model.attention import Queries, Step, scored_indices
 from prefetch_rag.model.backends.compiled.binding import Kernels, Rows, address, packed_floats
 from prefetch_rag.model.backends.compiled.weights import as_layer, as_matrix, norm_weight
 from prefetch_rag.model.hidden_states import band
+from prefetch_rag.scheduling.events import Preempted
 
 
 class CompiledModel(nn.Module):
@@ -35,10 +36,10 @@ class CompiledModel(nn.Module):
     def forward(self, tokens: list[int], steps: list[Step], shift: int) -> Tensor:
         """The logits of the steps' watched rows."""
         # Those go last, because of the last layer the other rows need only their KV.
-        watched = watched_places(steps)
-        order = torch.tensor([*sorted(set(range(len(tokens))).difference(watched)), *watched])
+        scored = scored_indices(steps)
+        order = torch.tensor([*sorted(set(range(len(tokens))).difference(scored)), *scored])
         hidden = nn.functional.embedding(torch.tensor(tokens)[order], self._embeddings).float()
-        keep, layers, first = len(watched), len(self._layers), self._layers[0]
+        keep, layers, first = len(scored), len(self._layers), self._layers[0]
         rows = self._rows(hidden, steps, order, keep, shift)
         queries = hidden.new_empty(layers, keep, first.query.outputs // first.width, first.width)
         states, copies = {}, steps[0].copies
@@ -58,7 +59,7 @@ class CompiledModel(nn.Module):
     def _leave_signals(self, steps: list[Step], queries: Tensor, states: dict[int, Tensor]) -> None:
         start, windows = 0, [layer.window or None for layer in self._layers]
         for step in steps:
-            own, start = slice(start, start + step.watched), start + step.watched
+            own, start = slice(start, start + step.scored), start + step.scored
             by_head = queries[:, own].transpose(1, 2)
             step.queries = dict(enumerate(map(Queries, by_head, windows, self._weighers)))
             step.hidden = {number: rows[own] for number, rows in states.items()}

@@ -1,0 +1,121 @@
+"""The way of a request: encode, match, wait for KV memory, load, then the token loop."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from prefetch_rag.engine.components import Components
+from prefetch_rag.engine.context import Context
+from prefetch_rag.engine.fetching import Fetching
+from prefetch_rag.engine.loop import Loop
+from prefetch_rag.engine.recorder import Recorder
+from prefetch_rag.engine.request import Call
+from prefetch_rag.errors import ContextWindowError, PrefetchRagError
+from prefetch_rag.model.decoder import Drafting
+from prefetch_rag.model.loaded import LoadedModel
+from prefetch_rag.model.text.grammar import Constraint
+from prefetch_rag.model.text.prompt import Prompt, is_long
+from prefetch_rag.model.text.stream import TextStream
+from prefetch_rag.reporting.report import FinishReason
+from prefetch_rag.reuse.building.background import BackgroundBuilder
+from prefetch_rag.reuse.chunk_cache import ChunkCache
+from prefetch_rag.reuse.matching.match import Match
+from prefetch_rag.reuse.matching.matcher import match_chunks
+from prefetch_rag.reuse.matching.spans import ChunkMatch
+from prefetch_rag.reuse.prefill import Prefiller
+from prefetch_rag.scheduling.budget import Reservation
+from prefetch_rag.scheduling.events import Steps, Wait
+from prefetch_rag.util.threads import in_background
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    model: LoadedModel
+    chunks: ChunkCache
+    prefiller: Prefiller
+    fetching: Fetching
+    builder: BackgroundBuilder | None
+    components: Components
+    working_kv_mb: float
+
+    def run(self, call: Call, recorder: Recorder) -> Steps[FinishReason]:
+        """One job on the model's thread."""
+        runtime, report = self.model.runtime, recorder.report
+        if is_long(call.request):  # the other calls must not wait while it is tokenised
+            yield Wait(encoded := in_background(partial(self._encode_and_match, call)))
+            prompt, chunks = encoded.result()
+        else:
+            prompt, chunks = self._encode_and_match(call)
+        report.prompt_tokens = len(prompt.ids)
+        length = len(prompt.ids) + call.decoding.max_new_tokens
+
+        size = runtime.kv_bytes(length)
+        with runtime.scheduler.budget.reserve(size, self.working_kv_mb) as reservation:
+            if not reservation.granted.done():
+                yield Wait(reservation.granted)
+                report.queued_s = recorder.elapsed()
+            retrieved = call.source.retrieved
+            report.note((yield from self.chunks.download(chunks, retrieved is not None)))
+            chunks = self.chunks.load(chunks, runtime.why_plain(length))
+            match = Match.of(prompt, chunks, retrieved.queries() if retrieved else [])
+            report.note(runtime.note)
+            report.note(match.note)
+            with runtime.sequence(length) as sequence:
+                make_room = partial(self._make_room, call, length, reservation)
+                context = Context(match, sequence, self.prefiller, recorder, make_room)
+                return (yield from self._generate(call, context, recorder))
+
+    def _encode_and_match(self, call: Call) -> tuple[Prompt, list[ChunkMatch]]:
+        prompt = self.model.encoder.encode(call.request)
+        self._check_length(prompt, call)
+        chunks = match_chunks(prompt, self.chunks.model_store, call.source.retrieved)
+        if isinstance(call.request, str):
+            # Its special tokens are the template's, except within a chunk.
+            prompt = self.model.encoder.protect(prompt, (range(it.start, it.stop) for it in chunks))
+            self._check_length(prompt, call)
+        return prompt, chunks
+
+    def _generate(self, call: Call, context: Context, recorder: Recorder) -> Steps[FinishReason]:
+        model, decoding, report = self.model, call.decoding, recorder.report
+        stop, stop_ids, constraint = decoding.stop or (), decoding.stopping_ids or (), None
+        if call.grammar:  # only its grammar ends it
+            constraint = Constraint(model.grammar_vocabulary, call.grammar, report)
+            stop = stop_ids = ()
+        is_compute_bound = model.runtime.scheduler.is_compute_bound
+        loop = Loop(
+            context,
+            self.fetching.prefetcher(call, context, report),
+            self.components.sampler(decoding, model.generation_config, constraint),
+            Drafting(decoding.drafts, is_compute_bound, self.components.drafter),
+            stream := TextStream(model.encoder.backend, stop),
+            model.end_tokens.union(stop_ids),
+            recorder,
+        )
+        ids = yield from loop.run(decoding.max_new_tokens)
+        context.keep(ids, stream.text, call.has_forgotten)
+        report.note(context.sequence.note)
+        if self.builder and not context.sequence.fallback_reason:
+            report.note(self.builder.add(context.match.missed(), call.has_forgotten))
+        if constraint:
+            constraint.require_whole(decoding.max_new_tokens)
+        is_cut_off = report.output_tokens == decoding.max_new_tokens and not stream.stopped
+        return "length" if is_cut_off else "stop"
+
+    def _check_length(self, prompt: Prompt, call: Call) -> None:
+        budget, window = call.decoding.max_new_tokens, self.model.runtime.window
+        if not prompt.ids:
+            raise PrefetchRagError("the prompt is empty")
+        if len(prompt.ids) + budget > window:
+            raise ContextWindowError(
+                f"the prompt's {len(prompt.ids)} tokens and max_new_tokens={budget} exceed the "
+                f"model's window of {window} tokens: retrieve fewer chunks or lower max_new_tokens"
+            )
+
+    def _make_room(
+        self, call: Call, was: int, reservation: Reservation, prompt_tokens: int
+    ) -> bool:
+        """For chunks that join. A request that began on the tuned path stays on it."""
+        runtime, length = self.model.runtime, prompt_tokens + call.decoding.max_new_tokens
+        if length > runtime.window or (runtime.why_plain(length) and not runtime.why_plain(was)):
+            return False
+        runtime.scheduler.budget.resize(reservation, runtime.kv_bytes(length))
+        return True

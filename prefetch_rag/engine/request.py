@@ -1,0 +1,32 @@
+"""What a caller hands to the engine."""
+
+import contextvars
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from prefetch_rag.config import Decoding
+from prefetch_rag.model.text.prompt import Request
+from prefetch_rag.prefetch.fetch import Search
+from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
+
+
+@dataclass(frozen=True)
+class Source:
+    """A retriever, as the engine sees it."""
+
+    search: Search | None
+    """`None` where the LLM is only told what was retrieved, and fetches nothing itself."""
+    retrieved: RecentRetrievals | None = None
+    identity: int = 0
+    """The same for every call to one retriever."""
+
+
+@dataclass(frozen=True)
+class Call:
+    request: Request
+    decoding: Decoding
+    source: Source
+    grammar: str | None
+    caller: contextvars.Context
+    has_forgotten: Callable[[], bool]
+    """Whether `forget` has run since the call was made."""

@@ -1,0 +1,38 @@
+"""From settings to the stages that reuse KV."""
+
+from prefetch_rag.config import Settings
+from prefetch_rag.engine.components import Components
+from prefetch_rag.model.loaded import LoadedModel
+from prefetch_rag.reuse.calibration.folder import CalibrationChoice
+from prefetch_rag.reuse.chunk_cache import ChunkCache
+from prefetch_rag.reuse.planning import Planner
+from prefetch_rag.reuse.preamble import model_id
+from prefetch_rag.reuse.prefill import Prefiller
+from prefetch_rag.reuse.prefixes.cache import PrefixCache
+from prefetch_rag.reuse.prefixes.saved import SavedPrefixes
+from prefetch_rag.store.folder import Store
+from prefetch_rag.store.segments import Segments
+
+
+def make_prefiller(
+    model: LoadedModel,
+    store: Store,
+    settings: Settings,
+    calibration: CalibrationChoice,
+    components: Components,
+) -> Prefiller:
+    runtime, half_memory = model.runtime, settings.memory_cap_mb * 2**20 / 2
+    model_store = store.model_store(model_id(model), half_memory)
+    why_unused = runtime.why_not_relocatable()
+    if settings.reuse != "repair":
+        why_unused = f'reuse="{settings.reuse}" does not use stored chunks'
+
+    segments = Segments(model_store.path, runtime.backend.dtype_name, store.quota)
+    saved = SavedPrefixes(model.encoder, segments) if settings.reuse == "exact" else None
+    prefixes = PrefixCache(store, 0 if settings.reuse == "off" else half_memory, saved)
+
+    correction = next(filter(None, (it.of(calibration, runtime) for it in components.corrections)))
+    share = correction.repair_share if settings.repair_share is None else settings.repair_share
+    planner = Planner(model.encoder, components.repair_policy, share, correction.look_alike_shares)
+    chunks = ChunkCache(store, model_store, why_unused)
+    return Prefiller(prefixes, chunks, planner, correction, runtime.rotation, calibration.note)

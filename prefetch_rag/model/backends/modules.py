@@ -1,0 +1,87 @@
+"""transformers' own modules, with our attention function and packed linears inside them."""
+
+import logging
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from prefetch_rag.errors import describe
+from prefetch_rag.model.attention import KERNELS, Step, attend, scored_indices
+from prefetch_rag.model.backends.base import Backend, Capabilities, LoadRequest
+from prefetch_rag.model.backends.cpu import cpu_identity
+from prefetch_rag.model.backends.graphs import Graphs, can_record
+from prefetch_rag.model.backends.linears import pack_linears
+from prefetch_rag.model.backends.probe import ComputeConfig, choose_compute_config
+from prefetch_rag.model.backends.selfcheck import check
+from prefetch_rag.model.hidden_states import watch_hidden_states
+from prefetch_rag.model.loading import DTYPES, copy_modules
+from prefetch_rag.model.measurements import measured_once
+from prefetch_rag.model.plain_sequence import PlainSequence
+
+logger = logging.getLogger(__name__)
+
+
+class ModuleBackend(Backend):
+    """It takes every model. One that fails the self-check runs on the plain path."""
+
+    _plain_attention: str
+
+    @classmethod
+    def load(cls, request: LoadRequest) -> Self:
+        config = cls.configure(request)
+        plain = copy_modules(request.model, request.device, DTYPES[config.dtype])
+        backend = cls(copy_modules(plain, plain.device, plain.dtype))
+        backend.dtype_name, backend.description = config.dtype, str(config)
+        backend._plain_attention = request.model.config._attn_implementation
+        try:
+            backend.tune(config)
+            subject = f"{request.fingerprint} {config} {request.device.type}"
+            backend.capabilities = measured_once(
+                Capabilities, subject, partial(check, plain, backend, request.sample)
+            )
+        except Exception as error:  # any failure here only means that the model is not for us
+            reason = f"the self-check raised {describe(error)}"
+            backend.capabilities = Capabilities(plain_reason=reason)
+        if backend.capabilities.plain_reason:
+            logger.warning(
+                "this model runs on the plain path: %s", backend.capabilities.plain_reason
+            )
+            backend.model = plain
+        return backend
+
+    @classmethod
+    def configure(cls, request: LoadRequest) -> ComputeConfig:
+        model, fingerprint, device, dtype, _ = request
+        subject = f"{fingerprint} {model.dtype} {dtype} {device.type} {cpu_identity()}"
+        choose = partial(choose_compute_config, model, device, dtype)
+        return measured_once(ComputeConfig, subject, choose)
+
+    def tune(self, config: ComputeConfig) -> None:
+        name = f"prefetch_rag_{config.attention}"
+        AttentionInterface.register(name, partial(attend, kernel=KERNELS[config.attention]))
+        self.model.config._attn_implementation = name
+        pack_linears(self.model, config.backend)
+        watch_hidden_states(self.model)
+
+    def forward(self, tokens: list[int], steps: list[Step], shift: int) -> Tensor:
+        return _forward(self.model, torch.tensor(tokens, device=self.model.device), steps, shift)
+
+    def graphs(self, layers: list[tuple[Tensor, Tensor]]) -> Graphs | None:
+        return Graphs(partial(_forward, self.model), layers) if can_record(self.model) else None
+
+    def plain_sequence(self, reason: str) -> PlainSequence:
+        return PlainSequence(self.model, self._plain_attention, reason)
+
+
+def _forward(model: Any, ids: Tensor, steps: list[Step], shift: int = 0) -> Tensor:
+    positions = torch.cat([step.index for step in steps])[None] + shift
+    inputs = {"input_ids": ids[None], "position_ids": positions, "use_cache": False, "steps": steps}
+    if not (scored := scored_indices(steps)):
+        model.base_model(**inputs)
+        return torch.empty(0)
+    kept = len(scored) if len(steps) == 1 else torch.tensor(scored, device=ids.device)
+    logits: Tensor = model(**inputs, logits_to_keep=kept).logits[0].float()
+    return logits if len(logits) == len(scored) else logits[scored]  # some models score every row

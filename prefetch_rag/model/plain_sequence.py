@@ -1,0 +1,56 @@
+"""The fallback: transformers' own attention and cache."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prefetch_rag.model.positions import longrope_switch, reset_dynamic_rope
+from prefetch_rag.scheduling.events import Steps
+
+
+class PlainSequence:
+    """For what a `TunedSequence` cannot serve. It can only append, and shows no inner signals."""
+
+    note = None
+
+    def __init__(self, model: Any, implementation: str, reason: str) -> None:
+        self.fallback_reason = reason
+        self._model = model
+        self._implementation = implementation
+        self._can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._switch = longrope_switch(model.config)
+        self._ids: list[int] = []
+        self._cache: Any = None
+
+    def compute(self, ids: list[int], positions: Iterable[int], keep: int) -> Steps[Tensor]:
+        """In one step, which it shares with no other call."""
+        yield None
+        positions = list(positions)
+        return self._step([ids[at] for at in positions], positions, keep)
+
+    def _step(self, tokens: list[int], positions: list[int], keep: int) -> Tensor:
+        start = positions[0]
+        rescaled = start <= self._switch <= positions[-1]  # LongRoPE now turns every key anew
+        if start != len(self._ids) or rescaled:
+            self._cache = None
+        self._ids[start:] = tokens
+        new = self._ids if self._cache is None else tokens
+
+        config = self._model.config
+        previous, config._attn_implementation = config._attn_implementation, self._implementation
+        try:
+            output = self._model(
+                input_ids=torch.tensor([new], device=self._model.device),
+                cache=self._cache,
+                use_cache=True,
+                **({"logits_to_keep": keep} if self._can_skip_logits else {}),
+            )
+        finally:
+            config._attn_implementation = previous
+            reset_dynamic_rope(self._model)
+        self._cache = getattr(output, "cache", None)
+        logits: Tensor = output.logits[0, -keep:].float()
+        return logits

@@ -1,0 +1,1 @@
+"""Computing chunks' KV and storing it."""

@@ -1,0 +1,106 @@
+"""Building missed chunks while the model is idle, so that use alone fills the store."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+
+from prefetch_rag.chunk import Chunk
+from prefetch_rag.errors import describe
+from prefetch_rag.reuse.building.builder import ChunkBuilder
+from prefetch_rag.reuse.calibration.drift import Drift
+from prefetch_rag.util.files import require_free_disk
+from prefetch_rag.util.lru import Lru
+from prefetch_rag.util.progress import SHOW_PROGRESS
+
+logger = logging.getLogger(__name__)
+
+MAX_WAITING = 1000
+# The next request often follows at once, and its retriever needs the cores too.
+PAUSE_S = 0.5
+FITTING_NOTE = (
+    "missed chunks are stored in the background once the model is calibrated, which can take "
+    "minutes and resumes in the next process; `prebuild` does it now"
+)
+
+
+class BackgroundBuilder:
+    def __init__(self, builder: ChunkBuilder) -> None:
+        self._failure: str | None = None
+        self._builder = builder
+        self._drift: Drift | None = None
+        self._waiting: Lru[Chunk, bytes | None] = Lru(MAX_WAITING)
+        self._thread: threading.Thread | None = None
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
+
+    def add(self, missed: list[Chunk], has_forgotten: Callable[[], bool]) -> str | None:
+        """Returns what the caller should know, such as why earlier builds failed."""
+        if not missed or has_forgotten():
+            return None
+        failure = self._failure
+        try:
+            self._builder.introduce()
+            for chunk in missed:  # a chunk whose id has been forgotten is not built
+                self._builder.name(chunk)
+            self._enqueue([] if has_forgotten() else missed)
+        except OSError as error:
+            failure = describe(error)
+        if failure:
+            return f"missed chunks are not being stored: {failure}"
+        return None if self._drift or self._builder.is_quick_fit_at_hand() else FITTING_NOTE
+
+    def _enqueue(self, chunks: list[Chunk]) -> None:
+        with self._lock:
+            for chunk in chunks:
+                self._waiting.put(chunk, self._builder.store.last_deletion)
+            if chunks and not self._thread:
+                self._thread = threading.Thread(
+                    target=self._run, name="prefetch-rag build", daemon=True
+                )
+                self._thread.start()
+
+    def is_busy(self) -> bool:
+        return self._thread is not None
+
+    def wait(self) -> None:
+        if thread := self._thread:
+            thread.join()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _run(self) -> None:
+        SHOW_PROGRESS.set(False)
+        self._stopped.wait(PAUSE_S)
+        self._drift = None  # its file may have been deleted since the last builds
+        while waiting := self._next():
+            try:
+                self._build(*waiting)
+                self._failure = None
+            except CancelledError:  # the interpreter is ending
+                self.stop()
+            except Exception as error:
+                self._failure = describe(error)
+                self._waiting.clear()
+                logger.warning("missed chunks were not stored: %s", self._failure)
+
+    def _next(self) -> tuple[Chunk, bytes | None] | None:
+        with self._lock:
+            if self._stopped.is_set() or not (waiting := self._waiting.items()):
+                self._thread = None
+                return None
+            self._waiting.discard(waiting[-1][0])
+            return waiting[-1]
+
+    def _build(self, chunk: Chunk, last_deletion: bytes | None) -> None:
+        builder = self._builder
+        if isinstance(tokenised := builder.tokenise(chunk), str):
+            return
+        require_free_disk(builder.store.path)
+        self._drift = self._drift or builder.calibrated()
+        if builder.store.follow_deletions() != last_deletion:
+            return  # another machine may have forgotten it since it was missed
+        builder.share_name(chunk)
+        if builder.is_wanted(chunk) and not self._stopped.is_set():
+            builder.build([tokenised], self._drift)

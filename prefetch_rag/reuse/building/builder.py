@@ -1,0 +1,128 @@
+"""Computing the KV of chunks, and writing it to the store."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from prefetch_rag.chunk import Chunk
+from prefetch_rag.config import CodecName
+from prefetch_rag.model.loaded import LoadedModel
+from prefetch_rag.reuse.calibration.drift import Drift
+from prefetch_rag.reuse.calibration.quick_fit import QuickFit
+from prefetch_rag.reuse.chunk_cache import ChunkCache
+from prefetch_rag.reuse.preamble import Preamble
+from prefetch_rag.scheduling.events import Steps
+from prefetch_rag.store.codecs import CODECS
+from prefetch_rag.store.keys import MIN_CHARACTERS, ChunkKey
+from prefetch_rag.store.model_store import DRIFT, entry_path, write_calibration
+from prefetch_rag.store.tensor_file import MissError
+from prefetch_rag.util.files import make_private_dir
+
+
+class TokenisedChunk(NamedTuple):
+    chunk: Chunk
+    ids: list[int]
+    ends: list[int]
+
+
+class ChunkBuilder:
+    def __init__(
+        self, model: LoadedModel, cache: ChunkCache, codec: CodecName, quick_fit: QuickFit
+    ) -> None:
+        self.store = cache.store
+        self.model_store = cache.model_store
+        self._runtime = model.runtime
+        self._encoder = model.encoder
+        self._model_name = model.name
+        self._cache = cache
+        self._codec = codec
+        self._quick_fit = quick_fit
+        self._preamble = Preamble(model.runtime, model.encoder)
+
+    def introduce(self) -> None:
+        self.model_store.introduce(self._model_name)
+
+    def tokenise(self, chunk: Chunk) -> TokenisedChunk | str:
+        """A chunk that is ready to build, or the reason that it cannot be."""
+        if len(chunk.text) < MIN_CHARACTERS:
+            return f"it is shorter than {MIN_CHARACTERS} characters"
+        limit = self._preamble.max_chunk_tokens
+        if not self._encoder.cannot_fit(chunk.text):
+            ids, ends = self._encoder.encode_text(chunk.text)
+            if len(ids) <= limit:
+                return TokenisedChunk(chunk, ids, ends)
+        return f"it is longer than {limit} tokens"
+
+    def name(self, chunk: Chunk) -> None:
+        """Record a chunk's id. That comes before its build, so `forget` reaches every entry."""
+        self.store.aliases.add(chunk.id, ChunkKey.of(chunk.text))
+
+    def holds(self, chunk: Chunk) -> bool:
+        """Whether a chunk is stored under its id. That is quick, and does not notice damage."""
+        key = ChunkKey.of(chunk.text)
+        return self.store.all_aliases.has(chunk.id, key) and self.model_store.holds(key)
+
+    def share_name(self, chunk: Chunk) -> None:
+        self.store.share_name(chunk.id, ChunkKey.of(chunk.text))
+
+    def is_wanted(self, chunk: Chunk) -> bool:
+        """Whether a named chunk is neither stored nor forgotten."""
+        if self.model_store.holds(key := ChunkKey.of(chunk.text)):
+            if not entry_path(
+                self.model_store.path, key
+            ).exists():  # only another machine has read it
+                return False
+            with suppress(MissError):
+                if self._cache.read(key).codec == self._codec:
+                    return False
+        return self.store.aliases.has(chunk.id, key)
+
+    def build(self, batch: list[TokenisedChunk], drift: Drift) -> list[int]:
+        """Store one named chunk, or several that fit one step. Returns the size of each entry."""
+        entries = self._runtime.worker.run(self._compute(batch, drift))
+        label, sizes = {"codec": self._codec, "calibration": drift.name}, []
+        for (chunk, _, _), tensors in zip(batch, entries, strict=True):
+            # `forget` may have run while the chunk waited, or may run during the write.
+            if self.store.all_aliases.has(chunk.id, key := ChunkKey.of(chunk.text)):
+                self.model_store.write(chunk.text, tensors, label)
+                if self.store.all_aliases.has(chunk.id, key):
+                    sizes.append(sum(tensor.nbytes for tensor in tensors.values()))
+                else:
+                    self.store.delete_chunks({key})
+        return sizes
+
+    def _compute(self, batch: list[TokenisedChunk], drift: Drift) -> Steps[list[dict[str, Tensor]]]:
+        read = yield from self._preamble.prefill_chunks([each.ids for each in batch])
+        entries = []
+        for kv, (_, ids, ends) in zip(read, batch, strict=True):
+            yield None
+            entry = CODECS[self._codec].encode(drift.fold(kv))
+            entry["ids"], entry["ends"] = (torch.tensor(x, dtype=torch.int32) for x in (ids, ends))
+            entries.append(entry)
+        return entries
+
+    def is_quick_fit_at_hand(self) -> bool:
+        """It reads no file."""
+        return bool(self._cache.drift or self._quick_fit.given)
+
+    def has_calibration(self) -> bool:
+        self.model_store.agree_on_calibration()
+        return self._cache.read_drift() is not None
+
+    def calibrated(self) -> Drift:
+        """The store's drift correction for this model, fitted now if no store has needed it."""
+        self.model_store.agree_on_calibration()
+        if not (drift := self._cache.read_drift()):
+            make_private_dir(self.model_store.path)
+            with FileLock(self.model_store.path / ".calibrating", mode=0o600):
+                if not (drift := self._cache.read_drift()):
+                    drift = self._quick_fit.result()
+                    write_calibration(
+                        self.model_store.path / DRIFT, self.model_store.path.name, drift.content
+                    )
+                    self.model_store.agree_on_calibration()  # another machine may have been quicker
+                    drift = self._cache.read_drift() or drift
+        return drift

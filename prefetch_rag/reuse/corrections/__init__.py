@@ -1,0 +1,1 @@
+"""What is done to stored KV once it is in a prompt."""

@@ -1,0 +1,1 @@
+"""Finding stored chunks and the question in a prompt."""

@@ -1,0 +1,64 @@
+"""The result of the match stage: a prompt with its chunks and its question."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from prefetch_rag.chunk import Chunk
+from prefetch_rag.model.text.prompt import Prompt, PromptEncoder
+from prefetch_rag.reuse.matching.question import Question, find_question, sources_of
+from prefetch_rag.reuse.matching.spans import ChunkMatch
+from prefetch_rag.store.keys import ChunkKey
+
+SEPARATOR = "\n\n"
+# A user's turn with more than this beside its question was probably meant to hold chunks.
+TEMPLATE_CHARACTERS = 400
+
+
+@dataclass(frozen=True)
+class Match:
+    prompt: Prompt
+    chunks: list[ChunkMatch]
+    question: Question
+    context_end: int | None
+    """Where the last chunk ends that is no quotation."""
+    note: str | None = None
+
+    @classmethod
+    def of(cls, prompt: Prompt, chunks: list[ChunkMatch], queries: list[str]) -> Self:
+        sources = sources_of(prompt, chunks, queries)
+        question, note = find_question(prompt, sources, queries), None
+        around = len(prompt.user_turn) - len(question.text)
+        if not sources and question.text in queries and around > TEMPLATE_CHARACTERS:
+            note = (
+                "no chunk that was retrieved for this question was found in the prompt: if they "
+                "are summarised, translated or escaped on the way, index them in that form"
+            )
+        return cls(prompt, chunks, question, max((it.stop for it in sources), default=None), note)
+
+    @property
+    def user_turn(self) -> str:
+        return self.prompt.text[self.prompt.user_turn.start : self.prompt.user_turn.stop]
+
+    def holds(self, text: str) -> bool:
+        rewritten = (each.rewritten.text for each in self.chunks if each.rewritten)
+        return text in self.prompt.text or text in rewritten
+
+    def missed(self) -> list[Chunk]:
+        text = self.prompt.text
+        return [
+            Chunk(it.id, it.rewritten.text if it.rewritten else text[it.start : it.stop])
+            for it in self.chunks
+            if not it.entry
+        ]
+
+    def with_chunk(self, chunk: Chunk, encoder: PromptEncoder) -> tuple[Self, ChunkMatch]:
+        """Behind the context, or else before the user's turn. Raises `ContextWindowError`."""
+        at = self.context_end or self.prompt.user_turn.start
+        lead = SEPARATOR if self.context_end else ""
+        trail = "" if lead and self.prompt.text.startswith(SEPARATOR, at) else SEPARATOR
+        prompt = encoder.insert(self.prompt, at, lead + chunk.text + trail)
+        shift = len(prompt.text) - len(self.prompt.text)
+        moved = [replace(it, start=it.start + shift * (it.start >= at)) for it in self.chunks]
+        new = ChunkMatch(chunk.id, ChunkKey.of(chunk.text), at + len(lead))
+        chunks = sorted([*moved, new], key=lambda each: each.start)
+        return replace(self, prompt=prompt, chunks=chunks, context_end=new.stop), new

@@ -1,0 +1,52 @@
+"""The match stage: which stored or retrieved chunks a prompt holds, and where."""
+
+from collections.abc import Iterator
+
+from prefetch_rag.model.text.prompt import Prompt
+from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
+from prefetch_rag.reuse.matching.rewritten import Haystack
+from prefetch_rag.reuse.matching.spans import ChunkMatch
+from prefetch_rag.store.keys import ChunkKey
+from prefetch_rag.store.model_store import ModelStore
+
+PHRASE_CHARACTERS = 32
+
+
+def match_chunks(
+    prompt: Prompt, store: ModelStore, retrieved: RecentRetrievals | None
+) -> list[ChunkMatch]:
+    """In order, a chunk before those that lie inside it. It reads no entry."""
+    named = retrieved.find(prompt.text) if retrieved else {}
+    stored = {hit for hit in store.find(prompt.text) if not _is_coincidence(prompt.text, *hit)}
+    places = sorted({*named, *stored}, key=lambda hit: (hit[0], -hit[1].length))
+    chunks = [
+        ChunkMatch(named.get((start, key), key.digest), key, start, (start, key) in named)
+        for start, key in places
+    ]
+    if retrieved:
+        chunks += list(_match_rewritten(prompt, retrieved, chunks))
+    return sorted(chunks, key=lambda chunk: chunk.start)
+
+
+def _is_coincidence(text: str, start: int, key: ChunkKey) -> bool:
+    """Whether a stored text is just a phrase of some line here, as a stored heading may be."""
+    stop = start + key.length
+    return key.length < PHRASE_CHARACTERS and text[stop : stop + 1] not in ("", "\n", "<")
+
+
+def _match_rewritten(
+    prompt: Prompt, retrieved: RecentRetrievals, whole: list[ChunkMatch]
+) -> Iterator[ChunkMatch]:
+    # The latest results are this prompt's if its query was reworded, or else another user's.
+    text, own = prompt.text, retrieved.results_for(prompt.text)
+    likely = dict.fromkeys([*own, *retrieved.latest()])
+    if not (absent := [each for each in likely if each.text not in text]):
+        return
+    taken = [range(each.start, each.stop) for each in whole]
+    for quoting in (*prompt.replies, *retrieved.queries()):
+        if (at := text.find(quoting)) >= 0:
+            taken.append(range(at, at + len(quoting)))
+    haystack = Haystack(text, taken)
+    for each in absent:
+        if form := haystack.claim(each.text, must_be_whole=each not in own):
+            yield ChunkMatch(each.id, ChunkKey.of(each.text), form.start, rewritten=form)

@@ -1,0 +1,51 @@
+"""Telling a prompt's question from its context."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from prefetch_rag.model.text.prompt import Prompt
+from prefetch_rag.reuse.matching.spans import ChunkMatch
+
+# Where the retriever's query is not known, this much of the user's own words stands for it.
+QUESTION_CHARACTERS = 300
+
+
+class Question(NamedTuple):
+    text: str
+    is_first: bool
+    """It stands before the chunks and not after them."""
+
+
+def sources_of(
+    prompt: Prompt, chunks: list[ChunkMatch], queries: Iterable[str]
+) -> list[ChunkMatch]:
+    """The chunks that are the prompt's context, and not quoted in a question or a reply."""
+    quoting = [*queries, *prompt.replies]
+
+    def is_quoted(chunk: ChunkMatch) -> bool:
+        own = prompt.text[chunk.start : chunk.stop]
+        return any(
+            prompt.text.startswith(text, chunk.start - offset)
+            for text in quoting
+            if len(text) > len(own) and (offset := text.find(own)) >= 0
+        )
+
+    return [chunk for chunk in chunks if not is_quoted(chunk)]
+
+
+def find_question(prompt: Prompt, chunks: list[ChunkMatch], queries: Iterable[str]) -> Question:
+    """The longest recent query that the user's turn holds outside its chunks, or a guess."""
+    turn = prompt.user_turn
+    inside = [chunk for chunk in chunks if turn.start <= chunk.start < turn.stop]
+    before = prompt.text[turn.start : min((chunk.start for chunk in inside), default=turn.start)]
+    after = prompt.text[max((chunk.stop for chunk in inside), default=turn.start) : turn.stop]
+    if query := max((q for q in queries if q in before or q in after), key=len, default=None):
+        return Question(query, is_first=query not in after)
+    is_first = bool(inside) and _asks(before) > _asks(after)
+    words = (before if is_first else after).strip() or before.strip()
+    return Question(words[-QUESTION_CHARACTERS:], is_first)
+
+
+def _asks(text: str) -> tuple[bool, bool]:
+    """How much a text looks like a question: a question mark, or more than a label."""
+    return "?" in text or "\uff1f" in text, len(text.split()) > 3

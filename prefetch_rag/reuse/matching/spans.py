@@ -1,0 +1,88 @@
+"""A chunk's place in a prompt, and the tokens that the two share."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from prefetch_rag.model.text.prompt import Prompt
+from prefetch_rag.reuse.matching.rewritten import Piece, Rewritten
+from prefetch_rag.store.keys import ChunkKey
+from prefetch_rag.store.model_store import Entry
+
+
+@dataclass
+class ChunkMatch:
+    """One appearance of a chunk in a prompt."""
+
+    id: str
+    key: ChunkKey
+    start: int
+    is_retrieved: bool = True
+    """Otherwise only the store knows it."""
+    entry: Entry | None = None
+    reason: str | None = None
+    rewritten: Rewritten | None = None
+
+    @property
+    def stop(self) -> int:
+        form = self.rewritten
+        return self.start + (form.stop - form.start if form else self.key.length)
+
+    def runs(self, prompt: Prompt) -> Iterator["TokenRun"]:
+        """Where the prompt has the very tokens of the entry."""
+        assert self.entry
+        ids, ends = self.entry.ids, self.entry.ends
+        pieces = self.rewritten.pieces if self.rewritten else [Piece(0, 0, self.key.length)]
+        for at, offset, length in pieces:
+            first, last = bisect_right(ends, offset), bisect_right(ends, offset + length)
+            own_ends = [end - offset for end in ends[first:last]]
+            for run in matching_runs(prompt, self.start + at, ids[first:last], own_ends):
+                yield run._replace(row=first + run.row)
+
+    def covers(self, start: int, stop: int) -> bool:
+        return self.start <= start and stop <= self.stop
+
+
+class TokenRun(NamedTuple):
+    """Tokens that are the same in the prompt, from `position`, and in an entry, from `row`."""
+
+    position: int
+    row: int
+    length: int
+
+
+class StoredRun(NamedTuple):
+    """Tokens that stand in a prompt from `position`, and in its chunk number `order` from `row`."""
+
+    position: int
+    row: int
+    length: int
+    order: int
+
+    @property
+    def positions(self) -> range:
+        return range(self.position, self.position + self.length)
+
+
+def tokens_of(prompt: Prompt, start: int, stop: int) -> range:
+    """The positions of the tokens that end within a stretch of characters."""
+    return range(bisect_right(prompt.ends, start), bisect_right(prompt.ends, stop))
+
+
+def matching_runs(
+    prompt: Prompt, start: int, ids: list[int], ends: list[int]
+) -> Iterator[TokenRun]:
+    """Align a chunk's own tokens with the prompt's, which may differ around its edges."""
+    position, row, length = bisect_right(prompt.ends, start), 0, 0
+    while position < len(prompt.ids) and row < len(ids):
+        ahead = prompt.ends[position] - start - ends[row]
+        if ahead == 0 and prompt.ids[position] == ids[row]:
+            length += 1
+        elif length:
+            yield TokenRun(position - length, row - length, length)
+            length = 0
+        position += ahead <= 0
+        row += ahead >= 0
+    if length:
+        yield TokenRun(position - length, row - length, length)

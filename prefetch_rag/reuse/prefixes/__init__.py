@@ -1,0 +1,1 @@
+"""KV of earlier prompts, for later ones that begin with the same tokens."""

@@ -1,0 +1,79 @@
+"""KV kept in memory between calls: exact openings for anyone, and each chat's last turn for it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from prefetch_rag.model.text.prompt import Prompt
+from prefetch_rag.reuse.repair.staleness import Staleness
+from prefetch_rag.util.lru import Lru
+
+MAX_PREFIXES = 64
+
+
+class Prefix(NamedTuple):
+    ids: Sequence[int]
+    kv: Tensor
+    logits: Tensor | None = None
+    """For the token after it, where it was a whole prompt."""
+    staleness: Staleness = Staleness()
+
+    def cut(self, length: int) -> "Prefix":
+        return Prefix(self.ids[:length], self.kv[..., :length, :], None, self.staleness.cut(length))
+
+
+class Turn(NamedTuple):
+    """What only a continuation of the same conversation repeats."""
+
+    asked: str
+    """The prompt up to the end of its last user message. Templates may rewrite what follows."""
+    number: int
+    answer: str
+
+    @classmethod
+    def of(cls, prompt: Prompt, answer: str) -> "Turn":
+        return cls(prompt.text[: prompt.user_turn.stop], len(prompt.replies), answer.strip())
+
+    def is_continued_by(self, prompt: Prompt) -> bool:
+        if not (self.answer and prompt.text.startswith(self.asked)):
+            return False
+        if prompt.replies:
+            return self.answer in prompt.replies[self.number : self.number + 1]
+        # A prompt that is one finished string has no roles.
+        return prompt.text[len(self.asked) :].lstrip().startswith(self.answer)
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+class RecentPrefixes:
+    def __init__(self, capacity_bytes: float) -> None:
+        self._recent: Lru[tuple[int, ...] | Turn, Prefix] = Lru(capacity_bytes)
+
+    def longest(self, prompt: Prompt, ids: list[int]) -> Prefix | None:
+        """The KV of as many leading tokens of `ids` as this prompt may take from a recent call."""
+        # The very same tokens come first, so that asking twice gives the same bits.
+        if same := self._recent.get(tuple(ids)):
+            return same
+        lengths = {
+            key: (shared_length(ids, known.ids), known.staleness.is_exact)
+            for key, known in self._recent.items()
+            if not isinstance(key, Turn) or key.is_continued_by(prompt)
+        }
+        best = max(lengths, key=lengths.__getitem__, default=())
+        prefix = self._recent.get(best)
+        return prefix.cut(lengths[best][0]) if prefix and lengths[best][0] else None
+
+    def keep(self, prefix: Prefix, turn: Turn | None = None) -> None:
+        """Approximate KV is kept only for the conversation that its `turn` names."""
+        key = tuple(prefix.ids) if prefix.staleness.is_exact else turn
+        kv = prefix.kv[..., : len(prefix.ids), :]
+        size = max(kv.nbytes, int(self._recent.capacity / MAX_PREFIXES))
+        if key and size <= self._recent.capacity:
+            self._recent.put(key, prefix._replace(ids=tuple(prefix.ids), kv=kv.clone()), size)
+
+    def clear(self) -> None:
+        self._recent.clear()

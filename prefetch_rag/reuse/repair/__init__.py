@@ -1,0 +1,1 @@
+"""Choosing which stored tokens to compute again."""

@@ -1,0 +1,56 @@
+"""Chunks that repeat the wording before them with other facts in it, as forms and reports do.
+
+A model tells such copies apart by having read one behind the other, and a stored chunk was read
+as if it were the first. Text that neighbours share is the same in both, so nothing can be confused.
+"""
+
+from collections.abc import Sequence
+
+from prefetch_rag.model.text.prompt import Prompt
+from prefetch_rag.reuse.matching.spans import ChunkMatch, tokens_of
+
+PHRASE_TOKENS = 3
+# Passages on one subject seldom repeat more than a tenth; reports from one form repeat half.
+MIN_REPEATED = 0.25
+MIN_REPEATED_TOKENS = 8
+MIN_OVERLAP_CHARACTERS = 16
+# Each costs a search, and a line of dashes begins everywhere.
+MAX_OVERLAP_TRIES = 8
+
+
+def look_alike_positions(ids: list[int], stored: Sequence[range], shared: set[int]) -> set[int]:
+    """The positions of the runs that are look-alikes, apart from what is `shared` with others."""
+    phrases = [tuple(ids[max(0, end - PHRASE_TOKENS) : end]) for end in range(1, len(ids) + 1)]
+    first_seen = {phrase: at for at, phrase in reversed(list(enumerate(phrases)))}
+    positions: set[int] = set()
+    for run in stored:
+        own = [at for at in run if at not in shared]
+        # A phrase that the chunk repeats, such as a table's rule, is old to it the second time.
+        repeated = len({phrases[at] for at in own if first_seen[phrases[at]] < run.start})
+        if repeated >= max(MIN_REPEATED * len(own), MIN_REPEATED_TOKENS):
+            positions.update(own)
+    return positions
+
+
+def overlap_positions(prompt: Prompt, chunks: Sequence[ChunkMatch]) -> set[int]:
+    """Where a chunk goes on from an earlier one's end, leads into its start, or is a copy of it."""
+    texts = [prompt.text[chunk.start : chunk.stop] for chunk in chunks]
+    positions: set[int] = set()
+    for number, (chunk, text) in enumerate(zip(chunks, texts, strict=True)):
+        earlier = texts[:number]
+        head = max((overlap(other, text) for other in earlier), default=0)
+        tail = max((overlap(text, other) for other in earlier), default=0)
+        positions.update(tokens_of(prompt, chunk.start, chunk.start + head))
+        positions.update(tokens_of(prompt, chunk.stop - tail, chunk.stop))
+    return positions
+
+
+def overlap(first: str, second: str) -> int:
+    """How many characters end the first text and begin the second. Few are a coincidence."""
+    opening, at = second[:MIN_OVERLAP_CHARACTERS], -1
+    for _ in range(MAX_OVERLAP_TRIES):
+        if (at := first.find(opening, max(at + 1, len(first) - len(second)))) < 0:
+            break
+        if second.startswith(first[at:]):
+            return len(first) - at
+    return 0

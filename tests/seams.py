@@ -1,0 +1,77 @@
+"""Test doubles for the engine's components."""
+
+from dataclasses import replace
+
+import torch
+
+from prefetch_rag.engine.components import Components
+from prefetch_rag.model.backends.compiled.backend import CompiledBackend
+from prefetch_rag.model.backends.modules import ModuleBackend
+from prefetch_rag.model.drafts import Drafter
+from prefetch_rag.model.loaded import LoadedModel
+
+
+def built_from(components, kind):
+    """The LLM class, with these components as they are now."""
+    if (own := replace(components)) == Components():
+        return kind
+    return type(kind.__name__, (kind,), {"__module__": __name__, "_components": lambda _: own})
+
+
+def model_of(llm):
+    """The `LoadedModel` behind an LLM, which shares its runtime."""
+    return LoadedModel(llm._engine_settings(), llm._components().backends)
+
+
+def runtime_of(llm):
+    return model_of(llm).runtime
+
+
+def unprobed(backend):
+    """The back end, taking every model that it can run, however slowly."""
+    return type(backend.__name__, (backend,), {"is_fastest": classmethod(lambda *_: True)})
+
+
+PREFER_KERNELS = (unprobed(CompiledBackend), ModuleBackend)
+
+
+def watch_steps(components, before):
+    """`before(tokens, steps)` runs ahead of each forward pass."""
+
+    def watching(backend):
+        class Watched(backend):
+            def forward(self, tokens, steps, shift):
+                before(tokens, steps)
+                return super().forward(tokens, steps, shift)
+
+        return Watched
+
+    components.backends = tuple(map(watching, components.backends))
+
+
+def watch_picks(components, after):
+    """`after(token, logits)` runs behind each pick."""
+
+    class Watched(components.sampler):
+        def pick(self, logits, ids):
+            after(token := super().pick(logits, ids), logits)
+            return token
+
+    components.sampler = Watched
+
+
+def foresee(components):
+    """Returns a list. While it holds a prompt and its answer, every draft is right."""
+    whole = []
+
+    class Foreseeing(Drafter):
+        def draft(self, limit, likely=(), sparingly=False):
+            return whole[len(self._ids) :][:limit]
+
+    components.drafter = Foreseeing
+    return whole
+
+
+def first_layer(steps, length):
+    """The keys and values that the last of these steps left, as `[2, heads, length, width]`."""
+    return torch.cat(steps[-1].layers[0])[:, :, :length].clone()
