@@ -19,6 +19,7 @@ from benchmarks.data import SAMPLE, read_corpus
 from benchmarks.output import print_table, run
 from benchmarks.tiny import tiny_model
 from prefetch_rag.config import Settings
+from prefetch_rag.engine.facade import Engine
 from prefetch_rag.model.backends.cpu import cpu_name
 from prefetch_rag.store.folder import Store
 

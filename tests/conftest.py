@@ -83,6 +83,14 @@ def picked(components):
 
 
 @pytest.fixture
+def scores(components):
+    """Those that each token was picked from."""
+    rows = []
+    watch_picks(components, lambda _, logits: rows.append(logits))
+    return rows
+
+
+@pytest.fixture
 def cli(monkeypatch, capsys):
     def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["prefetch-rag", *map(str, arguments)])

@@ -9,16 +9,20 @@ import torch
 from benchmarks.divergence import kl
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.cli.calibrating import calibrate_model
-from prefetch_rag.model.sampling import Sampler
+from prefetch_rag.engine.components import CORRECTIONS
+from prefetch_rag.model.text.chat import Message
 from prefetch_rag.reuse.calibration import folder as calibration_folder
 from prefetch_rag.reuse.calibration import regression
-from prefetch_rag.reuse.calibration.quick_fit import OutOfTimeError
+from prefetch_rag.reuse.calibration.drift import Drift
+from prefetch_rag.reuse.calibration.quick_fit import OutOfTimeError, QuickFit
+from prefetch_rag.reuse.corrections.fitted import FittedCorrection
 from prefetch_rag.store.tensor_file import TensorFile, read_tensor_file, write_tensor_file
 from prefetch_rag.training.reuse import run
 from prefetch_rag.training.reuse.examples import Teacher
-from prefetch_rag.training.reuse.mixture import context_of
+from prefetch_rag.training.reuse.prompts import Context
 from prefetch_rag.training.reuse.student import Student
 from tests.helpers import ask, faults, hits, rag_prompt
+from tests.seams import model_of
 from tests.test_families import MOVABLE, reference
 from tests.tiny import ROWS, A, B, C, chat_ids, stock_text, tiny_model, tiny_tokenizer
 
@@ -42,33 +46,29 @@ def made(tiny_folder, tmp_path_factory):
     return out
 
 
-@pytest.fixture
-def scores(monkeypatch):
-    """Those that each token was picked from."""
-    rows, pick = [], Sampler.pick
-    monkeypatch.setattr(Sampler, "pick", lambda *args: rows.append(args[1]) or pick(*args))
-    return rows
-
-
 def figures(printed):
     return {name: float(it) for name, it in re.findall(r"(before|after) +([\d.]+)", printed)}
 
 
-def test_it_comes_closer_to_stock_than_the_quick_fit(make_llm, made, scores):
+@pytest.mark.parametrize("correction", CORRECTIONS[:-1], ids=lambda each: each.__name__)
+def test_a_correction_comes_closer_to_stock_than_the_quick_fit(
+    make_llm, components, made, scores, correction
+):
     model, texts = tiny_model(), [row["text"][:400].strip() for row in ROWS[:24]]
     prompts = [rag_prompt(*texts[start::6]) for start in range(6)]
     with torch.no_grad():
         inputs = (torch.tensor([chat_ids(tiny_tokenizer(), each)]) for each in prompts)
         expected = torch.stack([model(each).logits[0, -1] for each in inputs])
-    found = {}
-    for setting, name in ((made, "learned"), ("fitted", "fitted")):
-        llm = make_llm(model, calibration=setting, repair_share=0.15, max_new_tokens=1)
+    found = []
+    for kind in (correction, FittedCorrection):
+        components.corrections = [kind]
+        llm = make_llm(model, calibration=made, repair_share=0.15, max_new_tokens=1)
         llm.prebuild(texts)
         scores.clear()
         reports = [ask(llm, each)[1] for each in prompts]
-        assert {(each.calibration, *each.notes) for each in reports} == {(name,)}
-        found[name] = kl(expected, torch.stack(scores))
-    assert found["learned"] < found["fitted"]
+        assert {(each.calibration, *each.notes) for each in reports} == {(kind.name,)}
+        found.append(kl(expected, torch.stack(scores)))
+    assert found[0] < found[1]
 
 
 def test_without_out_every_later_llm_finds_it(cli, make_llm, tiny_folder, tmp_path, monkeypatch):
@@ -101,19 +101,20 @@ def test_a_result_that_is_no_better_is_not_kept(cli, make_llm, tiny_folder, monk
 
 
 def test_a_killed_run_resumes_with_the_examples_that_it_had(cli, tiny_folder, monkeypatch):
-    taught, example = [], Teacher.example
+    taught, example, kills = [], Teacher.example, [SystemExit(137)]
 
     def teaching(teacher, context):
-        taught.append(context)
-        if len(taught) == 3:
-            raise SystemExit(137)
-        return example(teacher, context)
+        if taught and kills:
+            raise kills.pop()
+        if result := example(teacher, context):
+            taught.append(repr(context))
+        return result
 
     monkeypatch.setattr(Teacher, "example", teaching)
     assert cli("calibrate", "--model", tiny_folder)[0] == 137
     status, _, errors = cli("calibrate", "--model", tiny_folder)
     assert (status, "Resuming" in errors) == (0, True)
-    assert taught[2:] == [context_of(2, None, "")] * 2
+    assert len(set(taught)) == len(taught) > 1
 
 
 def test_too_little_time_is_an_error_that_says_how_to_go_on(cli, tiny_folder):
@@ -138,7 +139,7 @@ def test_a_model_whose_kv_cannot_move_is_refused(cli, tmp_path):
 
 def test_an_interrupted_quick_fit_ends_as_an_unbroken_one(make_llm, monkeypatch, tmp_path):
     def fit():
-        return make_llm()._engine.reader.library.quick_fit
+        return QuickFit(model_of(make_llm()), None)
 
     with pytest.raises(OutOfTimeError):
         fit().result(deadline=0)
@@ -149,12 +150,13 @@ def test_an_interrupted_quick_fit_ends_as_an_unbroken_one(make_llm, monkeypatch,
 
 @pytest.mark.parametrize("name", MOVABLE)
 def test_the_student_scores_as_the_teacher_does_on_the_true_kv(make_llm, name):
-    engine = make_llm(reference(name))._engine
-    teacher = Teacher(engine, engine.reader.library.calibrated())
-    example = teacher.example(context_of(4, None, ""))
-    student = Student(reference(name), torch.device("cpu"), engine.runtime.rotation)
+    model = model_of(make_llm(reference(name)))
+    teacher = Teacher(model, Drift(TensorFile({}, {"absent": "it is not needed here"})))
+    chats = [[Message("user", rag_prompt(A[:99], B[:99], question=it))] for it in ("Who?", "Why?")]
+    example = teacher.example(Context([A[:99], B[:99]], ["Who?", "Why?"], chats, False))
+    student = Student(reference(name), torch.device("cpu"), model.runtime.rotation)
     true, stored = (student.divergence(example, list(it)) for it in (example.true, example.stored))
-    assert true.abs().max() < 1e-3 < stored.max()
+    assert true.abs().max() < 1e-4 < stored.max()
 
 
 @pytest.mark.parametrize("reuse", ["off", "exact", "repair"])
@@ -207,7 +209,7 @@ def test_a_folder_that_cannot_be_used_is_refused_with_its_cause(make_llm, made, 
 
 
 def test_the_users_damaged_calibration_is_reported_and_left_out(make_llm, made):
-    folder = calibration_folder.CalibrationFolder.of_user(make_llm()._engine.signature).path
+    folder = calibration_folder.CalibrationFolder.of_user(model_of(make_llm()).signature).path
     path = shutil.copytree(made, folder) / calibration_folder.LEARNED
     path.write_bytes(path.read_bytes()[:-9])
     llm = make_llm()

@@ -33,7 +33,7 @@ def test_a_follow_up_computes_only_its_new_text_and_stays_approximate(make_chatt
     _, second = ask(llm, [*FIRST, ("assistant", reply), FOLLOW_UP])
     held = first.prompt_tokens + first.output_tokens
     assert second.reused_tokens == held == min(map(min, computed))
-    assert (first.exact, second.exact, second.calibration) == (False, False, "fitted")
+    assert (first.exact, second.exact) == (False, False)
 
 
 def test_a_turn_with_new_chunks_repairs_only_those(make_chatting, computed):

@@ -7,6 +7,7 @@ from benchmarks.divergence import divergence
 from prefetch_rag.model.attention import KERNELS
 from prefetch_rag.model.backends import probe
 from prefetch_rag.model.backends.linears import LINEARS
+from prefetch_rag.model.backends.modules import ModuleBackend
 from prefetch_rag.model.text.chat import Message
 from tests.helpers import ask, documents, hits, rag_prompt, retriever_of
 from tests.seams import first_layer, runtime_of
@@ -203,7 +204,7 @@ def test_the_probe_skips_a_back_end_that_is_gone_and_is_remembered(make_llm, mon
     monkeypatch.setenv("PREFETCH_RAG_CACHE", str(tmp_path))
     monkeypatch.setitem(LINEARS, "onednn", gone)
     first = make_llm()
-    assert (first._engine.backend_description.backend, len(tried)) == ("torch", 1)
+    assert ("torch linears" in first._engine.backend_description, len(tried)) == (True, 1)
     assert runtime_of(make_llm()) is not runtime_of(first)
     assert len(tried) == 1
 

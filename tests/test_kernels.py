@@ -8,18 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefetch_rag import PrefetchRagError
-from prefetch_rag.model import runtime
 from prefetch_rag.model.backends.compiled import build
+from prefetch_rag.model.backends.compiled.backend import CompiledBackend
 from prefetch_rag.model.backends.compiled.binding import load_kernels
 from prefetch_rag.model.backends.compiled.model import CompiledModel
 from prefetch_rag.model.backends.compiled.weights import as_matrix, quantise
 from prefetch_rag.model.backends.cpu import cpu_flags
-from prefetch_rag.model.backends.probe import KernelChoice
-from prefetch_rag.model.hidden_states import watch_hidden_states
-from prefetch_rag.model.kv_transfer import KVTransfer
-from prefetch_rag.model.sequence import TunedSequence, use_tuned_attention
+from prefetch_rag.model.backends.modules import ModuleBackend
+from prefetch_rag.model.backends.probe import ComputeConfig
+from prefetch_rag.model.sequence import TunedSequence
 from tests.helpers import ask, entries, hits, rag_prompt
-from tests.seams import runtime_of
+from tests.seams import PREFER_KERNELS, runtime_of, unprobed
 from tests.test_families import MIXED, ORIGINAL, rope
 from tests.tiny import VOCABULARY, A, B, tiny_model, with_adapter
 
@@ -43,8 +42,8 @@ PROMPT = rag_prompt(B, A)
 
 
 @pytest.fixture(autouse=True)
-def kernels_win(monkeypatch):
-    monkeypatch.setattr(runtime, "judge_kernels", lambda *_: KernelChoice(is_compiled=True))
+def kernels_win(components):
+    components.backends = PREFER_KERNELS
     with torch.no_grad():
         yield
 
@@ -64,7 +63,7 @@ def in_fp32(model):
 
 
 def sequence_on(model, is_int8=False):
-    sequence = TunedSequence(CompiledModel(model, load_kernels(), is_int8))
+    sequence = TunedSequence(CompiledBackend(CompiledModel(model, load_kernels(), is_int8)))
     sequence.reserve(len(TOKENS))
     sequence.kv.fill_(torch.nan)
     return sequence
@@ -161,9 +160,8 @@ def test_texts_that_share_a_step_get_the_kv_that_they_get_alone():
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen3"])
 def test_the_signals_are_those_of_the_modules(name):
     model = bf16_model(name, num_hidden_layers=10, initializer_range=0.05)
-    modules = in_fp32(model)
-    use_tuned_attention(modules, "fused")
-    watch_hidden_states(modules)
+    modules = ModuleBackend(in_fp32(model))
+    modules.tune(ComputeConfig(dtype="float32"))
     ours, theirs = sequence_on(model), TunedSequence(modules)
     for sequence in (ours, theirs):
         step(sequence, range(100), keep=3)
@@ -172,18 +170,21 @@ def test_the_signals_are_those_of_the_modules(name):
 
 
 @pytest.mark.parametrize("name", ["llama", "wide heads, yarn", "smollm3"])
-def test_stored_kv_is_placed_as_torch_places_it(make_llm, monkeypatch, name):
-    llm, moves, by_kernel = make_llm(bf16_model(name), dtype=None), [], KVTransfer.by_kernel
+def test_stored_kv_is_placed_as_torch_places_it(make_llm, components, name):
+    moves = []
 
-    def both_ways(move, kernels):
-        shifts = torch.randn(*move.target.shape[:3], 3, move.target.shape[4])
-        for each in (move._replace(shifts=shifts), move):
-            by_kernel(each, kernels)
-            theirs = each._replace(target=torch.empty(move.target.shape))
-            theirs.by_torch(runtime_of(llm).rotation, slice(None))
-            moves.append(error(move.target, theirs.target))
+    class BothWays(unprobed(CompiledBackend)):
+        def place(self, transfer):
+            shifts = torch.randn(*transfer.target.shape[:3], 3, transfer.target.shape[4])
+            for each in (transfer._replace(shifts=shifts), transfer):
+                assert super().place(each)
+                theirs = each._replace(target=torch.empty(transfer.target.shape))
+                theirs.by_torch(self.capabilities.rotation(self.model), slice(None))
+                moves.append(error(transfer.target, theirs.target))
+            return True
 
-    monkeypatch.setattr(KVTransfer, "by_kernel", both_ways)
+    components.backends = [BothWays]
+    llm = make_llm(bf16_model(name), dtype=None)
     llm.prebuild([A, B])
     assert not ask(llm, PROMPT)[1].exact
     assert len(moves) == 4
@@ -194,7 +195,7 @@ def test_a_bf16_model_runs_on_the_kernels_without_a_copy_of_its_weights(make_llm
     model = bf16_model()
     llm = make_llm(model, dtype=None)
     assert ask(llm, PROMPT)[1].notes == []
-    up = runtime_of(llm).model._layers[0].up
+    up = runtime_of(llm).backend.model._layers[0].up
     assert up.weights == model.model.layers[0].mlp.up_proj.weight.data_ptr()
 
 
@@ -248,7 +249,7 @@ def hooked():
     ],
 )
 def test_a_model_that_computes_anything_else_stays_on_its_modules(make_llm, make, cause):
-    assert runtime_of(make_llm(make(), dtype=None)).kernels is None
+    assert "linears" in make_llm(make(), dtype=None)._engine.backend_description
     with pytest.raises(PrefetchRagError, match=f"int8.*{cause}"):
         make_llm(make(), dtype="int8")
 
@@ -268,12 +269,15 @@ def test_without_a_compiler_it_answers_and_says_why_it_is_slower(
         make_llm(bf16_model(), dtype="int8")
 
 
-def test_kernels_that_compute_wrongly_are_not_used(make_llm, monkeypatch):
-    forward = CompiledModel.forward
-    monkeypatch.setattr(CompiledModel, "forward", lambda *arguments: -forward(*arguments))
+def test_kernels_that_compute_wrongly_are_not_used(make_llm, components):
+    class Wrong(unprobed(CompiledBackend)):
+        def forward(self, *arguments):
+            return -super().forward(*arguments)
+
+    components.backends = [Wrong, ModuleBackend]
     llm = make_llm(bf16_model(seed=71), dtype=None)
     assert "scores differ" in ask(llm, PROMPT)[1].notes[0]
-    assert runtime_of(llm).kernels is None
+    assert "linears" in llm._engine.backend_description
 
 
 def test_a_build_is_kept_and_a_damaged_one_is_replaced(tmp_path, monkeypatch):

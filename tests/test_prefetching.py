@@ -13,6 +13,7 @@ from langchain_core.caches import InMemoryCache
 
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchConfig, collect_reports
+from prefetch_rag.model.sampling import Sampler
 from prefetch_rag.scheduling.worker import Priority
 from tests.helpers import PATIENCE_S, ask, documents, hits, rag_prompt, retriever_of
 from tests.seams import runtime_of
@@ -113,39 +114,49 @@ def test_two_tenants_never_see_each_others_chunks(make_llm):
     assert ask(llm, "Why?")[1].retrievals == []
 
 
-def joined_prompt(make_llm, request, stored, told=None):
+@pytest.fixture
+def joined_prompt(make_llm, components):
     """The text that the model has read once B has joined."""
-    retriever = AsyncPrefetchRetriever(retriever=retriever_of(lambda _: documents(b=B)))
-    llm = make_llm(retriever=retriever, prefetch=ONCE, max_new_tokens=2)
-    llm.prebuild(stored)
-    if told:
-        retriever.invoke(told)
-    prompts, insert = [], llm._engine.encoder.insert
-    llm._engine.encoder.insert = lambda *args: prompts.append(insert(*args)) or prompts[-1]
-    llm.invoke(request)
-    return prompts[0].text
+    texts = []
+
+    class Noting(Sampler):
+        def pick(self, logits, ids):
+            texts.append(tiny_tokenizer().decode(ids))
+            return super().pick(logits, ids)
+
+    def after(request, stored, told=None):
+        retriever = AsyncPrefetchRetriever(retriever=retriever_of(lambda _: documents(b=B)))
+        llm = make_llm(retriever=retriever, prefetch=ONCE, max_new_tokens=2)
+        llm.prebuild(stored)
+        if told:
+            retriever.invoke(told)
+        llm.invoke(request)
+        return texts[-1]
+
+    components.sampler = Noting
+    return after
 
 
-def test_a_stored_phrase_in_the_question_is_not_where_chunks_join(make_llm):
+def test_a_stored_phrase_in_the_question_is_not_where_chunks_join(joined_prompt):
     question = "What was the total revenue in 2020?"
-    text = joined_prompt(make_llm, rag_prompt(A, question=question), [A, "total revenue"])
+    text = joined_prompt(rag_prompt(A, question=question), [A, "total revenue"])
     assert rag_prompt(A, B, question=question) in text
 
 
-def test_a_chunk_that_the_question_quotes_is_not_where_chunks_join(make_llm):
+def test_a_chunk_that_the_question_quotes_is_not_where_chunks_join(joined_prompt):
     question = f'Is "{C}" true?'
-    text = joined_prompt(make_llm, rag_prompt(A, question=question), [A, C], told=question)
+    text = joined_prompt(rag_prompt(A, question=question), [A, C], told=question)
     assert rag_prompt(A, B, question=question) in text
 
 
-def test_chunks_never_join_inside_an_earlier_reply(make_llm):
+def test_chunks_never_join_inside_an_earlier_reply(joined_prompt):
     chat = [("user", "Hello"), ("assistant", f"I read: {A}"), ("user", "Why?")]
-    assert f"{A}<|end|><|user|>{B}\n\nWhy?" in joined_prompt(make_llm, chat, [A])
+    assert f"{A}<|end|><|user|>{B}\n\nWhy?" in joined_prompt(chat, [A])
 
 
 @pytest.mark.parametrize("message", ["end", "assistant", ""])
 def test_chunks_never_join_inside_the_template(make_llm, message):
-    assert joined_prompt(make_llm, message, []) == f"<|user|>{B}\n\n{message}<|end|><|assistant|>"
+    assert joined_prompt(message, []) == f"<|user|>{B}\n\n{message}<|end|><|assistant|>"
 
 
 def test_a_retriever_that_calls_its_own_llm_does_not_recurse(make_llm):

@@ -10,7 +10,7 @@ from prefetch_rag.model.text.chat import Message
 from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.model.text.stream import TextStream
 from prefetch_rag.reuse.matching.spans import matching_runs
-from prefetch_rag.store.codecs import ranged as codec
+from prefetch_rag.store.codecs import CODECS
 from prefetch_rag.store.keys import MIN_CHARACTERS, ChunkKey, KeyIndex
 from tests.tiny import SPECIAL, chat_ids, ids_of, tiny_tokenizer
 
@@ -87,7 +87,8 @@ def test_a_draft_is_what_once_followed_the_last_token(ids, limit):
 def test_a_codec_is_within_half_a_step(name, steps, tokens, width, scale, offset):
     noise = torch.randn(2, 2, 2, tokens, width, generator=torch.Generator().manual_seed(tokens))
     kv = noise * scale + offset
-    encoded = codec.encode(kv, name)
+    codec = CODECS[name]
+    encoded = codec.encode(kv)
     decoded = codec.decode(encoded, slice(None))
     low, high = kv.aminmax(dim=3, keepdim=True)
     spread = high - low + low.abs() / 64 + 1e-20

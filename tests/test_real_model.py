@@ -11,10 +11,10 @@ from benchmarks.divergence import divergence
 from langchain_prefetch_rag import PredictivePrefetchLLM
 from prefetch_rag import PrefetchConfig
 from prefetch_rag.model.text.chat import Message
-from prefetch_rag.reuse.calibration.drift import Drift
-from prefetch_rag.scheduling.worker import Worker
+from prefetch_rag.store.model_store import DRIFT, write_calibration
 from prefetch_rag.store.tensor_file import TensorFile
-from tests.helpers import PATIENCE_S, SMALL_MODEL, ask, is_mostly_reused, rag_prompt
+from tests.helpers import SMALL_MODEL, ask, is_mostly_reused, rag_prompt
+from tests.seams import built_from
 from tests.tiny import chat_ids, stock_ids
 
 QUESTIONS = [
@@ -42,8 +42,10 @@ def stock_answers(stock, chroma):
 
 
 @pytest.mark.parametrize("reuse", ["off", "exact"])
-def test_greedy_fp32_equals_generate_token_for_token(stock_answers, store, picked, reuse):
-    llm = PredictivePrefetchLLM(
+def test_greedy_fp32_equals_generate_token_for_token(
+    stock_answers, store, picked, components, reuse
+):
+    llm = built_from(components, PredictivePrefetchLLM)(
         model=SMALL_MODEL, store=store, reuse=reuse, dtype="float32", max_new_tokens=32
     )
     for drafts in (True, False):
@@ -70,7 +72,7 @@ def test_figures_are_read_right_from_stored_kv(real_llm, chroma, question, figur
 
 
 def test_each_correction_and_repair_come_closer_to_the_full_prefill(
-    stock, stock_answers, real_llm, corpus, store, monkeypatch
+    stock, stock_answers, real_llm, corpus, store
 ):
     references = []
     for prompt, answer in stock_answers.items():
@@ -86,8 +88,8 @@ def test_each_correction_and_repair_come_closer_to_the_full_prefill(
     repaired, learned = (total(store=real_llm.store, repair_share=s) for s in (0.2, 0))
     fitted = total(store=real_llm.store, repair_share=0, calibration="fitted")
     uncorrected = PredictivePrefetchLLM(model=SMALL_MODEL, store=store, calibration="fitted")
-    absent = Drift(TensorFile({}, {"absent": "switched off"}))
-    monkeypatch.setattr(uncorrected._engine.reader.library.quick_fit, "result", lambda: absent)
+    folder, absent = uncorrected._engine.model_folder, TensorFile({}, {"absent": "switched off"})
+    write_calibration(folder / DRIFT, folder.name, absent)
     used = [each for each in corpus if any(each.page_content in p for p in stock_answers)]
     uncorrected.prebuild(used)
     assert repaired < learned < fitted < total(store=store, repair_share=0, calibration="fitted")
@@ -110,40 +112,25 @@ def test_a_fetched_chunk_changes_the_answer(real_llm, chroma, corpus):
     assert ("tidal-annual-results", True) in [(chunk.id, chunk.hit) for chunk in report.chunks]
 
 
-def tokens_written_during_the_first_fetch(mode, store, chroma, prompt, picked):
-    """Holds that fetch open until the loop stands still for it."""
-    release, during, advance = threading.Event(), [], Worker._advance
-    picked.clear()
-
-    def slow_search(query):
-        release.wait(PATIENCE_S)
-        return chroma.similarity_search(query, 1)
-
-    def release_when_needed(worker, job):
-        advance(worker, job)
-        if job.wait and job.wait.deadline < float("inf") and not release.is_set():
-            during.append(len(picked))
-            release.set()
-
+def tokens_written_during_the_first_fetch(mode, store, chroma, prompt):
+    """The fetch outlasts the loop's patience, so all those tokens were written while it ran."""
+    release = threading.Event()
     llm = PredictivePrefetchLLM(
         model=SMALL_MODEL,
         store=store,
         reuse="off",
         dtype="float32",
         max_new_tokens=32,
-        retriever=RunnableLambda(slow_search),
-        prefetch=PrefetchConfig(
-            mode=mode, entropy_threshold=3, max_retrievals=1, timeout_s=PATIENCE_S
-        ),
+        retriever=RunnableLambda(lambda query: release.wait() and chroma.similarity_search(query)),
+        prefetch=PrefetchConfig(mode=mode, entropy_threshold=3, max_retrievals=1, timeout_s=0.01),
     )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Worker, "_advance", release_when_needed)
-        (retrieval,) = ask(llm, prompt)[1].retrievals
-    assert (during, retrieval.error) == ([retrieval.needed_at], None)
-    return during[0] - retrieval.fired_at
+    (retrieval,) = ask(llm, prompt)[1].retrievals
+    release.set()
+    assert (retrieval.finished, "timed out" in retrieval.error) == (False, True)
+    return retrieval.needed_at - retrieval.fired_at
 
 
-def test_predictive_mode_writes_while_a_slow_retriever_works(chroma, corpus, store, picked):
+def test_predictive_mode_writes_while_a_slow_retriever_works(chroma, corpus, store):
     questions = [
         "Who founded the company, and why?",
         "What will happen next year?",
@@ -151,10 +138,7 @@ def test_predictive_mode_writes_while_a_slow_retriever_works(chroma, corpus, sto
     ]
     prompts = [rag_prompt(corpus[0].page_content, question=each) for each in questions]
     sync, predictive = (
-        [
-            tokens_written_during_the_first_fetch(mode, store, chroma, each, picked)
-            for each in prompts
-        ]
+        [tokens_written_during_the_first_fetch(mode, store, chroma, each) for each in prompts]
         for mode in ("sync", "predictive")
     )
     assert sum(sync) == 0 < sum(predictive)

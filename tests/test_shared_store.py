@@ -13,8 +13,12 @@ import pytest
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.reuse.building import background
+from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.store import remote_model_store, remote_store, transfers
+from prefetch_rag.store.model_store import DRIFT, write_calibration
+from prefetch_rag.store.tensor_file import TensorFile
 from tests.helpers import ask, documents, entries, hits, rag_prompt, retriever_of, until
+from tests.seams import model_of
 from tests.servers import BIN, HOST, free_port, running
 from tests.tiny import A, B, C
 
@@ -125,12 +129,13 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced_for_all(machine, url):
     assert hits(ask(machine("third", url), PROMPT)[1]) == [("a", True)]
 
 
-def test_machines_that_calibrated_differently_agree_on_one(machine, url, monkeypatch):
+def test_machines_that_calibrated_differently_agree_on_one(machine, url):
     first, second = machine("first", url), machine("second", url)
-    quick_fit = second._engine.reader.library.quick_fit
-    other = quick_fit.result()
-    other.content.metadata["fitted"] = "elsewhere"
-    monkeypatch.setattr(quick_fit, "result", lambda: other)
+    tensors, metadata = QuickFit(model_of(second), None).result().content
+    folder = second._engine.model_folder
+    write_calibration(
+        folder / DRIFT, folder.name, TensorFile(tensors, metadata | {"on": "another"})
+    )
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda llm, text: llm.prebuild([text]), [first, second], [A, B]))
     assert [hit for _, hit in hits(ask(machine("third", url), PROMPT)[1])] == [True, True]

@@ -57,11 +57,17 @@ def test_the_disk_cap_evicts_the_least_recently_used(make_llm, store):
     assert 0 < sum(entry.stat().st_size for entry in entries(store)) <= cap
 
 
-def test_the_memory_cap_holds_and_changes_no_answer(make_llm):
-    roomy, tight = make_llm(), make_llm(memory_cap_mb=0.04)
+def test_the_memory_cap_holds_and_changes_no_answer(make_llm, store):
+    llms = roomy, tight = make_llm(), make_llm(memory_cap_mb=0.04)
     roomy.prebuild([A, B, C])
     assert tight.invoke(rag_prompt(A, B, C)).text == roomy.invoke(rag_prompt(A, B, C)).text
-    assert [len(llm._engine.reader.model_store.hot.items()) for llm in (roomy, tight)] == [3, 2]
+    # Damage that leaves a file's size and time alone shows only when it is read again.
+    for entry in entries(store):
+        stat = entry.stat()
+        entry.write_bytes(bytes(stat.st_size))
+        os.utime(entry, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    reports = [ask(llm, rag_prompt(C, B, A))[1] for llm in llms]
+    assert [sum(chunk.hit for chunk in report.chunks) for report in reports] == [3, 2]
 
 
 @pytest.mark.parametrize("window", [None, 20])
@@ -101,12 +107,13 @@ def test_a_build_gives_way_to_a_request_between_two_layers(make_llm):
     def first_layer_ends(*_):
         if watching.is_set() and not building.is_set():
             building.set()
-            while not runtime_of(llm).worker.should_preempt():
+            while not worker.should_preempt():
                 threading.Event().wait(0.01)
 
     model.model.layers[0].register_forward_hook(first_layer_ends)
     model.model.layers[1].register_forward_hook(lambda _, args, out: order.append(out.shape[1]))
     llm = make_llm(model, max_new_tokens=1)
+    worker = runtime_of(llm).worker
     llm.prebuild([B])
     order.clear()
     watching.set()
@@ -204,10 +211,13 @@ def test_processes_build_one_store_at_once_and_a_killed_build_resumes(make_llm, 
         subprocess.Popen([sys.executable, "-c", BUILD, store, str(dies_at)], env=environment)
         for dies_at in (20, 30)
     ]
-    while any(builder.poll() is None for builder in builders):
-        report = ask(llm, rag_prompt(A, ROWS[9]["text"]), max_new_tokens=1)[1]
-        assert all(chunk.hit for chunk in report.chunks)
+    prompt, seen = rag_prompt(A, ROWS[9]["text"]), []
+    while not seen or any(builder.poll() is None for builder in builders):
+        seen.append([hit for _, hit in hits(ask(llm, prompt, max_new_tokens=1)[1])])
         threading.Event().wait(0.2)
+    # The second chunk is unknown until it is whole, and never a miss.
+    assert all(each in ([True], [True, True]) for each in seen)
+    assert [hit for _, hit in hits(ask(llm, prompt)[1])] == [True, True]
     assert [builder.returncode for builder in builders] == [-signal.SIGKILL] * 2
 
     report = llm.prebuild(row["text"] for row in ROWS)

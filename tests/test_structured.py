@@ -143,14 +143,20 @@ def test_what_a_template_writes_is_read_back_from_any_pieces(template, before, a
 
 
 @pytest.mark.parametrize("template", [HERMES, BARE_JSON], ids=range(2))
-def test_a_free_model_may_call_tools_or_just_answer(make_llm, monkeypatch, template):
+def test_a_free_model_may_call_tools_or_just_answer(make_llm, components, template):
+    script = []
+
+    class Scripted(Sampler):
+        def pick(self, logits, ids):
+            return script.pop(0)
+
+    components.sampler = Scripted
     tokenizer = tiny_tokenizer(template)
     llm = make_llm(tokenizer=tokenizer, max_new_tokens=200)
     llm = llm.bind_tools([tide], parallel_tool_calls=False)
 
     def answer_with(text):
-        script = iter([*ids_of(text), EOS])
-        monkeypatch.setattr(Sampler, "pick", lambda *_: next(script))
+        script[:] = [*ids_of(text), EOS]
         return llm.invoke("When?")
 
     key = "arguments" if template is HERMES else "parameters"

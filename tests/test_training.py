@@ -19,6 +19,7 @@ from prefetch_rag.training.prefetch.figures import HeldOut
 from prefetch_rag.training.prefetch.labels import UNKNOWN, labels_of
 from prefetch_rag.training.prefetch.traces import Account, Pair, Trace
 from tests.helpers import ask, documents, rag_prompt, retriever_of
+from tests.seams import foresee
 from tests.tiny import ROWS, A, B, chat_ids, tiny_model, tiny_tokenizer
 
 ALWAYS = {"entropy_threshold": 0, "fire_threshold": 0, "reuse_threshold": 1}
@@ -126,8 +127,9 @@ def test_shipped_parts_are_used_only_for_their_model(make_trained, trained, monk
 
 
 def test_the_loop_forecasts_as_training_did_with_drafts_or_without(
-    make_trained, trained, picked, monkeypatch
+    make_trained, trained, picked, components, monkeypatch
 ):
+    foreseen = foresee(components)
     seen, forecast = [], Predictor.forecast
     monkeypatch.setattr(
         Predictor, "forecast", lambda it, row: seen.append((row, forecast(it, row))) or seen[-1][1]
@@ -141,9 +143,7 @@ def test_the_loop_forecasts_as_training_did_with_drafts_or_without(
     assert [it.need for it in forecasts] == pytest.approx([it.need for it in at_once], abs=1e-4)
 
     seen.clear()
-    monkeypatch.setattr(
-        "prefetch_rag.model.decoder.Decoder.draft", lambda it, n, _: whole[len(it.ids) :][:n]
-    )
+    foreseen += whole
     assert ask(llm, rag_prompt(A))[1].drafted_tokens > 20
     drafted = torch.stack([row for row, _ in seen])
     torch.testing.assert_close(drafted, torch.stack(rows), atol=1e-3, rtol=1e-3)

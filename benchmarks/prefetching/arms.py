@@ -66,7 +66,7 @@ class Arm(Ours):
         adjust = self._adjusted
 
         class Factory(PrefetcherFactory):
-            def prefetcher(self, *arguments: Any) -> Prefetcher:  # type: ignore[override]
+            def prefetcher(self, *arguments: Any) -> Prefetcher:
                 return adjust(super().prefetcher(*arguments))
 
         return Components(prefetchers=Factory)

@@ -37,7 +37,7 @@ def foresight(data: list[Path], questions: int = 60, split: Split = "test") -> N
             entropy, rule = judge.need(rate)
             scores = (f"{it or 0:.2f}" for it in (entropy.trained, entropy.stand_in, rule.stand_in))
             rows.append([folder.name, len(judge.traces), entropy.cases, rate, *scores])
-    print_setup(engine)
+    print(model.name)
     print_table(["Set", "Answers", "Tokens", "Rate", "Trained", "Entropy", "Rule"], rows)
 
 

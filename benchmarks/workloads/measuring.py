@@ -92,7 +92,7 @@ def measure(
             with recorded() as calls[name]:
                 texts[name] = ask(question.text)
         everyone = [call for own in calls.values() for call in own]
-        full, off, stock, kls = {}, {}, {}, {}
+        full, off, stock, kls = {}, {}, {}, dict[int, float]()
         for key, chat in {repr(call.chat): call.chat for call in everyone}.items():
             alike = [call for call in everyone if repr(call.chat) == key]
             full[key], off[key], found = peers.full_prefill(chat, alike)

@@ -62,7 +62,7 @@ class ChunkCache:
             return True
         try:
             chunk.entry = self.read(chunk.key)
-            chunk.reason = chunk.rewritten and chunk.rewritten.shortfall
+            chunk.reason = chunk.rewritten.shortfall if chunk.rewritten else None
         except AbsentError as miss:
             is_edited = set(self.store.aliases.keys_of(chunk.id)) - {chunk.key}
             chunk.reason = "its text has changed since it was stored" if is_edited else str(miss)

@@ -48,7 +48,8 @@ class Example(NamedTuple):
         tensors, metadata = read_tensor_file(path)
         fields = {name: json.loads(each) for name, each in metadata.items()}
         fields["runs"] = [StoredRun(*run) for run in fields["runs"]]
-        return cls(**fields | {name: each.to(device) for name, each in tensors.items()})
+        fields |= {name: each.to(device) for name, each in tensors.items()}
+        return cls(**fields)
 
 
 class Teacher:

@@ -39,7 +39,8 @@ def new_correction(
         stored, true = (simulation.planes(kv, correction) for kv in (example.stored, example.true))
         samples.append((stored, true - stored, simulation.tokens, simulation.is_repaired))
     assert correction
-    stored, errors = (torch.cat([each[part] for each in samples], dim=1) for part in (0, 1))
+    stored = torch.cat([each[0] for each in samples], dim=1)
+    errors = torch.cat([each[1] for each in samples], dim=1)
     correction.mean = stored.mean(1, keepdim=True)
     correction.deviation = stored.std(1, keepdim=True).clamp_min(1e-6)
     correction.typical_error = errors.std(1, keepdim=True)

@@ -1,4 +1,4 @@
-"""Repair on doubt, on tiny models, whose random weights are always in doubt."""
+"""Decode-time repair, on tiny models, whose random weights are always uncertain."""
 
 import pytest
 import torch
@@ -10,9 +10,9 @@ from prefetch_rag.model import decoder
 from prefetch_rag.model.text.chat import Message
 from prefetch_rag.reuse.repair import decode_time
 from prefetch_rag.reuse.repair.look_alikes import look_alike_positions
-from prefetch_rag.scheduling import scheduler as batch
+from prefetch_rag.scheduling import scheduler
 from tests.helpers import ask, documents, faults, rag_prompt, retriever_of
-from tests.seams import runtime_of
+from tests.seams import foresee, runtime_of
 from tests.test_families import MOVABLE, reference
 from tests.tiny import (
     A,
@@ -38,7 +38,7 @@ def divergence_from_stock(llm, model, prompt):
 
 
 @pytest.mark.parametrize("name", MOVABLE)
-def test_a_rows_gaze_is_stocks_attention(make_llm, name):
+def test_a_rows_attention_weights_are_stocks(make_llm, name):
     model, ids = reference(name), ids_of(A)
     runtime = runtime_of(make_llm(model))
     with torch.no_grad(), runtime.tuned_sequence() as sequence:
@@ -69,12 +69,12 @@ def test_the_report_counts_it_and_it_keeps_to_its_budget(make_llm, computed):
 
 
 @pytest.mark.parametrize("chunks", [(A, B, C), (A, B, LIKE_A)], ids=["unlike", "alike"])
-def test_drafts_change_no_token_of_it(make_llm, chunks, monkeypatch, picked):
+def test_drafts_change_no_token_of_it(make_llm, chunks, components, picked):
+    whole = foresee(components)
     llm = make_llm(repair_share=0.3, max_new_tokens=60)
     llm.prebuild(chunks)
     plain, undrafted = ask(llm, rag_prompt(*chunks), drafts=False)
-    whole = chat_ids(tiny_tokenizer(), rag_prompt(*chunks)) + picked
-    monkeypatch.setattr(decoder.Decoder, "draft", lambda it, limit, _: whole[len(it.ids) :][:limit])
+    whole += chat_ids(tiny_tokenizer(), rag_prompt(*chunks)) + picked
     text, report = ask(llm, rag_prompt(*chunks))
     assert report.drafted_tokens > 0
     assert (text, report.repaired_tokens) == (plain, undrafted.repaired_tokens)
@@ -84,8 +84,8 @@ def test_drafts_change_no_token_of_it(make_llm, chunks, monkeypatch, picked):
 def test_a_look_alike_is_computed_in_full_and_the_report_says_so(
     make_llm, computed, monkeypatch, step_rows
 ):
-    monkeypatch.setattr(batch, "MAX_STEP_ROWS", 2 * step_rows)
-    monkeypatch.setattr(batch, "SHORT_ROWS", 16)
+    monkeypatch.setattr(scheduler, "MAX_STEP_ROWS", 2 * step_rows)
+    monkeypatch.setattr(scheduler, "DECODE_ROWS", 16)
     llm = make_llm()
     llm.prebuild([A, LIKE_A])
     computed.clear()
@@ -122,7 +122,7 @@ def test_it_follows_a_join_at_once_and_counts_only_the_callers_prompt(make_llm):
     assert report.reused_tokens + report.repaired_tokens <= len(ids_of(B))
 
 
-@given(st.lists(st.integers(0, 50), min_size=10, max_size=60))
+@given(st.lists(st.integers(0, 99), min_size=12, max_size=60, unique=True))
 def test_a_copy_is_a_look_alike_and_text_of_other_tokens_is_not(text):
     size = len(text)
     runs = [range(start, start + size) for start in (0, size, 2 * size)]
