@@ -42,6 +42,33 @@ def test_a_bad_record_is_named_by_its_line(tmp_path, line, cause):
         read_file(path)
 
 
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Właściciel kawiarni był bardzo zadowolony z dnia targowego."),
+        ("cp1251", "Владелец кафе был очень доволен рыночным днём."),
+        ("cp932", "カフェの店主は市場の日の売り上げにとても満足していた。"),
+        ("cp1252", "Plain words in a line.\n" * 20_000 + TEXT),
+        ("utf-8", ""),
+    ],
+    ids=["polish", "russian", "japanese", "late", "empty"],
+)
+def test_an_encoding_is_found_from_the_text(tmp_path, encoding, text):
+    (path := tmp_path / "a.txt").write_text(text, encoding)
+    assert text_of(path) == text
+
+
+def test_a_doubtful_encoding_is_named(tmp_path, caplog):
+    (path := tmp_path / "a.txt").write_bytes(TEXT.encode() + b"\x92 and more")
+    assert text_of(path).endswith("and more")
+    assert "save it as UTF-8" in caplog.text
+
+
+def test_a_page_may_name_a_rare_encoding(tmp_path):
+    (path := tmp_path / "a.html").write_text('<meta charset="iso-8859-15">Œuf: 3 €', "iso-8859-15")
+    assert text_of(path) == "Œuf: 3 €"
+
+
 def test_a_stray_nul_is_dropped(tmp_path):
     (path := tmp_path / "a.txt").write_text(f"{TEXT}\0", "utf-8")
     assert text_of(path) == TEXT
@@ -64,8 +91,10 @@ def test_a_damaged_byte_costs_one_character(tmp_path, caplog):
         ("a.html", f"<img src='{'x' * 11_000_000}'>{'<b>' * 280}End", ["End"]),
         ("a.tsv", 'a\tb\n1\t"Open\n2\t"Dune" is', ['a: 1\nb: "Open', 'a: 2\nb: "Dune" is']),
         ("a.csv", "a,b,\n1,2,3\n4,5,6", ["a: 1\nb: 2\n3", "a: 4\nb: 5\n6"]),
+        ("a.csv", "a\n1\n2, 3\n4", ["a: 1", "a: 2, 3", "a: 4"]),
+        ("a.csv", "a;b\n1,5;2,5", ["a: 1,5\nb: 2,5"]),
     ],
-    ids=["raised", "merged", "huge", "unquoted", "unnamed"],
+    ids=["raised", "merged", "huge", "unquoted", "unnamed", "list", "decimals"],
 )
 def test_no_value_changes_its_meaning_or_is_lost(tmp_path, name, content, expected):
     (tmp_path / name).write_text(content)

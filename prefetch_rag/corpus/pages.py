@@ -11,11 +11,11 @@ from pathlib import Path
 
 import mammoth
 from bs4 import BeautifulSoup, Tag, XMLParsedAsHTMLWarning
-from bs4.dammit import EncodingDetector
+from chardet import EncodingEra
 from markdownify import MarkdownConverter
 from pypdf import PdfReader
 
-from prefetch_rag.corpus.decoding import read_bytes, read_text, unix_lines
+from prefetch_rag.corpus.files import read_bytes, read_text, unix_lines
 from prefetch_rag.errors import PrefetchRagError
 
 logger = logging.getLogger(__name__)
@@ -43,16 +43,11 @@ _AS_MARKDOWN = MarkdownConverter(
 
 
 def read_html(path: Path) -> tuple[str, str]:
-    title, text = _as_text(read_text(path, MAX_MARKUP_MB, _declared_encoding))
+    # A page may name any encoding, however rare.
+    title, text = _as_text(read_text(path, MAX_MARKUP_MB, EncodingEra.ALL))
     if not (text or title):
         raise PrefetchRagError(f"{path}: it has no text; if scripts write the page, save it whole")
     return title, text or title
-
-
-def _declared_encoding(data: bytes) -> str | None:
-    name = EncodingDetector.find_declared_encoding(data, is_html=True)
-    # As in a browser, where these names mean the Windows code page.
-    return "cp1252" if name in ("iso-8859-1", "latin1", "us-ascii") else name
 
 
 def _as_text(markup: str) -> tuple[str, str]:

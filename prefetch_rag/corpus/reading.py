@@ -6,7 +6,7 @@ from pathlib import Path
 
 from prefetch_rag.chunk import well_formed
 from prefetch_rag.corpus.chunking import Document
-from prefetch_rag.corpus.decoding import read_text
+from prefetch_rag.corpus.files import read_text
 from prefetch_rag.corpus.listing import as_text
 from prefetch_rag.corpus.pages import read_docx, read_html, read_pdf
 from prefetch_rag.corpus.records import as_document, read_records

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from prefetch_rag.chunk import content_hash, well_formed
 from prefetch_rag.corpus.chunking import Document
-from prefetch_rag.corpus.decoding import read_text, unix_lines
+from prefetch_rag.corpus.files import read_text, unix_lines
 from prefetch_rag.errors import PrefetchRagError
 
 T = TypeVar("T")

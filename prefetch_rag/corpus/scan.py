@@ -10,7 +10,7 @@ from pathlib import Path
 import xxhash
 
 from prefetch_rag.corpus.chunking import Passage, split
-from prefetch_rag.corpus.decoding import read_bytes
+from prefetch_rag.corpus.files import read_bytes
 from prefetch_rag.corpus.listing import files_in, is_gone, source_of
 from prefetch_rag.corpus.reading import is_readable_kind, read_file
 from prefetch_rag.errors import PrefetchRagError

@@ -2,18 +2,19 @@
 
 import csv
 import io
-import math
 import re
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from statistics import mode
 
+from clevercsv.detect_pattern import pattern_score
+from clevercsv.dialect import SimpleDialect
+
 from prefetch_rag.chunk import content_hash
 from prefetch_rag.corpus.chunking import Document
-from prefetch_rag.corpus.decoding import MAX_FILE_MB, read_text
+from prefetch_rag.corpus.files import MAX_FILE_MB, read_text
 from prefetch_rag.corpus.records import as_document
 from prefetch_rag.errors import PrefetchRagError
 
@@ -61,22 +62,17 @@ def _is_quoted(text: str) -> bool:
 
 
 def _separator(sample: str) -> str:
-    """The one that gives the most rows the same number of columns, from the earliest row on."""
-    scores = {"\t": -math.inf}  # if none does, there is one column
-    for separator in SEPARATORS:
-        rows: list[list[str]] = []
-        is_clean = False
-        with suppress(csv.Error):
-            rows.extend(islice(_rows(sample, separator), SAMPLE_ROWS))
-            is_clean = separator != "\t" or _is_quoted(sample) or "\t" in sample.partition("\n")[0]
-        if rows and [cell.casefold() for cell in rows[0]] == ["text"]:
-            return "\t"
-        widths = [len(row) for row in rows]
-        width = mode([each for each in widths if each > 1] or [0])
-        if width and 3 * widths.count(width) >= len(rows):
-            fit = widths.count(width) / len(rows)
-            scores[separator] = is_clean + fit + (widths[0] == width) / 2 + min(width, 9) / 1000
-    return max(scores, key=scores.__getitem__)
+    best = max(SEPARATORS, key=lambda each: pattern_score(sample, SimpleDialect(each, '"', "")))
+    return "\t" if _is_one_column(sample, best) else best
+
+
+def _is_one_column(sample: str, separator: str) -> bool:
+    """A list needs no quotes, so a comma in a few of its rows is only text."""
+    rows = list(
+        islice(filter(None, csv.reader(io.StringIO(sample), delimiter=separator)), SAMPLE_ROWS)
+    )
+    is_text = bool(rows) and [cell.strip().casefold() for cell in rows[0]] == ["text"]
+    return is_text or 3 * sum(len(row) > 1 for row in rows) < len(rows)
 
 
 def _header_row(rows: list[list[str]]) -> int:

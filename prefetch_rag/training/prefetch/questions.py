@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from prefetch_rag.chunk import content_hash, well_formed
-from prefetch_rag.corpus.decoding import read_text
+from prefetch_rag.corpus.files import read_text
 from prefetch_rag.corpus.reading import TEXT_SUFFIXES
 from prefetch_rag.corpus.records import read_records
 

@@ -1,0 +1,46 @@
+"""A file's bytes, or its text."""
+
+import logging
+from pathlib import Path
+
+import chardet
+from chardet import EncodingEra
+
+from prefetch_rag.errors import PrefetchRagError
+
+logger = logging.getLogger(__name__)
+
+MAX_FILE_MB = 512
+
+
+def read_bytes(path: Path, max_mb: int = MAX_FILE_MB) -> bytes:
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device may never end
+            raise PrefetchRagError(f"{path}: not a regular file")
+        if path.stat().st_size > max_mb * 2**20:
+            raise PrefetchRagError(f"{path}: larger than {max_mb} MB; split it")
+        return path.read_bytes()
+    except OSError as error:
+        raise PrefetchRagError(f"{path}: {error.strerror}") from error
+
+
+def read_text(
+    path: Path, max_mb: int = MAX_FILE_MB, encodings: EncodingEra = EncodingEra.MODERN_WEB
+) -> str:
+    """By default, rare code pages are left out: they would mostly win by accident."""
+    data = read_bytes(path, max_mb)
+    found = chardet.detect(
+        data, encoding_era=encodings, max_bytes=max_mb * 2**20, prefer_superset=True
+    )
+    if not (encoding := found["encoding"]):
+        raise PrefetchRagError(f"{path}: not a text file")
+    if data and found["confidence"] < chardet.MINIMUM_THRESHOLD:
+        logger.warning("%s: read as %s; if that is wrong, save it as UTF-8", path, encoding)
+    text = data.decode(encoding, "replace").replace("\0", "")
+    if faults := text.count("\ufffd"):
+        logger.warning("%s: %d characters are damaged", path, faults)
+    return unix_lines(text)
+
+
+def unix_lines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
