@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 _INCOMPLETE = "\ufffd"
 
@@ -16,27 +17,26 @@ class TextStream:
         self._tokenizer = tokenizer
         self._stop = [string for string in stop if string]
         self._held = ""
-        # Decoders treat a first token specially, so each is decoded behind the ones before it.
-        self._before: list[int] = []
-        self._pending: list[int] = []
+        self._decoder = DecodeStream(skip_special_tokens=True)
+        self._pending: list[int] = []  # the decoder cannot be asked for what it holds back
 
     def push(self, token: int) -> str:
         self._pending.append(token)
-        piece = self._decode_pending()
-        if not piece or piece.endswith(_INCOMPLETE):
+        try:
+            piece = self._decoder.step(self._tokenizer, token)
+        except Exception:  # SentencePiece lets a bad byte spoil bytes that are out already
+            piece = self._tokenizer.decode(self._pending)
+            self._decoder = DecodeStream([token], skip_special_tokens=True)
+        if not piece:
             return ""
-        self._before, self._pending = self._pending, []
+        self._pending.clear()
         return self._release(piece, is_last=False)
 
     def finish(self) -> str:
         if self.stopped:
             return ""
-        return self._release(self._decode_pending().rstrip(_INCOMPLETE), is_last=True)
-
-    def _decode_pending(self) -> str:
-        known = self._tokenizer.decode(self._before)
-        piece: str = self._tokenizer.decode(self._before + self._pending)[len(known) :]
-        return piece
+        rest = self._tokenizer.decode(self._pending).rstrip(_INCOMPLETE)
+        return self._release(rest, is_last=True)
 
     def _release(self, piece: str, is_last: bool) -> str:
         text = self._held + piece
