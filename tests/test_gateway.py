@@ -8,9 +8,8 @@ import httpx
 import pytest
 from ray.exceptions import ActorDiedError
 from ray.serve.exceptions import BackPressureError
-from starlette.routing import request_response
 
-from prefetch_rag.serving import gateway
+from prefetch_rag.serving.gateway import Gateway, hashed
 
 CHAT = {"messages": [{"role": "user", "content": "Why?"}]}
 FULL = BackPressureError(num_queued_requests=1, max_queued_requests=1)
@@ -37,10 +36,10 @@ class Replies:
             raise FULL
 
 
-def client_of(*events, host="localhost"):
+def client_of(*events, host="localhost", key=None):
     answer = SimpleNamespace(remote=lambda _: Replies(*events))
     replicas = SimpleNamespace(options=lambda stream: SimpleNamespace(answer=answer))
-    app = request_response(gateway.Gateway(replicas, "model", None).__call__)
+    app = Gateway(replicas, "model", key and hashed(key), timeout_s=0.05).make_app()
     return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url=f"http://{host}")
 
 
@@ -52,8 +51,7 @@ def client_of(*events, host="localhost"):
         ([ActorDiedError()], 503, "died"),
     ],
 )
-async def test_a_request_that_no_replica_takes_is_refused(monkeypatch, events, status, cause):
-    monkeypatch.setattr(gateway, "QUEUE_TIMEOUT_S", 0.05)
+async def test_a_request_that_no_replica_takes_is_refused(events, status, cause):
     response = await client_of(*events).post("/v1/chat/completions", json=CHAT)
     assert (response.status_code, cause in response.json()["error"]["message"]) == (status, True)
 
@@ -75,3 +73,24 @@ async def test_what_a_web_page_could_send_and_what_is_too_large_is_refused():
         await client_of().post(route, content=b"{half", headers=as_json),
     ]
     assert [each.status_code for each in responses] == [403, 415, 413, 400]
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "with_key", "without"),
+    [
+        ("GET", "/health", 503, 503),
+        ("GET", "/v1/models/", 200, 401),
+        ("GET", "/metrics", 200, 401),
+        ("POST", "/v1/chat/completions/", 415, 401),
+        ("GET", "/v1/chat/completions", 404, 401),
+        ("POST", "/health", 404, 401),
+        ("GET", "/docs", 404, 401),
+        ("GET", "/openapi.json", 404, 401),
+    ],
+)
+async def test_without_the_key_only_the_health_is_told(method, path, with_key, without):
+    client = client_of(key="secret")
+    response = await client.request(method, path, headers={"Authorization": "Bearer secret"})
+    assert response.status_code == with_key
+    assert with_key != 404 or response.json()["error"]["message"] == f"there is no {method} {path}"
+    assert (await client.request(method, path)).status_code == without

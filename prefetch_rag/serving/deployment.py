@@ -58,7 +58,7 @@ def deployed(plan: Plan, replicas: int, host: str, port: int, key: str) -> Itera
         logging_config=_QUIET,
     )
     gateway: Any = serve.deployment(
-        Gateway,
+        serve.ingress()(Gateway),
         # More than the replicas take, so that it is their refusal that a client gets.
         max_ongoing_requests=2 * (CALLS_A_REPLICA + WAITING_A_REPLICA) * replicas,
         ray_actor_options={"num_cpus": 0},
