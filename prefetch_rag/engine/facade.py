@@ -8,9 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Self
-
-from llguidance import LLTokenizer
+from typing import Any, Self
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.config import Decoding, Settings
@@ -110,7 +108,9 @@ class Engine:
         return CallFormat.of(self.encoder.tokenizer, self.encoder.backend)
 
     @cached_property
-    def _vocabulary(self) -> LLTokenizer:
+    def _vocabulary(self) -> Any:
+        from llguidance import LLTokenizer
+
         return LLTokenizer(self.encoder.backend.to_str(), eos_token=sorted(self.end_tokens))
 
     def bind(self, source: Source | None) -> None:

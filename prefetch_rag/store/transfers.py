@@ -5,8 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-import fsspec
-
 from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.util.threads import HungCalls
 from prefetch_rag.util.urls import without_secrets
@@ -21,6 +19,8 @@ class Transfers:
     """Every method may block, and raises `OSError`."""
 
     def __init__(self, url: str, folder: Path) -> None:
+        import fsspec  # a local store never needs it
+
         self.name = without_secrets(url)
         self._url = url
         self._folder = folder
@@ -82,6 +82,8 @@ class Transfers:
         return self._call(attempt, path)
 
     def _call(self, work: Callable[..., T], *paths: Path) -> T:
+        import fsspec
+
         def connected() -> T:
             system, root = fsspec.url_to_fs(self._url, use_listings_cache=False)
             parts = (path.relative_to(self._folder).as_posix() for path in paths)

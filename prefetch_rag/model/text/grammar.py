@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.reporting.report import Report
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 # Free whitespace would let a small model spend its whole budget on it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -50,7 +52,9 @@ def _closed(schema: Any) -> Any:
 class Constraint:
     """Follows one answer."""
 
-    def __init__(self, vocabulary: LLTokenizer, grammar: str, report: Report) -> None:
+    def __init__(self, vocabulary: "LLTokenizer", grammar: str, report: Report) -> None:
+        from llguidance import LLMatcher  # most answers have no grammar
+
         self._vocabulary = vocabulary
         self._report = report
         (self._quote,) = vocabulary.greedy_tokenize('"')
