@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+FLOORS := .venv-floors
 
-.PHONY: demo test lint cookbook peers s3
+.PHONY: demo test lint cookbook peers s3 floors
 
 demo: $(INSTALLED)
 	$(BIN)/prefetch-rag demo
@@ -16,6 +17,17 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The quick tests, on the lowest versions that pyproject.toml allows.
+floors: $(FLOORS)/.installed
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest --numprocesses 2 --dist loadfile -rsfE -m "not slow"
+
+$(FLOORS)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(FLOORS)
+	$(FLOORS)/bin/python -m pip install -q -c constraints.txt uv
+	$(FLOORS)/bin/uv pip install --python $(FLOORS) --resolution lowest-direct \
+	-e ".[langchain,llama-index,s3,ray,serve,dev]"
+	touch $@
 
 # The S3 server that some tests start. Without it, they are skipped.
 s3: .venv/s3/bin/minio
