@@ -35,11 +35,9 @@ class Scorer:
         class Foreseeing(Drafter):
             """That saves steps, and changes no score."""
 
-            def draft(
-                self, limit: int, likely: Sequence[int] = (), sparingly: bool = False
-            ) -> list[int]:
+            def draft(self, limit: int, likely: Sequence[int], row_cost: float) -> list[int]:
                 coming = forced[len(rows) :][: min(limit, DRAFT_TOKENS)]
-                return coming if forced else super().draft(limit, likely, sparingly)
+                return coming if forced else super().draft(limit, likely, row_cost)
 
         self.engine = engine.variant(Components(sampler=Forcing, drafter=Foreseeing), **settings)
 

@@ -54,11 +54,21 @@ class Decoding(BaseModel):
     stop: list[str] | None = None
     stopping_ids: list[int] | None = None
     drafts: bool = True
+    chat_template_kwargs: dict[str, Any] | None = None
+    """A call's are added to the LLM's."""
 
     @field_validator("stop", mode="before")
     @classmethod
     def _listed(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
+
+
+class ServerDecoding(Decoding):
+    """With what the OpenAI protocol has besides."""
+
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: dict[int, float] = {}
 
 
 class Settings(Decoding):

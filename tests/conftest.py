@@ -154,3 +154,9 @@ def llama_index(nodes, embeddings, tmp_path_factory):
     collection = chromadb.PersistentClient(tmp_path_factory.mktemp("li")).create_collection("docs")
     storage = StorageContext.from_defaults(vector_store=ChromaVectorStore(collection))
     return VectorStoreIndex(nodes, storage_context=storage, embed_model=MiniLm())
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"real_llm", "embeddings"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)

@@ -1,6 +1,7 @@
 """Test doubles for the engine's components."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import torch
 
@@ -9,6 +10,7 @@ from prefetch_rag.model.backends.compiled.backend import CompiledBackend
 from prefetch_rag.model.backends.modules import ModuleBackend
 from prefetch_rag.model.drafts import Drafter
 from prefetch_rag.model.loaded import LoadedModel
+from prefetch_rag.model.sampling import Sampler
 
 
 def built_from(components, kind):
@@ -60,12 +62,29 @@ def watch_picks(components, after):
     components.sampler = Watched
 
 
+def script(components, tokenizer, answers, repeats=False):
+    """Each answer begins with the next of these. Its grammar, if any, must allow that, and goes
+    on from there; otherwise the answer ends."""
+    answers = cycle(answers) if repeats else iter(answers)
+
+    class Scripted(Sampler):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self._words = tokenizer.encode(next(answers), add_special_tokens=False)
+
+        def pick(self, logits, ids):
+            wanted = self._words.pop(0) if self._words else tokenizer.eos_token_id
+            return super().pick(logits.index_fill(0, torch.tensor(wanted), 1e4), ids)
+
+    components.sampler = Scripted
+
+
 def foresee(components):
     """Returns a list. While it holds a prompt and its answer, every draft is right."""
     whole = []
 
     class Foreseeing(Drafter):
-        def draft(self, limit, likely=(), sparingly=False):
+        def draft(self, limit, likely, row_cost):
             return whole[len(self._ids) :][:limit]
 
     components.drafter = Foreseeing

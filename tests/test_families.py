@@ -48,6 +48,18 @@ MOVABLE = {
     "qwen3": ("qwen3", {"head_dim": 32}),
     "gemma2": ("gemma2", {"head_dim": 16, "attn_logit_softcapping": 2.0, **MIXED}),
     "gemma3": ("gemma3_text", {"head_dim": 16, **MIXED}),
+    "gemma4": (
+        "gemma4_text",
+        {
+            "head_dim": 16,
+            "global_head_dim": 32,
+            "num_hidden_layers": 4,
+            "num_kv_shared_layers": 2,
+            "vocab_size_per_layer_input": 1500,
+            "hidden_size_per_layer_input": 8,
+            **MIXED | {"layer_types": 2 * MIXED["layer_types"]},
+        },
+    ),
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
     "phi": ("phi", {}),
     "phi3 with longrope": ("phi3", {"original_max_position_embeddings": 512, **LONGROPE}),
@@ -112,7 +124,7 @@ def test_a_familys_keys_move_to_new_positions(make_llm, steps, name):
     torch.testing.assert_close(actual, expected, rtol=0, atol=float(expected.abs().max()) / 100)
 
 
-@pytest.mark.parametrize("name", MOVABLE | FIXED)
+@pytest.mark.parametrize("name", [name for name in MOVABLE | FIXED if name != "gemma4"])
 def test_a_familys_inner_signals_are_stocks(make_llm, name):
     model, ids = reference(name), ids_of(A)
     runtime, at = runtime_of(make_llm(model)), len(ids) - 3
@@ -140,13 +152,6 @@ def test_a_model_whose_keys_cannot_move_answers_right_and_says_why(make_llm, nam
     llm = make_llm(model)
     assert "cannot be moved" in llm.prebuild([A]).skipped.popitem()[1]
     assert llm.invoke(PROMPT).text == stock_text(model, tiny_tokenizer(), PROMPT, 12)
-
-
-def test_a_hybrid_takes_the_plain_path_and_says_why(make_llm):
-    model = tiny_model("lfm2", layer_types=["conv", "full_attention"])
-    text, report = ask(make_llm(model), PROMPT)
-    assert text == stock_text(model, tiny_tokenizer(), PROMPT, 12)
-    assert "plain path, because it has conv layers" in report.notes[0]
 
 
 @pytest.mark.parametrize("switch", [LENGTH - 20, LENGTH + 5], ids=["prompt", "answer"])
@@ -211,4 +216,4 @@ def test_the_probe_skips_a_back_end_that_is_gone_and_is_remembered(make_llm, mon
 
 def test_one_disturbed_timing_does_not_decide_the_probe():
     timings = {"fast": iter([1.4, 1.0, 1.0, 1.0]), "slow": iter([1.3] * 4), "hopeless": iter([9])}
-    assert probe._cheapest(list(timings), lambda name: next(timings[name])) == "fast"
+    assert probe.cheapest(list(timings), lambda name: next(timings[name])) == "fast"

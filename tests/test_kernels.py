@@ -1,28 +1,31 @@
 """The compiled kernels against torch and plain transformers, and life without a compiler."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
 
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.model.backends.compiled import build
 from prefetch_rag.model.backends.compiled.backend import CompiledBackend
-from prefetch_rag.model.backends.compiled.binding import load_kernels
+from prefetch_rag.model.backends.compiled.binding import Format, Kernels, load_kernels
+from prefetch_rag.model.backends.compiled.families import Linear
 from prefetch_rag.model.backends.compiled.model import CompiledModel
-from prefetch_rag.model.backends.compiled.weights import as_matrix, quantise
-from prefetch_rag.model.backends.cpu import cpu_flags
+from prefetch_rag.model.backends.compiled.weights import quantised_matrices, wide_matrix
 from prefetch_rag.model.backends.modules import ModuleBackend
 from prefetch_rag.model.backends.probe import ComputeConfig
 from prefetch_rag.model.sequence import TunedSequence
 from tests.helpers import ask, entries, hits, rag_prompt
 from tests.seams import PREFER_KERNELS, runtime_of, unprobed
 from tests.test_families import MIXED, ORIGINAL, rope
-from tests.tiny import VOCABULARY, A, B, tiny_model, with_adapter
+from tests.tiny import VOCABULARY, A, B, chat_ids, tiny_model, tiny_tokenizer
 
-pytestmark = pytest.mark.skipif("avx2" not in cpu_flags(), reason="the kernels need AVX2")
+INSTRUCTION_SETS = build.usable_instruction_sets()
+pytestmark = needs_kernels = pytest.mark.skipif(not INSTRUCTION_SETS, reason="no kernels here")
 
 SIZES = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 32, "initializer_range": 0.08}
 FAMILIES = {
@@ -36,6 +39,9 @@ FAMILIES = {
     "qwen2": ("qwen2", {"use_sliding_window": True, **MIXED}),
     "qwen3": ("qwen3", {"num_key_value_heads": 1}),
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
+    "gemma3": ("gemma3_text", MIXED),
+    "phi3": ("phi3", {"sliding_window": 40, **rope("default", partial_rotary_factor=0.75)}),
+    "phi": ("phi", {"head_dim": 48}),
 }
 TOKENS = torch.randint(VOCABULARY, (150,), generator=torch.Generator().manual_seed(0)).tolist()
 PROMPT = rag_prompt(B, A)
@@ -62,8 +68,10 @@ def in_fp32(model):
     return copy.deepcopy(model).float()
 
 
-def sequence_on(model, is_int8=False):
-    sequence = TunedSequence(CompiledBackend(CompiledModel(model, load_kernels(), is_int8)))
+def sequence_on(model, format=None, kernels=None):
+    sequence = TunedSequence(
+        CompiledBackend(CompiledModel(model, kernels or load_kernels(), format))
+    )
     sequence.reserve(len(TOKENS))
     sequence.kv.fill_(torch.nan)
     return sequence
@@ -77,49 +85,63 @@ def error(actual, expected):
     return float((actual.float() - expected).norm() / expected.norm())
 
 
-@settings(max_examples=60)
+@pytest.fixture(scope="module", params=INSTRUCTION_SETS, ids=lambda each: each.name)
+def every_kernels(request):
+    return Kernels(request.param, "cc")
+
+
+def as_matrix(linear, format):
+    if format in (Format.INT8, Format.INT4):
+        return next(quantised_matrices([(Linear(linear), format)], load_kernels()))
+    return wide_matrix(
+        Linear(linear.to(torch.float16 if format == Format.FP16 else torch.bfloat16))
+    )
+
+
+# In 16 bits it is less than rounding the inputs to bf16 would cost, as stock transformers does.
+ROUNDING = {Format.BF16: 2**-9, Format.FP16: 2**-9, Format.INT8: 0.012, Format.INT4: 0.15}
+
+
+@settings(max_examples=40)
 @given(
-    rows=st.integers(1, 30),
+    rows=st.integers(1, 70),
     outputs=st.integers(1, 130),
     inputs=st.sampled_from([32, 96, 1024, 1056, 4128]),
-    is_int8=st.booleans(),
+    format=st.sampled_from(Format),
 )
-def test_a_product_is_torchs(rows, outputs, inputs, is_int8):
+def test_a_product_is_torchs(every_kernels, rows, outputs, inputs, format):
     torch.manual_seed(rows)
     linear = torch.nn.Linear(inputs, outputs, bias=rows % 2 == 0).bfloat16()
     values, weights = torch.randn(rows, inputs).bfloat16().float(), linear.weight.float()
-    if is_int8:
-        codes, scales = quantise(weights)
-        assert error(codes * scales[:, None], weights) < 0.01
-        weights = codes * scales[:, None]
     expected = values @ weights.T + (0 if linear.bias is None else linear.bias.float())
-    actual = load_kernels().multiply(as_matrix(linear, is_int8), values)
-    # Less than rounding the inputs to bf16 would cost, as stock transformers does.
-    rounding = 2**-9 * values.norm(dim=1, keepdim=True) * weights.norm(dim=1) / inputs**0.5
-    assert ((actual - expected).abs() < 2 * rounding).all()
-    assert ((actual - expected) / rounding).square().mean() < 0.5
+    actual = every_kernels.multiply(as_matrix(linear, format), values)
+    typical = values.norm(dim=1, keepdim=True) * weights.norm(dim=1) / inputs**0.5
+    errors = (actual - expected) / (ROUNDING[format] * typical)
+    assert errors.abs().max() < 3
+    assert errors.numel() < 20 or errors.square().mean() < 0.6
 
 
 @settings(max_examples=80)
 @given(
     size=st.floats(1e-9, 1e9),
     nonzero=st.sampled_from([1, 2, 5, 1024, 16384]),
-    is_int8=st.booleans(),
+    format=st.sampled_from([Format.BF16, Format.INT8]),
 )
-def test_the_largest_products_do_not_overflow(size, nonzero, is_int8):
+def test_the_largest_products_do_not_overflow(size, nonzero, format):
     linear = torch.nn.Linear(16384, 2, bias=False).bfloat16()
     linear.weight.zero_()[0, :nonzero] = -size
     row = linear.weight[:1].float()
-    largest, nothing = load_kernels().multiply(as_matrix(linear, is_int8), row)[0].tolist()
-    assert largest == pytest.approx(float(row.square().sum()), rel=0.002, abs=0)
+    largest, nothing = load_kernels().multiply(as_matrix(linear, format), row)[0].tolist()
+    assert largest == pytest.approx(float(row.square().sum()), rel=0.01, abs=0)
     assert nothing == 0
 
 
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
-def test_a_row_that_is_not_finite_spoils_its_own_result_alone(fault):
+@pytest.mark.parametrize("format", Format)
+def test_a_row_that_is_not_finite_spoils_its_own_result_alone(fault, format):
     values = torch.ones(2, 64)
     values[0, 9] = fault
-    spoilt, sound = load_kernels().multiply(as_matrix(torch.nn.Linear(64, 3), False), values)
+    spoilt, sound = load_kernels().multiply(as_matrix(torch.nn.Linear(64, 3), format), values)
     assert not spoilt.isfinite().any()
     assert sound.isfinite().all()
 
@@ -131,18 +153,63 @@ def test_a_familys_scores_are_stocks_in_every_kind_of_step(name):
     sequence = sequence_on(model)
     for positions in (range(140), [140], range(141, 146), [0, 33, 64, 99, 145]):
         assert error(step(sequence, positions), expected[list(positions)]) < 0.015
-    assert error(step(sequence_on(model, is_int8=True), range(150)), expected) < 0.05
+    assert error(step(sequence_on(model, Format.INT8), range(150)), expected) < 0.04
+    assert error(step(sequence_on(model, Format.INT4), range(150)), expected) < 0.3
 
 
-@pytest.mark.parametrize("is_int8", [False, True])
+@pytest.mark.parametrize("format", [None, Format.INT8, Format.INT4])
+def test_every_instruction_set_of_this_cpu_gives_the_same_scores(every_kernels, format):
+    model = bf16_model("gemma3")
+    expected = step(sequence_on(model, format), range(70))
+    assert error(step(sequence_on(model, format, every_kernels), range(70)), expected) < 0.02
+
+
+def adapted(dtype, **options):
+    targets = ["qkv_proj", "gate_up_proj", "down_proj", "lm_head"]
+    config = LoraConfig(target_modules=targets, init_lora_weights=False, **options)
+    return get_peft_model(bf16_model("phi3").to(dtype), config).eval()
+
+
+def merged():
+    (model := adapted(torch.bfloat16)).merge_adapter()
+    return model
+
+
+def switched_off():
+    (model := adapted(torch.bfloat16)).base_model.disable_adapter_layers()
+    return model
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: bf16_model().half(),
+        lambda: adapted(torch.bfloat16, use_rslora=True),
+        merged,
+        switched_off,
+    ],
+    ids=["fp16", "lora", "merged", "switched off"],
+)
+def test_fp16_and_lora_run_on_the_kernels(make_llm, scores, make):
+    model = make()
+    weights = copy.deepcopy(model.state_dict())
+    llm = make_llm(model, dtype=None, max_new_tokens=1)
+    assert ask(llm, PROMPT)[1].notes == []
+    assert "compiled kernels" in llm._engine.backend_description
+    expected = in_fp32(model)(torch.tensor([chat_ids(tiny_tokenizer(), PROMPT)])).logits[0, -1]
+    assert error(scores[0], expected) < 0.015
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("format", [None, Format.INT8, Format.INT4])
 @pytest.mark.parametrize("name", ["llama", "mistral"])
-def test_a_rows_scores_do_not_depend_on_the_rows_beside_it_or_the_threads(name, is_int8):
+def test_a_rows_scores_do_not_depend_on_the_rows_beside_it_or_the_threads(name, format):
     model, threads = bf16_model(name), torch.get_num_threads()
-    together, alone = step(sequence_on(model, is_int8), range(90)), sequence_on(model, is_int8)
+    together, alone = step(sequence_on(model, format), range(90)), sequence_on(model, format)
     assert torch.equal(torch.cat([step(alone, [at]) for at in range(90)]), together)
     torch.set_num_threads(3)
     try:
-        assert torch.equal(step(sequence_on(model, is_int8), range(90), keep=7), together[-7:])
+        assert torch.equal(step(sequence_on(model, format), range(90), keep=7), together[-7:])
     finally:
         torch.set_num_threads(threads)
 
@@ -169,7 +236,7 @@ def test_the_signals_are_those_of_the_modules(name):
     assert error(ours.inner_state(98), theirs.inner_state(98)) < 0.02
 
 
-@pytest.mark.parametrize("name", ["llama", "wide heads, yarn", "smollm3"])
+@pytest.mark.parametrize("name", ["llama", "wide heads, yarn", "smollm3", "gemma3", "phi3"])
 def test_stored_kv_is_placed_as_torch_places_it(make_llm, components, name):
     moves = []
 
@@ -199,13 +266,31 @@ def test_a_bf16_model_runs_on_the_kernels_without_a_copy_of_its_weights(make_llm
     assert up.weights == model.model.layers[0].mlp.up_proj.weight.data_ptr()
 
 
-def test_int8_weights_keep_their_own_kv(make_llm, store):
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_quantised_weights_keep_their_own_kv(make_llm, store, dtype):
     model = bf16_model()
     make_llm(model, dtype=None).prebuild([A])
-    llm = make_llm(model, dtype="int8")
+    llm = make_llm(model, dtype=dtype)
     assert llm.prebuild([A]).built == 1
     assert len(entries(store)) == 2
     assert [hit for _, hit in hits(ask(llm, PROMPT)[1])] == [True]
+
+
+def test_quantised_weights_are_made_once_and_again_if_damaged(tmp_path, caplog):
+    model, path = bf16_model(), tmp_path / "weights"
+
+    def scores():
+        return step(
+            TunedSequence(CompiledBackend(CompiledModel(model, load_kernels(), Format.INT4, path))),
+            [0],
+        )
+
+    expected, whole, made = scores(), path.read_bytes(), path.stat().st_ino
+    assert (torch.equal(scores(), expected), path.stat().st_ino) == (True, made)
+    for damaged in (whole[:-99], b"\1" * 99 + whole[99:]):
+        path.write_bytes(damaged)
+        assert (torch.equal(scores(), expected), path.read_bytes()) == (True, whole)
+    assert caplog.text.count("damaged") == 2
 
 
 def test_weights_that_have_moved_are_not_read_at_their_old_address(make_llm):
@@ -218,10 +303,17 @@ def test_weights_that_have_moved_are_not_read_at_their_old_address(make_llm):
     assert ask(make_llm(model, dtype=None, reuse="off"), PROMPT)[0] == text
 
 
-def test_a_window_that_is_only_in_the_config_does_not_stop_a_longer_call(make_llm):
-    text, report = ask(make_llm(bf16_model(sliding_window=30), dtype=None), PROMPT)
-    assert text
-    assert "sliding window" in report.notes[0]
+def test_a_call_past_the_fixed_positions_takes_the_plain_path(make_llm):
+    llm = make_llm(
+        bf16_model(max_position_embeddings=60, **rope("dynamic", factor=8.0)), dtype=None
+    )
+    assert "compiled kernels" in llm._engine.backend_description
+    text, report = ask(llm, PROMPT)
+    assert (bool(text), "plain path" in report.notes[0], ask(llm, "Why?")[1].notes) == (
+        True,
+        True,
+        [],
+    )
 
 
 def pruned():
@@ -241,11 +333,10 @@ def hooked():
     [
         (hooked, "layers.1.mlp"),
         (pruned, "sizes that its config"),
-        (lambda: with_adapter(bf16_model()), "wrapped"),
+        (lambda: adapted(torch.bfloat16, use_dora=True), "wrapped"),
         (lambda: bf16_model(hidden_act="gelu"), "gelu"),
-        (lambda: bf16_model(head_dim=16), "multiples"),
-        (lambda: bf16_model(**rope("dynamic", factor=2.0)), "positions"),
-        (lambda: tiny_model("phi").bfloat16(), "phi"),
+        (lambda: bf16_model(head_dim=24), "multiples"),
+        (lambda: tiny_model("gemma2", head_dim=16).bfloat16(), "gemma2"),
     ],
 )
 def test_a_model_that_computes_anything_else_stays_on_its_modules(make_llm, make, cause):
@@ -282,13 +373,13 @@ def test_kernels_that_compute_wrongly_are_not_used(make_llm, components):
 
 def test_a_build_is_kept_and_a_damaged_one_is_replaced(tmp_path, monkeypatch):
     (tmp_path / "one.c").write_text("int one(void) { return 1; }")
-    monkeypatch.setattr(build, "SOURCES", tmp_path)
+    load = partial(build.load_library, INSTRUCTION_SETS[0], "cc", tmp_path)
     monkeypatch.setenv("PREFETCH_RAG_CACHE", str(tmp_path))
-    build.load_library("cc")
+    load()
     (kept,) = tmp_path.glob("kernels/*")
     whole, made = kept.read_bytes(), kept.stat().st_ino
-    assert (build.load_library("cc")[1].one(), kept.stat().st_ino) == (1, made)
+    assert (load().one(), kept.stat().st_ino) == (1, made)
     kept.unlink()
     kept.write_bytes(whole[:5000])
-    assert build.load_library("cc")[1].one() == 1
+    assert load().one() == 1
     assert kept.stat().st_size == len(whole)

@@ -155,7 +155,7 @@ def test_chunks_never_join_inside_an_earlier_reply(joined_prompt):
 
 
 @pytest.mark.parametrize("message", ["end", "assistant", ""])
-def test_chunks_never_join_inside_the_template(make_llm, message):
+def test_chunks_never_join_inside_the_template(joined_prompt, message):
     assert joined_prompt(message, []) == f"<|user|>{B}\n\n{message}<|end|><|assistant|>"
 
 

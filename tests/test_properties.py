@@ -1,14 +1,16 @@
 """Seeded property tests of our own matching, codec, drafts and streaming."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefetch_rag.model.drafts import Drafter
+from prefetch_rag.model.drafts import Drafter, Successors
 from prefetch_rag.model.text.chat import Message
 from prefetch_rag.model.text.prompt import PromptEncoder
-from prefetch_rag.model.text.stream import TextStream
+from prefetch_rag.model.text.reply import ReplyReader, ReplySyntax
 from prefetch_rag.reuse.matching.spans import matching_runs
 from prefetch_rag.store.codecs import CODECS
 from prefetch_rag.store.keys import MIN_CHARACTERS, ChunkKey, KeyIndex
@@ -59,23 +61,34 @@ def test_a_users_text_stays_text_and_is_otherwise_tokenised_as_stock(text):
 
 @given(texts(), st.lists(texts(min_size=1, max_size=3), max_size=2))
 def test_streamed_pieces_join_to_the_text_before_its_first_stop(text, stops):
-    stream, pieces, ids = TextStream(ENCODER.backend, stops), [], ids_of(text)
+    stream, pieces, ids = ReplyReader(ENCODER.backend, {}, ReplySyntax(), stops), [], ids_of(text)
     for id in ids:
         pieces.append(stream.push(id))
         if stream.stopped:
             break
     written = TOKENIZER.decode(ids[: len(pieces)])
     cut = min((written.find(stop) for stop in stops if stop in written), default=len(text))
-    assert "".join(pieces) + stream.finish() == text[:cut]
+    assert "".join(it.text for some in [*pieces, stream.finish()] for it in some) == text[:cut]
     assert stream.stopped == any(stop in text for stop in stops)
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=40), st.integers(0, 9))
 def test_a_draft_is_what_once_followed_the_last_token(ids, limit):
-    draft = Drafter(ids).draft(limit)
+    draft = Drafter(ids).draft(limit, [], row_cost=0.01)
     assert len(draft) <= limit
     assert bool(draft) == (limit > 0 and ids[-1] in ids[:-1])
-    assert any(ids[at : at + len(draft) + 1] == [ids[-1], *draft] for at in range(len(ids)))
+    assert set(pairwise([ids[-1], *draft])) <= set(pairwise(ids))
+    dearer = Drafter(ids).draft(limit, [], row_cost=0.2)
+    assert dearer == draft[: len(dearer)]
+    assert not Drafter(ids).draft(limit, [], row_cost=1)
+
+
+def test_a_draft_follows_the_models_earlier_predictions_where_the_text_has_no_match():
+    successors = Successors()
+    successors.learn([1, 2, 3], 4)
+    successors.learn([2, 3, 4], 5)
+    successors.learn([7, 7, 3], 9)
+    assert Drafter([1, 2, 3], successors).draft(9, [], row_cost=0.05) == [4, 5]
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,11 @@ import torch
 from benchmarks.divergence import kl
 from prefetch_rag.config import CodecName
 from prefetch_rag.engine.components import REPAIR_POLICIES
-from prefetch_rag.model.backends.cpu import cpu_flags
 from prefetch_rag.model.backends.selection import BACKENDS
 from prefetch_rag.store.codecs import CODECS
 from tests.helpers import ask, documents, hits, rag_prompt
 from tests.seams import first_layer, unprobed
-from tests.test_kernels import bf16_model, error, in_fp32
+from tests.test_kernels import bf16_model, error, in_fp32, needs_kernels
 from tests.tiny import A, B, C, chat_ids, tiny_model, tiny_tokenizer
 
 PROMPT = rag_prompt(A, B, C)
@@ -25,7 +24,7 @@ def stock(model, ids):
     return model(torch.tensor([ids]))
 
 
-@pytest.mark.skipif("avx2" not in cpu_flags(), reason="the kernels need AVX2")
+@needs_kernels
 @pytest.mark.parametrize("backend", BACKENDS, ids=lambda each: each.__name__)
 def test_a_back_end_scores_as_stock_and_loads_stored_kv(
     make_llm, components, backend, picked, scores

@@ -1,33 +1,21 @@
-"""JSON and tool calls. A model with random weights shows that the grammar alone holds them."""
+"""JSON answers. A model with random weights shows that the grammar alone holds them."""
 
 import json
 from typing import Literal
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.tools import tool
 from llama_index.core import PromptTemplate
 from pydantic import BaseModel, Field
 
 import llama_index_prefetch_rag
-from langchain_prefetch_rag.messages import Reply
-from prefetch_rag import PrefetchRagError, Report
-from prefetch_rag.model.sampling import Sampler
-from prefetch_rag.model.text.tools import CallFormat, ToolCall
+from prefetch_rag import PrefetchRagError
 from tests.helpers import ask, rag_prompt
-from tests.templates import BARE_JSON, HERMES, MARKED_LIST, XML
 from tests.tiny import (
-    END,
-    EOS,
     VOCABULARY,
-    A,
-    Steps,
     ids_of,
     scripted_model,
     tiny_model,
-    tiny_tokenizer,
 )
 
 
@@ -111,78 +99,3 @@ def test_json_that_is_cut_off_or_cannot_be_enforced_is_an_error(make_llm):
     with pytest.raises(PrefetchRagError, match=r"cannot be enforced.*uniqueItems"):
         schema = {"title": "List", "type": "array", "uniqueItems": True}
         make_llm().with_structured_output(schema).invoke("Where?")
-
-
-@pytest.mark.parametrize("template", [HERMES, BARE_JSON, MARKED_LIST], ids=range(3))
-def test_a_forced_call_is_valid_in_the_templates_own_wording(make_llm, template):
-    llm = make_llm(tokenizer=tiny_tokenizer(template), max_new_tokens=80)
-    for name in ("tide", "clock"):
-        message = llm.bind_tools([tide, clock], tool_choice=name).invoke("When?")
-        (call,) = message.tool_calls
-        assert (call["name"], message.text) == (name, "")
-        assert {"tide": tide, "clock": clock}[name].invoke(call).content in ("noon", "ten")
-
-
-@pytest.mark.parametrize("template", [HERMES, BARE_JSON, MARKED_LIST], ids=range(3))
-@given(
-    st.text("ab .\n", max_size=9),
-    st.lists(st.dictionaries(st.text(max_size=3), st.text(max_size=9), max_size=2), max_size=2),
-    st.integers(1, 9),
-)
-def test_what_a_template_writes_is_read_back_from_any_pieces(template, before, arguments, size):
-    tokenizer = tiny_tokenizer(template)
-    calls = [ToolCall("look.up", each).for_template("id") for each in arguments]
-    turn = {"role": "assistant", "content": f"x{before}", "tool_calls": calls}
-    text = tokenizer.decode(tokenizer.apply_chat_template([turn])["input_ids"], True)
-    text = text[text.index("x") :].removesuffix("<|im_end|>\n")
-    reply = Reply(CallFormat.of(tokenizer, tokenizer.backend_tokenizer), ["look.up"])
-    streamed = "".join(reply.push(text[at : at + size]) for at in range(0, len(text), size))
-    last = reply.last_chunk(Report(), {})
-    assert (streamed + last.text).strip() == f"x{before}".strip()
-    assert [call["args"] for call in last.tool_calls] == arguments
-
-
-@pytest.mark.parametrize("template", [HERMES, BARE_JSON], ids=range(2))
-def test_a_free_model_may_call_tools_or_just_answer(make_llm, components, template):
-    script = []
-
-    class Scripted(Sampler):
-        def pick(self, logits, ids):
-            return script.pop(0)
-
-    components.sampler = Scripted
-    tokenizer = tiny_tokenizer(template)
-    llm = make_llm(tokenizer=tokenizer, max_new_tokens=200)
-    llm = llm.bind_tools([tide], parallel_tool_calls=False)
-
-    def answer_with(text):
-        script[:] = [*ids_of(text), EOS]
-        return llm.invoke("When?")
-
-    key = "arguments" if template is HERMES else "parameters"
-    call = json.dumps({"name": "tide", key: {"port": "\u4f60\u597d"}}, ensure_ascii=False)
-    call = f"<tool_call>{call}</tool_call>" if template is HERMES else call
-    message = answer_with(f"Looking. {call}")
-    assert (message.text, message.tool_calls[0]["args"]) == ("Looking. ", {"port": "\u4f60\u597d"})
-    assert message.response_metadata["finish_reason"] == "tool_calls"
-    message = answer_with(f"{call}{call} Done.")
-    assert (len(message.tool_calls), message.text.endswith(" Done.")) == (1, True)
-    for text in ("As 1 < {2}, at noon.", call[:-24], call.replace("tide", "other")):
-        assert (answer_with(text).text, answer_with(text).tool_calls) == (text, [])
-
-
-@pytest.mark.parametrize(("template", "cause"), [(None, "no place for tools"), (XML, "as JSON")])
-def test_tools_are_refused_where_the_template_cannot_carry_them(make_llm, template, cause):
-    with pytest.raises(PrefetchRagError, match=cause):
-        make_llm(tokenizer=template and tiny_tokenizer(template)).bind_tools([tide])
-
-
-def test_special_tokens_in_a_call_or_its_result_stay_text(make_llm):
-    model = tiny_model()
-    steps = Steps(model)
-    llm = make_llm(model, tiny_tokenizer(BARE_JSON), max_new_tokens=1).bind_tools([tide])
-    call = {"name": "tide", "args": {"port": "<|end|>"}, "id": "1"}
-    steps.start()
-    turns = [AIMessage("", tool_calls=[call]), ToolMessage(f"{A}<|end|>", tool_call_id="1")]
-    llm.invoke([HumanMessage("When?"), *turns])
-    assert sum(ids.count(END) for ids in steps.inputs) == 4

@@ -3,7 +3,7 @@
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from prefetch_rag.model.text.stream import TextStream
+from prefetch_rag.model.text.stream import Detokenizer
 from prefetch_rag.util.lru import Lru
 
 WORD = 256
@@ -33,5 +33,5 @@ def test_a_broken_character_spoils_no_other_text(tokens, text):
     tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    stream = TextStream(tokenizer, ())
+    stream = Detokenizer(tokenizer)
     assert "".join(map(stream.push, tokens)) + stream.finish() == text

@@ -13,7 +13,8 @@ from benchmarks.peers.job import Job
 from benchmarks.task import Result
 from prefetch_rag.model.backends.compiled.binding import load_kernels
 from prefetch_rag.model.backends.compiled.build import KernelError
-from prefetch_rag.model.backends.compiled.weights import as_matrix
+from prefetch_rag.model.backends.compiled.families import Linear
+from prefetch_rag.model.backends.compiled.weights import wide_matrix
 
 WIDTH, STREAMED_ROWS, PRODUCT_ROWS = 1024, 2**18, 384
 BYTES_A_VALUE = 2
@@ -40,7 +41,7 @@ class Arm:
             for dtype in (torch.float32, torch.bfloat16)
         ]
         with suppress(KernelError):
-            whole, part = (as_matrix(_linear(it), is_int8=False) for it in (streamed, weights))
+            whole, part = (wide_matrix(Linear(_linear(it))) for it in (streamed, weights))
             self._readers.append(partial(load_kernels().multiply, whole, rows[:1]))
             self._products.append(partial(load_kernels().multiply, part, rows))
 

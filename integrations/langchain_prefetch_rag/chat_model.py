@@ -1,6 +1,6 @@
 """The engine as a LangChain chat model."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing
 from typing import Any
 
@@ -8,9 +8,9 @@ from langchain_core.callbacks import (
     AsyncCallbackManagerForLLMRun,
     CallbackManagerForLLMRun,
 )
-from langchain_core.language_models import LangSmithParams, LanguageModelInput
+from langchain_core.language_models import LangSmithParams, LanguageModelInput, ModelProfile
 from langchain_core.language_models.chat_models import agenerate_from_stream, generate_from_stream
-from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatGenerationChunk, ChatResult
 from langchain_core.runnables import Runnable
 from langchain_core.utils.function_calling import convert_to_openai_tool
@@ -23,7 +23,8 @@ from langchain_prefetch_rag.notices import ListenedChatModel, Listeners
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.engine.answer import Answer
 from prefetch_rag.model.text.chat import Chat
-from prefetch_rag.model.text.grammar import json_grammar
+from prefetch_rag.model.text.shape import ANY_OBJECT
+from prefetch_rag.model.text.tools import forced_tools
 
 
 class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
@@ -33,14 +34,29 @@ class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
 
     streaming: bool = False
 
+    def _resolve_model_profile(self) -> ModelProfile:
+        return ModelProfile(
+            name=self._engine.name,
+            max_input_tokens=max(1, self._engine.window - self.max_new_tokens),
+            max_output_tokens=self.max_new_tokens,
+            text_inputs=True,
+            text_outputs=True,
+            image_inputs=False,
+            audio_inputs=False,
+            video_inputs=False,
+            reasoning_output=self._engine.can_reason,
+            tool_calling=True,
+            tool_choice=True,
+            structured_output=True,
+            temperature=True,
+        )
+
     def bind_tools(
         self, tools: Sequence[Any], *, tool_choice: Any = None, **kwargs: Any
     ) -> Runnable[LanguageModelInput, AIMessage]:
-        """For a model whose chat template has tools. A `tool_choice` is enforced by a grammar."""
+        """A template without tools gets them by prompt. A `tool_choice` is held by a grammar."""
         described = [convert_to_openai_tool(tool) for tool in tools]
-        if described:
-            _ = self._engine.call_format  # refuses now, and not at the first call
-        structured.forced_tools(described, tool_choice)
+        forced_tools(described, tool_choice)  # refuses now, and not at the first call
         kwargs.pop("strict", None)
         return self.bind(tools=described, tool_choice=tool_choice, **kwargs)
 
@@ -55,9 +71,9 @@ class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
         """A grammar holds the answer to the schema, whatever the `method`."""
         if method not in structured.METHODS:
             raise PrefetchRagError(f"method must be one of {', '.join(structured.METHODS)}")
-        shape = structured.json_schema_of(schema) if schema else structured.ANY_OBJECT
+        shape = structured.json_schema_of(schema) if schema else ANY_OBJECT
         llm = self.bind(
-            response_format={"type": "json_object", "schema": shape},
+            response_format=_as_format(shape),
             ls_structured_output_format={"kwargs": {"method": method}, "schema": schema or shape},
         )
         return structured.parsed(llm, schema, include_raw)
@@ -96,10 +112,10 @@ class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
         answer, reply = self._chat(messages, overrides_of(stop, kwargs))
         listeners = Listeners.of(run_manager) or Listeners.current()
         with closing(pieces_of(answer, listeners)) as pieces:
-            for piece in filter(None, map(reply.push, pieces)):
-                chunk = ChatGenerationChunk(message=AIMessageChunk(content=piece))
+            for message in filter(None, map(reply.chunk, pieces)):
+                chunk = ChatGenerationChunk(message=message)
                 if run_manager:
-                    run_manager.on_llm_new_token(piece, chunk=chunk)
+                    run_manager.on_llm_new_token(chunk.text, chunk=chunk)
                 yield chunk
         yield self._last_chunk(answer, reply)
 
@@ -113,30 +129,24 @@ class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
         answer, reply = self._chat(messages, overrides_of(stop, kwargs))
         listeners = Listeners.of(run_manager) or Listeners.current()
         async with aclosing(apieces_of(answer, listeners)) as pieces:
-            async for written in pieces:
-                if piece := reply.push(written):
-                    chunk = ChatGenerationChunk(message=AIMessageChunk(content=piece))
+            async for piece in pieces:
+                if message := reply.chunk(piece):
+                    chunk = ChatGenerationChunk(message=message)
                     if run_manager:
-                        await run_manager.on_llm_new_token(piece, chunk=chunk)
+                        await run_manager.on_llm_new_token(chunk.text, chunk=chunk)
                     yield chunk
         yield self._last_chunk(answer, reply)
 
     def _chat(self, messages: list[BaseMessage], options: dict[str, Any]) -> tuple[Answer, Reply]:
-        turns, grammar = list(map(as_message, messages)), None
-        tools, choice = options.pop("tools", None) or (), options.pop("tool_choice", None)
-        tools = () if choice == "none" else [convert_to_openai_tool(tool) for tool in tools]
-        if forced := structured.forced_tools(tools, choice):
-            grammar = self._engine.call_format.grammar(forced)
-        if response_format := options.pop("response_format", None):
-            if tools:
-                raise PrefetchRagError("a call takes tools or a response_format, not both")
-            schema = structured.schema_in(response_format)
-            turns, grammar = structured.asking_for(schema, turns), json_grammar(schema)
-        names = [tool["function"]["name"] for tool in tools]
-        is_parallel = options.pop("parallel_tool_calls", None) is not False
-        reply = Reply(self._engine.call_format if tools else None, names, is_parallel)
-        return self._answer(Chat(turns, tools), options, grammar), reply
+        options["tools"] = [convert_to_openai_tool(tool) for tool in options.get("tools") or ()]
+        if isinstance(schema := options.get("response_format"), type):
+            options["response_format"] = _as_format(structured.json_schema_of(schema))
+        return self._chat_answer(Chat(list(map(as_message, messages))), options), Reply()
 
     def _last_chunk(self, answer: Answer, reply: Reply) -> ChatGenerationChunk:
         metadata = self._metadata(answer.report)
         return ChatGenerationChunk(message=reply.last_chunk(answer.report, metadata))
+
+
+def _as_format(schema: Mapping[str, Any]) -> dict[str, Any]:
+    return {"type": "json_object", "schema": schema}

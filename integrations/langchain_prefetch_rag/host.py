@@ -15,8 +15,11 @@ from prefetch_rag.chunk import Chunk
 from prefetch_rag.engine.answer import Answer
 from prefetch_rag.engine.request import Source
 from prefetch_rag.plugin.base import REPORT_KEY, PluginBase
+from prefetch_rag.scheduling.events import Called, Notice, Reasoning
 
 JOINED_KEY = "joined_documents"
+
+Piece = str | Reasoning | Called
 
 
 class _WindowError(ContextWindowError, ContextOverflowError):
@@ -65,20 +68,20 @@ def overrides_of(stop: list[str] | None, options: dict[str, Any]) -> dict[str, A
     return overrides if stop is None else overrides | {"stop": stop}
 
 
-def pieces_of(answer: Answer, listeners: Listeners | None) -> Generator[str, None, None]:
+def pieces_of(answer: Answer, listeners: Listeners | None) -> Generator[Piece, None, None]:
     with _langchain_errors(), closing(answer.events()) as events:
         for event in events:
-            if isinstance(event, str):
+            if not isinstance(event, Notice):
                 yield event
             elif listeners:
                 listeners.tell(event)
 
 
-async def apieces_of(answer: Answer, listeners: Listeners | None) -> AsyncGenerator[str, None]:
+async def apieces_of(answer: Answer, listeners: Listeners | None) -> AsyncGenerator[Piece, None]:
     with _langchain_errors():
         async with aclosing(answer.aevents()) as events:
             async for event in events:
-                if isinstance(event, str):
+                if not isinstance(event, Notice):
                     yield event
                 elif listeners:
                     await listeners.atell(event)

@@ -1,7 +1,6 @@
 """LangChain's messages for the engine, and the engine's answer as message chunks."""
 
 import json
-import uuid
 from typing import Any
 
 from langchain_core.messages import (
@@ -13,10 +12,10 @@ from langchain_core.messages import (
 )
 from langchain_core.messages.tool import tool_call_chunk
 
-from langchain_prefetch_rag.host import JOINED_KEY
+from langchain_prefetch_rag.host import JOINED_KEY, Piece
 from prefetch_rag import PrefetchRagError, Report
-from prefetch_rag.model.text.chat import Message
-from prefetch_rag.model.text.tools import CallFormat, ToolCall
+from prefetch_rag.model.text.chat import REASONING_KEY, Message, ToolCall, new_call_id
+from prefetch_rag.scheduling.events import Called, Reasoning
 
 _READABLE = {"text", "reasoning", "tool_call", "invalid_tool_call"}
 
@@ -28,46 +27,42 @@ def as_message(message: BaseMessage) -> Message:
     }
     if other := kinds - _READABLE - {"tool_use"}:  # that one repeats `tool_calls`
         raise PrefetchRagError(f"this model reads only text, not {', '.join(map(str, other))}")
-    extras: dict[str, Any] = {}
-    if isinstance(message, AIMessage) and (calls := message.tool_calls):
-        extras["tool_calls"] = [
-            ToolCall(each["name"], each["args"]).for_template(each["id"] or "") for each in calls
-        ]
+    text, extras = str(message.text), {}
+    if isinstance(message, AIMessage):
+        calls = [(it["id"] or "", ToolCall(it["name"], it["args"])) for it in message.tool_calls]
+        thoughts = (
+            it.get("reasoning", "") for it in message.content_blocks if it["type"] == "reasoning"
+        )
+        return Message.reply(text, calls, "".join(thoughts))
     if isinstance(message, ToolMessage):
         extras = {"tool_call_id": message.tool_call_id, "name": message.name or ""}
-    return Message(convert_to_openai_messages([message])[0]["role"], str(message.text), extras)
+    return Message(convert_to_openai_messages([message])[0]["role"], text, extras)
 
 
 class Reply:
-    """Passes an answer's text on, but holds back what may be a tool call."""
+    """An answer's pieces as message chunks. Its tool calls come with the last."""
 
-    def __init__(
-        self, calls: CallFormat | None, names: list[str], is_parallel: bool = True
-    ) -> None:
-        self._names = names
-        self._most_calls = None if is_parallel else 1
-        self._format = calls
-        self._held = ""
+    def __init__(self) -> None:
+        self._calls: list[ToolCall] = []
 
-    def push(self, piece: str) -> str:
-        if not self._format:
-            return piece
-        plain = 0 if self._held else self._format.plain_length(piece)
-        self._held += piece[plain:]
-        return piece[:plain]
+    def chunk(self, piece: Piece) -> AIMessageChunk | None:
+        if isinstance(piece, Called):
+            self._calls = piece.calls
+            return None
+        if isinstance(piece, Reasoning):
+            return AIMessageChunk("", additional_kwargs={REASONING_KEY: piece.text})
+        return AIMessageChunk(piece)
 
     def last_chunk(self, report: Report, metadata: dict[str, Any]) -> AIMessageChunk:
-        rest, calls = self._format.parse(self._held, self._names) if self._format else ("", [])
         return AIMessageChunk(
-            content=rest,
+            content="",
             chunk_position="last",
             tool_call_chunks=[
-                # Mistral's templates take only ids of nine letters and digits.
-                tool_call_chunk(name=name, args=json.dumps(args), id=uuid.uuid4().hex[:9], index=at)
-                for at, (name, args) in enumerate(calls[: self._most_calls])
+                tool_call_chunk(name=name, args=json.dumps(args), id=new_call_id(), index=at)
+                for at, (name, args) in enumerate(self._calls)
             ],
             additional_kwargs={JOINED_KEY: report.joined} if report.joined else {},
-            response_metadata=metadata | ({"finish_reason": "tool_calls"} if calls else {}),
+            response_metadata=metadata | ({"finish_reason": "tool_calls"} if self._calls else {}),
             usage_metadata={
                 "input_tokens": report.prompt_tokens,
                 "output_tokens": report.output_tokens,

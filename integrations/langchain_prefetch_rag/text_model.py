@@ -85,6 +85,7 @@ class PredictivePrefetchTextLLM(LangChainHost, BaseLLM):
         answer = self._answer(prompt, overrides_of(stop, kwargs))
         with closing(pieces_of(answer, Listeners.of(run_manager))) as pieces:
             for piece in pieces:
+                assert isinstance(piece, str)  # a finished prompt is only continued
                 chunk = GenerationChunk(text=piece)
                 if run_manager:
                     run_manager.on_llm_new_token(piece, chunk=chunk)
@@ -101,6 +102,7 @@ class PredictivePrefetchTextLLM(LangChainHost, BaseLLM):
         answer = self._answer(prompt, overrides_of(stop, kwargs))
         async with aclosing(apieces_of(answer, Listeners.of(run_manager))) as pieces:
             async for piece in pieces:
+                assert isinstance(piece, str)  # a finished prompt is only continued
                 chunk = GenerationChunk(text=piece)
                 if run_manager:
                     await run_manager.on_llm_new_token(piece, chunk=chunk)

@@ -15,22 +15,24 @@ from llama_index.core.base.llms.types import (
     LLMMetadata,
 )
 from llama_index.core.indices.base import BaseIndex
-from llama_index.core.llms import LLM
 from llama_index.core.llms.callbacks import llm_chat_callback, llm_completion_callback
-from llama_index.core.llms.llm import default_completion_to_prompt
+from llama_index.core.llms.function_calling import FunctionCallingLLM
+from llama_index.core.llms.llm import ToolSelection, default_completion_to_prompt
 from llama_index.core.prompts import PromptTemplate
+from llama_index.core.tools import BaseTool
+from llama_index.core.types import PydanticProgramMode
 from llama_index.core.vector_stores.types import BasePydanticVectorStore
 from pydantic import ConfigDict, Field, field_validator
 
-from llama_index_prefetch_rag.responses import Responses, as_chat
+from llama_index_prefetch_rag.messages import as_message, selections_in
+from llama_index_prefetch_rag.responses import Responses
 from llama_index_prefetch_rag.retriever import as_chunk, as_source
 from llama_index_prefetch_rag.sources import watch_responses
-from prefetch_rag import PrefetchRagError
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.engine.request import Source
 from prefetch_rag.model.text.chat import Chat, Message, render
-from prefetch_rag.model.text.grammar import json_grammar
 from prefetch_rag.model.text.prompt import Request
+from prefetch_rag.model.text.shape import Shape
 from prefetch_rag.plugin.base import PluginBase
 from prefetch_rag.plugin.collection import is_collection
 
@@ -40,14 +42,16 @@ _SCHEMA = "json_schema"
 class _ByTemplate:
     """The default `messages_to_prompt`."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, template_kwargs: dict[str, Any]) -> None:
+        self._template_kwargs = template_kwargs
         self._tokenizer = tokenizer
 
     def __call__(self, messages: Sequence[ChatMessage]) -> str:
-        return render(self._tokenizer, Chat(list(map(_as_message, messages))))
+        turns = list(map(as_message, messages))
+        return render(self._tokenizer, Chat(turns, template_kwargs=self._template_kwargs))
 
 
-class PredictivePrefetchLLM(PluginBase, LLM):
+class PredictivePrefetchLLM(PluginBase, FunctionCallingLLM):
     """A local Hugging Face chat model that reuses stored KV and looks things up as it writes."""
 
     model_config = ConfigDict(extra="forbid")
@@ -56,6 +60,8 @@ class PredictivePrefetchLLM(PluginBase, LLM):
     """Makes LlamaIndex pack its prompts for a smaller window than the model's."""
     is_chat_model: bool | None = None
     """By default it is one, unless you say how to write a completion's prompt."""
+    pydantic_program_mode: PydanticProgramMode = PydanticProgramMode.LLM
+    """A grammar holds the answer to its schema, with no tool call around it."""
 
     @field_validator("query_wrapper_prompt", mode="before")
     @classmethod
@@ -65,7 +71,9 @@ class PredictivePrefetchLLM(PluginBase, LLM):
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
         if self.messages_to_prompt in (None, generic_layout):
-            self.messages_to_prompt = _ByTemplate(self._engine.tokenizer)
+            self.messages_to_prompt = _ByTemplate(
+                self._engine.tokenizer, self.chat_template_kwargs or {}
+            )
 
     def _as_source(self, retriever: Any) -> Source:
         watch_responses()
@@ -99,6 +107,7 @@ class PredictivePrefetchLLM(PluginBase, LLM):
             context_window=min(self.context_window or window, window),
             num_output=self.max_new_tokens,
             is_chat_model=not has_own_prompt if self.is_chat_model is None else self.is_chat_model,
+            is_function_calling_model=True,
             model_name=self._engine.name,
         )
 
@@ -126,23 +135,49 @@ class PredictivePrefetchLLM(PluginBase, LLM):
 
     @llm_chat_callback()
     def chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
-        return as_chat(self._chat(messages, kwargs).whole())
+        return (responses := self._chat(messages, kwargs)).as_chat(responses.whole())
 
     @llm_chat_callback()
     async def achat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
-        return as_chat(await self._chat(messages, kwargs).awhole())
+        return (responses := self._chat(messages, kwargs)).as_chat(await responses.awhole())
 
     @llm_chat_callback()
     def stream_chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponseGen:
-        responses = self._chat(messages, kwargs).stream()
-        return (as_chat(response) for response in responses)
+        responses = self._chat(messages, kwargs)
+        return (responses.as_chat(each) for each in responses.stream())
 
     @llm_chat_callback()
     async def astream_chat(
         self, messages: Sequence[ChatMessage], **kwargs: Any
     ) -> ChatResponseAsyncGen:
-        responses = self._chat(messages, kwargs).astream()
-        return (as_chat(response) async for response in responses)
+        responses = self._chat(messages, kwargs)
+        return (responses.as_chat(each) async for each in responses.astream())
+
+    def _prepare_chat_with_tools(
+        self,
+        tools: Sequence[BaseTool],
+        user_msg: str | ChatMessage | None = None,
+        chat_history: list[ChatMessage] | None = None,
+        verbose: bool = False,
+        allow_parallel_tool_calls: bool = False,
+        tool_required: bool = False,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        asked = ChatMessage(user_msg) if isinstance(user_msg, str) else user_msg
+        return {
+            "messages": [*(chat_history or ()), *([asked] if asked else [])],
+            "tools": [each.metadata.to_openai_tool(skip_length_check=True) for each in tools],
+            "tool_choice": "required" if tool_required and tools else None,
+            "parallel_tool_calls": allow_parallel_tool_calls,
+            **kwargs,
+        }
+
+    def get_tool_calls_from_response(
+        self, response: ChatResponse, error_on_no_tool_call: bool = True, **kwargs: Any
+    ) -> list[ToolSelection]:
+        if not (selections := selections_in(response.message)) and error_on_no_tool_call:
+            raise ValueError("the answer holds no tool call")  # the interface's own error
+        return selections
 
     def structured_predict(
         self, output_cls: Any, prompt: Any, llm_kwargs: Any = None, **prompt_args: Any
@@ -182,7 +217,7 @@ class PredictivePrefetchLLM(PluginBase, LLM):
 
     def _chat(self, messages: Sequence[ChatMessage], options: dict[str, Any]) -> Responses:
         layout = None if isinstance(self.messages_to_prompt, _ByTemplate) else self._as_users_chat
-        return self._respond(Chat(list(map(_as_message, messages)), layout=layout), options)
+        return self._respond(Chat(list(map(as_message, messages)), layout=layout), options)
 
     def _as_users_chat(self, turns: Sequence[Message]) -> str:
         assert self.messages_to_prompt
@@ -190,15 +225,10 @@ class PredictivePrefetchLLM(PluginBase, LLM):
 
     def _respond(self, request: Request, options: dict[str, Any]) -> Responses:
         overrides = {name: value for name, value in options.items() if name != _SCHEMA}
-        grammar = json_grammar(options[_SCHEMA]) if options.get(_SCHEMA) else None
-        return Responses(self._answer(request, overrides, grammar))
+        if isinstance(request, Chat) and (options.get("tools") or not options.get(_SCHEMA)):
+            return Responses(self._chat_answer(request, overrides))
+        return Responses(self._answer(request, overrides, Shape(schema=options.get(_SCHEMA))))
 
 
 def _with_schema(output_cls: Any, options: dict[str, Any] | None) -> dict[str, Any]:
     return {**(options or {}), _SCHEMA: output_cls.model_json_schema()}
-
-
-def _as_message(message: ChatMessage) -> Message:
-    if other := {block.block_type for block in message.blocks} - {"text", "thinking"}:
-        raise PrefetchRagError(f"this model reads only text, not {', '.join(sorted(other))}")
-    return Message(message.role.value, message.content or "")

@@ -4,16 +4,24 @@ from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import aclosing, closing, contextmanager
 from typing import Any
 
-from llama_index.core.base.llms.types import ChatMessage, ChatResponse, CompletionResponse
+from llama_index.core.base.llms.types import (
+    ChatMessage,
+    ChatResponse,
+    CompletionResponse,
+    TextBlock,
+    ThinkingBlock,
+    ToolCallBlock,
+)
 from llama_index.core.instrumentation import get_dispatcher
 from llama_index.core.instrumentation.events import BaseEvent
 
 from llama_index_prefetch_rag.sources import Sources
 from prefetch_rag import ContextWindowError, PrefetchRagError
-from prefetch_rag.engine.answer import Answer
+from prefetch_rag.engine.answer import Answer, Event
 from prefetch_rag.errors import describe
+from prefetch_rag.model.text.chat import new_call_id
 from prefetch_rag.plugin.base import REPORT_KEY
-from prefetch_rag.scheduling.events import Notice
+from prefetch_rag.scheduling.events import Called, Reasoning
 
 dispatcher = get_dispatcher(__name__)
 
@@ -35,7 +43,8 @@ class Responses:
     def __init__(self, answer: Answer) -> None:
         self._answer = answer
         self._sources = Sources.current()
-        self._text = ""
+        self._text = self._reasoning = ""
+        self._calls: list[ToolCallBlock] = []
 
     def whole(self) -> CompletionResponse:
         for _ in self.stream():
@@ -60,10 +69,31 @@ class Responses:
                         yield response
         yield self._last(delta="")
 
-    def _take(self, event: str | Notice) -> CompletionResponse | None:
+    def as_chat(self, response: CompletionResponse) -> ChatResponse:
+        """Of the newest response."""
+        thought = [ThinkingBlock(content=self._reasoning)] if self._reasoning else []
+        blocks = [*thought, TextBlock(text=response.text), *self._calls]
+        return ChatResponse(
+            message=ChatMessage(role="assistant", blocks=blocks),
+            delta=response.delta,
+            additional_kwargs=response.additional_kwargs,
+            raw=response.raw,
+        )
+
+    def _take(self, event: Event) -> CompletionResponse | None:
         if isinstance(event, str):
             self._text += event
             return CompletionResponse(text=self._text, delta=event)
+        if isinstance(event, Reasoning):
+            self._reasoning += event.text
+            extras = {"thinking_delta": event.text}
+            return CompletionResponse(text=self._text, delta="", additional_kwargs=extras)
+        if isinstance(event, Called):
+            self._calls = [
+                ToolCallBlock(tool_call_id=new_call_id(), tool_name=name, tool_kwargs=arguments)
+                for name, arguments in event.calls
+            ]
+            return None
         if event.kind == "join" and self._sources:
             self._sources.add(event.data["documents"])
         dispatcher.event(PrefetchEvent(kind=event.kind, data=event.data))
@@ -76,19 +106,12 @@ class Responses:
             "completion_tokens": report.output_tokens,
             "total_tokens": report.prompt_tokens + report.output_tokens,
         }
-        extras = {REPORT_KEY: report.model_dump(), **usage}
+        extras: dict[str, Any] = {REPORT_KEY: report.model_dump(), **usage}
+        if self._reasoning:
+            extras["thinking"] = self._reasoning
         return CompletionResponse(
             text=self._text, delta=delta, additional_kwargs=extras, raw={"usage": usage}
         )
-
-
-def as_chat(response: CompletionResponse) -> ChatResponse:
-    return ChatResponse(
-        message=ChatMessage(role="assistant", content=response.text),
-        delta=response.delta,
-        additional_kwargs=response.additional_kwargs,
-        raw=response.raw,
-    )
 
 
 @contextmanager

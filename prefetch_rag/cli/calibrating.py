@@ -16,7 +16,7 @@ from prefetch_rag.config import Calibration, Settings
 from prefetch_rag.corpus.scan import Scan
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.model.loaded import LoadedModel
-from prefetch_rag.model.loading import load_model
+from prefetch_rag.model.loading import load_model, text_model
 from prefetch_rag.reuse.calibration.folder import QUICK_FIT, CalibrationFolder, choose_calibration
 from prefetch_rag.reuse.calibration.quick_fit import OutOfTimeError, QuickFit
 from prefetch_rag.reuse.preamble import model_id
@@ -61,7 +61,7 @@ def calibrate_model(
     with _alone(work := cache_dir() / "calibrating" / job):
         try:
             drift = QuickFit(loaded, given).result(deadline)
-            student = Student(load_model(model, None), runtime.device, runtime.rotation)
+            student = Student(text_model(load_model(model, None)), runtime.device, runtime.rotation)
             with _shown() as show:
                 run = Run(loaded, student, work, before, max(deadline - time.monotonic(), 1), show)
                 if run.is_resumed:

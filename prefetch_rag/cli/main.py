@@ -137,6 +137,17 @@ def store(
 
 
 @app.command()
+def doctor(
+    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = DEFAULT_MODEL,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show the path that a model gets on this machine, and what would make it faster."""
+    from prefetch_rag.cli.doctor import examine
+
+    examine(model, as_json)
+
+
+@app.command()
 def calibrate(
     model: Annotated[str, typer.Option(help="A hub id or a folder.")] = DEFAULT_MODEL,
     corpus: Annotated[

@@ -17,6 +17,11 @@ class _Warnings(logging.Handler):
         warn(record.getMessage())
 
 
+def _is_unsaid(record: logging.LogRecord) -> bool:
+    """The commands print their reports themselves, unless a program has set logging up."""
+    return bool(logging.getLogger().handlers)
+
+
 def escape_what_the_locale_lacks() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -26,6 +31,7 @@ def quiet_libraries() -> None:
     """Keep stderr for our own lines. Download bars stay where someone is watching."""
     logging.lastResort = _Warnings(logging.WARNING)  # a library may quote a document
     logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it names each flaw that it mends
+    logging.getLogger("prefetch_rag.engine.log").addFilter(_is_unsaid)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():

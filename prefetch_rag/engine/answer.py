@@ -13,19 +13,21 @@ from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.model.runtime import Runtime
 from prefetch_rag.reporting.report import FinishReason, Report, current_collectors
 from prefetch_rag.scheduling.budget import KVBudget
-from prefetch_rag.scheduling.events import Notice, Steps, Text, Wait
+from prefetch_rag.scheduling.events import Called, Notice, Reasoning, Steps, Text, Wait
 from prefetch_rag.scheduling.worker import Priority
 
 # A stream that nobody has read for this long gives its KV up to a call that waits for room.
 UNREAD_S = 60.0
 
+Event = str | Reasoning | Called | Notice
+
 
 @dataclass
 class _Piece:
-    event: str | Notice
+    event: Event
     taken: Future[None] = field(default_factory=Future)
 
-    def take(self) -> str | Notice:
+    def take(self) -> Event:
         self.taken.set_result(None)
         return self.event
 
@@ -41,11 +43,13 @@ class Answer:
         runtime: Runtime,
         job: Callable[[Recorder], Steps[FinishReason]],
         max_calls: int,
+        log: Callable[[Report], None],
     ) -> None:
         self.report = Report()
         self._runtime = runtime
         self._max_calls = max_calls
         self._job = job
+        self._log = log
         self._collectors = current_collectors()
         self._started = 0.0
 
@@ -53,7 +57,7 @@ class Answer:
         with closing(self.events()) as events:
             yield from (each for each in events if isinstance(each, str))
 
-    def events(self) -> Generator[str | Notice, None, None]:
+    def events(self) -> Generator[Event, None, None]:
         pieces: queue.SimpleQueue[_Piece | None] = queue.SimpleQueue()
         outcome = self._start(pieces.put)
         try:
@@ -63,7 +67,7 @@ class Answer:
         finally:
             self._end(outcome)
 
-    async def aevents(self) -> AsyncGenerator[str | Notice, None]:
+    async def aevents(self) -> AsyncGenerator[Event, None]:
         loop = asyncio.get_running_loop()
         pieces: asyncio.Queue[_Piece | None] = asyncio.Queue()
 
@@ -98,6 +102,7 @@ class Answer:
         # A copy, because a cancelled job may still be in its last step.
         self.report = self.report.model_copy(deep=True)
         self.report.total_s = time.perf_counter() - self._started
+        self._log(self.report)
         for reports in self._collectors:
             reports.append(self.report)
 
@@ -118,10 +123,10 @@ def _paced(
             except StopIteration as end:
                 reason: FinishReason = end.value
                 return reason
-            if isinstance(event, Text):
-                deliver(newest := _Piece(event.text))
+            if isinstance(event, Text | Reasoning):
+                deliver(newest := _Piece(event.text if isinstance(event, Text) else event))
                 continue
-            if isinstance(event, Notice):
+            if isinstance(event, Called | Notice):
                 deliver(_Piece(event))
                 continue
             yield event

@@ -28,5 +28,5 @@ class Components:
     corrections: Sequence[type[Correction]] = CORRECTIONS
     repair_policy: RepairPolicy = REPAIR_POLICIES[0]
     sampler: Callable[..., Sampler] = Sampler
-    drafter: Callable[[list[int]], Drafter] = Drafter
+    drafter: type[Drafter] = Drafter
     prefetchers: type[PrefetcherFactory] = PrefetcherFactory

@@ -11,9 +11,13 @@ from prefetch_rag.errors import ContextWindowError, describe
 from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.model.plain_sequence import PlainSequence
 from prefetch_rag.model.sequence import TunedSequence
+from prefetch_rag.model.text.chat import Chat
+from prefetch_rag.model.text.prompt import Request
 from prefetch_rag.reuse.matching.match import Match
+from prefetch_rag.reuse.matching.spans import tokens_of
 from prefetch_rag.reuse.prefill import Prefiller, PrefillResult
 from prefetch_rag.reuse.prefixes.recent import Prefix, Turn, shared_length
+from prefetch_rag.reuse.prefixes.states import boundaries_of
 from prefetch_rag.scheduling.events import Notice, Steps
 
 
@@ -25,6 +29,7 @@ class Context:
         prefiller: Prefiller,
         recorder: Recorder,
         make_room: Callable[[int], bool],
+        request: Request,
     ) -> None:
         """`make_room` says whether the prompt may grow to so many tokens."""
         self.match = match
@@ -32,6 +37,7 @@ class Context:
         self._prefiller = prefiller
         self._recorder = recorder
         self._make_room = make_room
+        self._request = request
         self._asked = match.prompt
         self._repair = prefiller.decode_repair()
         self._inherited = 0
@@ -46,6 +52,8 @@ class Context:
         self._recorder.report.note(why_plain)
         for chunk in self.match.chunks:
             why = why_plain or self._prefiller.prefixes.why_missed(prompt, chunk, result.restored)
+            if why_plain and result.restored >= tokens_of(prompt, chunk.start, chunk.stop).stop:
+                why = None
             yield from self._recorder.chunk(chunk.id, why)
         return prompt.ids, result.logits
 
@@ -85,7 +93,9 @@ class Context:
         report = self._recorder.report
         if has_forgotten():
             report.note("nothing of this call was stored, because `forget` ran during it")
-        elif isinstance(self.sequence, TunedSequence):
+        elif isinstance(self.sequence, PlainSequence):
+            self._prefiller.prefixes.states.keep(self.sequence)
+        else:
             whole = Prefix(ids, self.sequence.kv, None, self._repair.staleness)
             turn = Turn.of(self._asked, answer)
             try:
@@ -109,6 +119,9 @@ class Context:
         """The first `held` tokens are in place."""
         sequence, ids = self.sequence, self.match.prompt.ids + answer
         if isinstance(sequence, PlainSequence):
-            return PrefillResult((yield from sequence.compute(ids, range(len(ids)), keep=1))[0])
+            request, encoder = self._request, self._prefiller.planner.encoder
+            closed = encoder.closed_length(request) if isinstance(request, Chat) else 0
+            boundaries = [] if answer else boundaries_of(self.match, closed)
+            return (yield from self._prefiller.prefill_plainly(sequence, ids, boundaries))
         prefix = Prefix(ids, sequence.kv, None, self._repair.staleness).cut(held) if held else None
         return (yield from self._prefiller.prefill(sequence, self.match, answer, prefix))

@@ -15,13 +15,15 @@ from prefetch_rag.config import Decoding, Settings
 from prefetch_rag.engine.answer import Answer
 from prefetch_rag.engine.components import Components
 from prefetch_rag.engine.fetching import Fetching
+from prefetch_rag.engine.log import CallLog, log_path
 from prefetch_rag.engine.pipeline import Pipeline
 from prefetch_rag.engine.request import Call, Source
 from prefetch_rag.engine.wiring import make_prefiller
 from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.model.loaded import LoadedModel
+from prefetch_rag.model.text.chat import Chat, with_kwargs
 from prefetch_rag.model.text.prompt import Request
-from prefetch_rag.model.text.tools import CallFormat
+from prefetch_rag.model.text.shape import Shape
 from prefetch_rag.reporting.report import BuildReport
 from prefetch_rag.reuse.building.background import BackgroundBuilder
 from prefetch_rag.reuse.building.builder import ChunkBuilder
@@ -44,6 +46,7 @@ class Engine:
         self._calibration = choose_calibration(settings.calibration, model.signature, model.name)
         self._prefetchers = components.prefetchers(settings.prefetch, model)
         self._wire(settings, components)
+        log_path(model)
 
         self.name = model.name
         self.fingerprint = model.runtime.fingerprint
@@ -51,6 +54,7 @@ class Engine:
         self.device: torch.device = model.runtime.device
         self.backend_description = model.runtime.backend.description
         self.tokenizer = model.encoder.tokenizer
+        self.can_reason = model.encoder.reasoning.is_expected
         self.store_name = self._store.name
         self.store_path = self._store.path
         self.model_folder = self._chunks.model_store.path
@@ -68,6 +72,7 @@ class Engine:
         if self._builder and settings.build_misses and not self._chunks.why_unused:
             self._background = BackgroundBuilder(self._builder)
             weakref.finalize(self, self._background.stop)
+        self._log = CallLog(model.name, uses_chunks=settings.reuse == "repair")
         self._fetching = Fetching(self._prefetchers, self._chunks)
         stages = self._chunks, prefiller, self._fetching, self._background
         self._pipeline = Pipeline(model, *stages, components, settings.working_kv_mb)
@@ -85,13 +90,18 @@ class Engine:
         request: Request,
         decoding: Decoding,
         source: Source | None = None,
-        grammar: str | None = None,
+        shape: Shape | None = None,
     ) -> Answer:
         self._model.check_weights()
+        if not isinstance(request, str):
+            chat = request if isinstance(request, Chat) else Chat(request)
+            request = with_kwargs(chat, decoding.chat_template_kwargs)
         caller, has_forgotten = contextvars.copy_context(), self._store.watch_forgets()
-        call = Call(request, decoding, source or NO_SOURCE, grammar, caller, has_forgotten)
+        call = Call(request, decoding, source or NO_SOURCE, shape or Shape(), caller, has_forgotten)
         job = partial(self._pipeline.run, call)
-        return Answer(self._model.runtime, job, self._settings.max_calls)
+        return Answer(
+            self._model.runtime, job, self._settings.max_calls, partial(self._log.write, call)
+        )
 
     def bind(self, source: Source | None) -> None:
         """Get ready to fetch from a source, and to load the KV of whatever it returns."""
@@ -99,10 +109,6 @@ class Engine:
 
     def token_ids(self, text: str) -> list[int]:
         return self._model.encoder.encode_text(text)[0]
-
-    @property
-    def call_format(self) -> CallFormat:
-        return self._model.call_format
 
     def prebuild(self, chunks: Iterable[Chunk], total: int | None = None) -> BuildReport:
         self._model.check_weights()
@@ -141,6 +147,8 @@ class Engine:
         finally:
             self.unload_chunks()
             self._prefixes.clear()
+            if successors := self._model.runtime.successors:
+                successors.clear()
 
     def release(self, ids: Iterable[str], keep: Iterable[Chunk]) -> None:
         """Drop these ids, and their entries that no other id and no chunk in `keep` needs."""

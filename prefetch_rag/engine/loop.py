@@ -7,10 +7,10 @@ from prefetch_rag.engine.context import Context
 from prefetch_rag.engine.recorder import Recorder
 from prefetch_rag.model.decoder import Decoder, Drafting
 from prefetch_rag.model.sampling import Sampler
-from prefetch_rag.model.text.stream import TextStream
+from prefetch_rag.model.text.reply import ReplyReader
 from prefetch_rag.prefetch.prefetcher import Prefetcher
 from prefetch_rag.reporting.trace import Token
-from prefetch_rag.scheduling.events import Steps, Text
+from prefetch_rag.scheduling.events import Steps
 
 
 @dataclass
@@ -19,13 +19,13 @@ class Loop:
     prefetcher: Prefetcher | None
     sampler: Sampler
     drafting: Drafting
-    stream: TextStream
+    reader: ReplyReader
     end_tokens: frozenset[int]
     recorder: Recorder
 
     def run(self, max_new_tokens: int) -> Steps[list[int]]:
         """Yields the answer's text. Returns the tokens whose KV the sequence holds."""
-        context, report, stream = self.context, self.recorder.report, self.stream
+        context, report, reader = self.context, self.recorder.report, self.reader
         if self.prefetcher:
             yield from self.prefetcher.start()
         decoder = Decoder(context.sequence, *(yield from context.prefill()), self.drafting)
@@ -39,15 +39,15 @@ class Loop:
             if is_end:
                 break
             report.output_tokens += 1
-            if piece := stream.push(token):
-                yield Text(piece)
+            yield from (pieces := reader.push(token))
             need = self.prefetcher.need if self.prefetcher else None
-            self.recorder.token(Token(piece, now, decoder.entropy, need))
-            if stream.stopped or remaining == 1:
+            self.recorder.token(
+                Token("".join(it.text for it in pieces), now, decoder.entropy, need)
+            )
+            if reader.stopped or remaining == 1:
                 break
             report.drafted_tokens += yield from decoder.advance(token, remaining - 1)
-        if piece := stream.finish():
-            yield Text(piece)
+        yield from reader.finish()
         if self.prefetcher:
             self.prefetcher.finish()
         return decoder.ids
@@ -56,7 +56,8 @@ class Loop:
         """Let the prefetcher act. Returns the decoder to go on with, a new one if chunks joined."""
         if not self.prefetcher:
             return decoder
-        fetch = yield from self.prefetcher.before_token(index, decoder, self.stream.text)
+        written = self.reader.reasoning + self.reader.text
+        fetch = yield from self.prefetcher.before_token(index, decoder, written)
         began = time.perf_counter()
         if not (fetch and (joined := (yield from self.context.join(fetch.chunks, decoder.ids)))):
             return decoder

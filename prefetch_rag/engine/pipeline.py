@@ -7,14 +7,15 @@ from prefetch_rag.engine.components import Components
 from prefetch_rag.engine.context import Context
 from prefetch_rag.engine.fetching import Fetching
 from prefetch_rag.engine.loop import Loop
+from prefetch_rag.engine.output import output_of
 from prefetch_rag.engine.recorder import Recorder
 from prefetch_rag.engine.request import Call
 from prefetch_rag.errors import ContextWindowError, PrefetchRagError
 from prefetch_rag.model.decoder import Drafting
+from prefetch_rag.model.drafts import Drafter
 from prefetch_rag.model.loaded import LoadedModel
-from prefetch_rag.model.text.grammar import Constraint
+from prefetch_rag.model.text.chat import reply_key
 from prefetch_rag.model.text.prompt import Prompt, is_long
-from prefetch_rag.model.text.stream import TextStream
 from prefetch_rag.reporting.report import FinishReason
 from prefetch_rag.reuse.building.background import BackgroundBuilder
 from prefetch_rag.reuse.chunk_cache import ChunkCache
@@ -23,8 +24,13 @@ from prefetch_rag.reuse.matching.matcher import match_chunks
 from prefetch_rag.reuse.matching.spans import ChunkMatch
 from prefetch_rag.reuse.prefill import Prefiller
 from prefetch_rag.scheduling.budget import Reservation
-from prefetch_rag.scheduling.events import Steps, Wait
+from prefetch_rag.scheduling.events import Called, Steps, Wait
 from prefetch_rag.util.threads import in_background
+
+UNFINISHED_THOUGHT = (
+    "the model was still reasoning when its answer ended: raise max_new_tokens, or pass "
+    'chat_template_kwargs={"enable_thinking": False}'
+)
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,9 @@ class Pipeline:
             report.note(match.note)
             with runtime.sequence(length) as sequence:
                 make_room = partial(self._make_room, call, length, reservation)
-                context = Context(match, sequence, self.prefiller, recorder, make_room)
+                context = Context(
+                    match, sequence, self.prefiller, recorder, make_room, call.request
+                )
                 return (yield from self._generate(call, context, recorder))
 
     def _encode_and_match(self, call: Call) -> tuple[Prompt, list[ChunkMatch]]:
@@ -76,29 +84,33 @@ class Pipeline:
 
     def _generate(self, call: Call, context: Context, recorder: Recorder) -> Steps[FinishReason]:
         model, decoding, report = self.model, call.decoding, recorder.report
-        stop, stop_ids, constraint = decoding.stop or (), decoding.stopping_ids or (), None
-        if call.grammar:  # only its grammar ends it
-            constraint = Constraint(model.grammar_vocabulary, call.grammar, report)
-            stop = stop_ids = ()
-        is_compute_bound = model.runtime.scheduler.is_compute_bound
+        reader, constraint, end_tokens = output_of(call, context.match.prompt, model, report)
         loop = Loop(
             context,
             self.fetching.prefetcher(call, context, report),
             self.components.sampler(decoding, model.generation_config, constraint),
-            Drafting(decoding.drafts, is_compute_bound, self.components.drafter),
-            stream := TextStream(model.encoder.backend, stop),
-            model.end_tokens.union(stop_ids),
+            Drafting(decoding.drafts, model.runtime.row_cost, self._drafter),
+            reader,
+            end_tokens,
             recorder,
         )
         ids = yield from loop.run(decoding.max_new_tokens)
-        context.keep(ids, stream.text, call.has_forgotten)
+        calls = reader.calls if call.shape.is_parallel else reader.calls[:1]
+        context.keep(ids, reply_key(reader.text, calls), call.has_forgotten)
         report.note(context.sequence.note)
         if self.builder and not context.sequence.fallback_reason:
             report.note(self.builder.add(context.match.missed(), call.has_forgotten))
         if constraint:
             constraint.require_whole(decoding.max_new_tokens)
-        is_cut_off = report.output_tokens == decoding.max_new_tokens and not stream.stopped
+        if calls:
+            yield Called(calls)
+        if reader.is_thinking:
+            report.note(UNFINISHED_THOUGHT)
+        is_cut_off = report.output_tokens == decoding.max_new_tokens and not reader.stopped
         return "length" if is_cut_off else "stop"
+
+    def _drafter(self, ids: list[int]) -> Drafter:
+        return self.components.drafter(ids, self.model.runtime.successors)
 
     def _check_length(self, prompt: Prompt, call: Call) -> None:
         budget, window = call.decoding.max_new_tokens, self.model.runtime.window

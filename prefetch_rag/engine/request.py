@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from prefetch_rag.config import Decoding
 from prefetch_rag.model.text.prompt import Request
+from prefetch_rag.model.text.shape import Shape
 from prefetch_rag.prefetch.fetch import Search
 from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
 
@@ -26,7 +27,7 @@ class Call:
     request: Request
     decoding: Decoding
     source: Source
-    grammar: str | None
+    shape: Shape
     caller: contextvars.Context
     has_forgotten: Callable[[], bool]
     """Whether `forget` has run since the call was made."""

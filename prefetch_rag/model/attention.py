@@ -69,11 +69,15 @@ class Step:
         """A copy where there are more, so that a long step's tensors are not kept alive."""
         return rows if rows.shape[-2] == self.scored else rows[..., -self.scored :, :].clone()
 
-    def blocks(self, window: int | None, query: Tensor) -> list[tuple[slice, slice, Tensor | None]]:
+    def blocks(
+        self, window: int | None, query: Tensor, kv_heads: int
+    ) -> list[tuple[slice, slice, Tensor | None]]:
         """Runs of rows, the keys that they can see, and the mask between them."""
         if window not in self._blocks:
             self.windows.add(window)
-            self._blocks[window] = [self._block(rows, window, query) for rows in self._runs()]
+            self._blocks[window] = [
+                self._block(rows, window, query, kv_heads) for rows in self._runs()
+            ]
         return self._blocks[window]
 
     def _runs(self) -> Iterator[slice]:
@@ -85,17 +89,28 @@ class Step:
         yield slice(start, None)
 
     def _block(
-        self, rows: slice, window: int | None, query: Tensor
+        self, rows: slice, window: int | None, query: Tensor, kv_heads: int
     ) -> tuple[slice, slice, Tensor | None]:
         positions = self.positions[rows]
         seen = slice(max(0, positions[0] - window + 1) if window else 0, positions[-1] + 1)
-        return rows, seen, self._mask(rows, seen, window, query) if len(positions) > 1 else None
+        mask = self._mask(rows, seen, window, query, kv_heads) if len(positions) > 1 else None
+        return rows, seen, mask
 
-    def _mask(self, rows: slice, seen: slice, window: int | None, query: Tensor) -> Tensor:
+    def _mask(
+        self, rows: slice, seen: slice, window: int | None, query: Tensor, kv_heads: int
+    ) -> Tensor:
         distance = self.index[rows, None] - torch.arange(seen.start, seen.stop, device=query.device)
         hidden = (distance < 0) | (distance >= window) if window else distance < 0
         mask = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        return mask.repeat(query.shape[1] // self.layers[0][0].shape[1], 1)
+        return mask.repeat(query.shape[1] // kv_heads, 1)
+
+
+def own_part(kv: Tensor, heads: int, width: int) -> Tensor:
+    """A layer's part of `[..., heads, rows, width]`, which is as large as the largest layer's.
+
+    A narrower layer takes every n-th channel, so that RoPE pairs the same places in all layers.
+    """
+    return kv[..., :heads, :, :: kv.shape[-1] // width]
 
 
 def scored_indices(steps: list[Step]) -> list[int]:
@@ -147,7 +162,7 @@ def _attend(
         keys.index_copy_(2, step.index, key)
         values.index_copy_(2, step.index, value)
     else:
-        step.copies[module.layer_idx] = torch.cat([key, value])
+        own_part(step.copies[module.layer_idx], *key.shape[1::2]).copy_(torch.cat([key, value]))
     heads, width = query.shape[1], query.shape[3]
     scaling = width**-0.5 if scaling is None else scaling
     if step.scored:
@@ -155,7 +170,7 @@ def _attend(
         step.queries[module.layer_idx] = Queries(step.scored_rows(query[0]), sliding_window, weigh)
 
     outputs = []
-    for rows, seen, mask in step.blocks(sliding_window, query):
+    for rows, seen, mask in step.blocks(sliding_window, query, keys.shape[1]):
         if step.copies is not None:
             keys.index_copy_(2, step.index[rows], key[:, :, rows])
             values.index_copy_(2, step.index[rows], value[:, :, rows])

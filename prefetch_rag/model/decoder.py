@@ -4,18 +4,25 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from prefetch_rag.model.drafts import Drafter
+from prefetch_rag.model.backends.base import Backend
+from prefetch_rag.model.drafts import SUCCESSOR_CHANCES, Drafter
 from prefetch_rag.model.plain_sequence import PlainSequence
-from prefetch_rag.model.sampling import entropy
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.scheduling.events import Steps
 
 
+def entropy(logits: Tensor) -> float:
+    """Of one row of scores, in nats."""
+    logs = logits.log_softmax(-1).clamp_min_(-80)  # below it, `exp` is slow on denormals
+    return -float(torch.dot(logs.exp(), logs))
+
+
 class Drafting(NamedTuple):
     is_on: bool = True
-    is_compute_bound: Callable[[], bool] = lambda: False
+    row_cost: Callable[[], float] = lambda: Backend.row_cost
     drafter: Callable[[list[int]], Drafter] = Drafter
 
 
@@ -65,13 +72,17 @@ class Decoder:
         # A wrong draft's KV needs no undoing: the next step overwrites those positions.
         ids = self.ids + draft
         positions = [*earlier, *range(len(self.ids) - 1, len(ids))]
-        self.logits, *later = yield from self._sequence.compute(ids, positions, 1 + len(draft))
+        scores = yield from self._sequence.compute(ids, positions, 1 + len(draft))
+        if (successors := self.drafter.successors) and self._drafting.is_on:
+            for end, best in enumerate(scores.numpy().argmax(-1).tolist(), start=len(self.ids)):
+                successors.learn(ids[max(0, end - max(SUCCESSOR_CHANCES)) : end], best)
+        self.logits, *later = scores
         self._checked = deque(zip(draft, later, strict=True))
 
     def draft(self, limit: int, likely: list[int]) -> list[int]:
         if not self._drafting.is_on or self._sequence.fallback_reason:
             return []
-        return self.drafter.draft(limit, likely, self._drafting.is_compute_bound())
+        return self.drafter.draft(limit, likely, self._drafting.row_cost())
 
     def attention_weights(self, head_weights: Tensor | None) -> Tensor:
         """How much the row that gave `logits` attends to each token of `ids`."""

@@ -1,37 +1,88 @@
-"""Guessing the next tokens by looking the last few up: RAG answers copy from their context."""
+"""Speculative decoding without a second model. Drafts come from the text so far, since RAG answers
+copy from their context, and from what the model has predicted behind the same tokens before."""
 
 from collections.abc import Sequence
 
-# Length of the match -> length of the draft. A longer match is likelier to go on.
-DRAFT_LENGTHS = {4: 7, 3: 7, 2: 5, 1: 3}
-# Where every row costs its full price, only the likeliest tokens are worth one.
-SPARING_LENGTHS = {4: 3, 3: 2, 2: 1}
+LOOKUP_SIZES = (4, 3, 2, 1)
+# How often the token behind a match comes next, by the length of the match.
+MATCH_CHANCES = (0, 0.2, 0.45, 0.6, 0.7, 0.78, 0.82, 0.85, 0.9)
+# The same for a remembered prediction, by how many tokens it was made behind.
+SUCCESSOR_CHANCES = {3: 0.6, 2: 0.42, 1: 0.2}
+# The best token before a repair usually stays the best.
+LIKELY_CHANCE = 0.85
+# A right draft saves this share of a step: without it, the next step would have drafted too.
+SAVING = 0.55
+MAX_DRAFT = 8
+MAX_SUCCESSORS = 200_000
+
+
+class Successors:
+    """The model's best token behind short runs of tokens, in all its answers so far.
+
+    Rows of drafts that turned out wrong count too: they show where its runners-up lead.
+    """
+
+    def __init__(self) -> None:
+        self._best: dict[tuple[int, ...], int] = {}
+
+    def learn(self, recent: Sequence[int], best: int) -> None:
+        if len(self._best) >= MAX_SUCCESSORS:
+            self.clear()
+        for size in SUCCESSOR_CHANCES:
+            self._best[tuple(recent[-size:])] = best
+
+    def guess(self, recent: Sequence[int]) -> tuple[float, int]:
+        for size, chance in SUCCESSOR_CHANCES.items():
+            if (best := self._best.get(tuple(recent[-size:]))) is not None:
+                return chance, best
+        return 0, 0
+
+    def clear(self) -> None:
+        self._best = {}
 
 
 class Drafter:
     """Drafts for one growing list of tokens."""
 
-    def __init__(self, ids: list[int]) -> None:
+    def __init__(self, ids: list[int], successors: Successors | None = None) -> None:
+        self.successors = successors
         self._ids = ids
         self._follows: dict[tuple[int, ...], int] = {}
         self._indexed = 0
 
-    def draft(self, limit: int, likely: Sequence[int] = (), sparingly: bool = False) -> list[int]:
-        """The tokens that are known to be `likely` next, and a guess at what follows them."""
-        size, start = self.match(likely)
-        length = (SPARING_LENGTHS if sparingly else DRAFT_LENGTHS).get(size, 0)
-        return [*likely, *self._ids[start : start + length]][:limit]
+    def draft(self, limit: int, likely: Sequence[int], row_cost: float) -> list[int]:
+        """The tokens that are known to be `likely` next, then guesses for as long as the chance
+        that all are right pays for another row. `row_cost` is a row's share of a step's time."""
+        draft, chance = list(likely), LIKELY_CHANCE ** len(likely)
+        while len(draft) < min(limit, MAX_DRAFT):
+            own, token = self._guess(draft)
+            chance *= own
+            if chance * SAVING <= row_cost:
+                break
+            draft.append(token)
+        return draft[:limit]
 
     def match(self, likely: Sequence[int]) -> tuple[int, int]:
         """How many of the last tokens stand earlier too, and where what followed them begins."""
         ids = self._ids
         for end in range(self._indexed, len(ids)):
-            for size in DRAFT_LENGTHS:
+            for size in LOOKUP_SIZES:
                 if size <= end:
                     self._follows[tuple(ids[end - size : end])] = end
         self._indexed = len(ids)
-        recent = (*ids[-max(DRAFT_LENGTHS) :], *likely)
-        for size in DRAFT_LENGTHS:
+        recent = (*ids[-max(LOOKUP_SIZES) :], *likely)
+        for size in LOOKUP_SIZES:
             if (start := self._follows.get(recent[-size:])) is not None:
                 return size, start
         return 0, len(ids)
+
+    def _guess(self, draft: list[int]) -> tuple[float, int]:
+        longest = len(MATCH_CHANCES) - 1
+        recent, (size, start) = [*self._ids[-longest:], *draft], self.match(draft)
+        while 0 < size < min(longest, start) and self._ids[start - size - 1] == recent[-size - 1]:
+            size += 1
+        copied = (MATCH_CHANCES[size], self._ids[start]) if size else (0, 0)
+        remembered = self.successors.guess(recent) if self.successors else (0, 0)
+        if copied[1] == remembered[1]:
+            return 1 - (1 - copied[0]) * (1 - remembered[0] / 2), copied[1]
+        return max(copied, remembered)

@@ -1,14 +1,53 @@
 """A name for everything that decides a model's KV, the same on every machine."""
 
 import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
+from huggingface_hub import try_to_load_from_cache
+
+from prefetch_rag.model.measurements import measured_once
+from prefetch_rag.model.placement import loaded
 
 # These say where a model came from or how it is run, not what it computes.
 _INCIDENTAL = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"}
 _SAMPLE = 1021
+
+
+@dataclass
+class Identity:
+    fingerprint: str
+    signature: str
+
+
+def identity_of(model: Any, stamp: str | None) -> Identity:
+    """With the `stamp` of the files that it was loaded from, its weights are read only once."""
+
+    def read() -> Identity:
+        return Identity(fingerprint(model), signature(model))
+
+    if not stamp or hasattr(model, "peft_config"):  # its base model lies elsewhere
+        return read()
+    return measured_once(Identity, f"{stamp} {model.dtype}", read)
+
+
+def checkpoint_stamp(name: Any) -> str | None:
+    """Changes with any file of a folder, or of a hub model's copy on this machine."""
+    with suppress(OSError, ValueError):
+        if not (folder := Path(name)).is_dir():
+            if not isinstance(
+                config := try_to_load_from_cache(os.fspath(name), "config.json"), str
+            ):
+                return None
+            folder = Path(config).parent
+        stats = {str(each.resolve()): each.stat() for each in sorted(folder.iterdir())}
+        return str([(at, it.st_size, it.st_mtime_ns, it.st_ctime_ns) for at, it in stats.items()])
+    return None
 
 
 def fingerprint(model: Any) -> str:
@@ -16,10 +55,9 @@ def fingerprint(model: Any) -> str:
     digest = xxhash.xxh3_128()
     description = [_essential(model.config.to_dict()), _adapters(model)]
     digest.update(json.dumps(description, sort_keys=True, default=_plain).encode())
-    for name, tensor in sorted(model.state_dict().items()):
+    for name, tensor in loaded(model, sorted(model.state_dict().items())):
         digest.update(f"{name}{tuple(tensor.shape)}".encode())
-        if not tensor.is_meta:
-            digest.update(_canonical(tensor).flatten().view(torch.uint8).numpy().data)
+        digest.update(_canonical(tensor).flatten().view(torch.uint8).numpy().data)
     for name, frequencies in model.named_buffers(remove_duplicate=False):
         if name.endswith("original_inv_freq"):
             # Rounded, because the last bit of a power differs between CPUs.
@@ -31,8 +69,7 @@ def signature(model: Any) -> str:
     """Names a model by a sample of each weight alone, so that it outlives library versions."""
     samples = (
         _canonical(weight.flatten()[:: max(1, weight.numel() // _SAMPLE)])
-        for weight in model.parameters()
-        if not weight.is_meta
+        for _, weight in loaded(model, model.named_parameters())
     )
     digests = (xxhash.xxh3_128_digest(each.view(torch.uint8).numpy().data) for each in samples)
     return xxhash.xxh3_128_hexdigest(b"".join(sorted(digests)))

@@ -11,12 +11,11 @@ from prefetch_rag.config import Settings
 from prefetch_rag.model import loading
 from prefetch_rag.model.backends.base import Backend, LoadRequest
 from prefetch_rag.model.backends.selection import BACKENDS
-from prefetch_rag.model.fingerprint import fingerprint, signature
+from prefetch_rag.model.fingerprint import checkpoint_stamp, identity_of
 from prefetch_rag.model.positions import context_window
 from prefetch_rag.model.runtime import shared_runtime
 from prefetch_rag.model.sampling import end_tokens
 from prefetch_rag.model.text.prompt import PromptEncoder
-from prefetch_rag.model.text.tools import CallFormat
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -25,30 +24,30 @@ _SELF_CHECK_TEXT = (
     "The ferry left the north pier at 7:45 on 3 May, carrying 212 passengers, four bicycles and "
     "a crate of lemons; it was back, a little late, before dark."
 )
+_QUANTISED: dict[object, str] = {torch.int8: " int8", torch.int4: " int4"}
 
 
 class LoadedModel:
     def __init__(self, settings: Settings, backends: Sequence[type[Backend]] = BACKENDS) -> None:
         dtype = loading.parse_dtype(settings.dtype)
         device = loading.parse_device(settings.device, settings.model)
-        model = loading.load_model(settings.model, dtype)
-        tokenizer = loading.load_tokenizer(settings.tokenizer, settings.model)
         is_ours = loading.is_name(settings.model)
+        stamp = checkpoint_stamp(settings.model) if is_ours else None
+        model = loading.load_model(settings.model, dtype)
+        is_unchanged = stamp and stamp == checkpoint_stamp(settings.model)
+        identity = identity_of(model, stamp if is_unchanged else None)
+        tokenizer = loading.load_tokenizer(settings.tokenizer, settings.model)
 
         self.name = str(settings.model if is_ours else model.name_or_path or type(model).__name__)
-        self.signature = signature(model)
+        self.signature = identity.signature
         self.encoder = PromptEncoder(tokenizer, context_window(model.config))
         sample = self.encoder.encode_text(_SELF_CHECK_TEXT)[0]
-        weights = fingerprint(model) + (" int8" if dtype == torch.int8 else "")
-        request = LoadRequest(model, weights, device, dtype, sample)
+        weights = identity.fingerprint + _QUANTISED.get(dtype, "")
+        request = LoadRequest(loading.text_model(model), weights, device, dtype, sample)
         self.runtime = shared_runtime(request, is_ours, backends)
         self.check_weights = loading.watch_weights([] if is_ours else model.parameters())
         self.generation_config = copy.deepcopy(model.generation_config)
         self.end_tokens = end_tokens(self.generation_config, tokenizer)
-
-    @cached_property
-    def call_format(self) -> CallFormat:
-        return CallFormat.of(self.encoder.tokenizer, self.encoder.backend)
 
     @cached_property
     def grammar_vocabulary(self) -> "LLTokenizer":

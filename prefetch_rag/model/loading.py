@@ -3,16 +3,26 @@
 import copy
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 from prefetch_rag.errors import PrefetchRagError, describe
+from prefetch_rag.model.copying import without_peft_wrapper
+from prefetch_rag.model.placement import device_of
 
 DTYPES: dict[str, torch.dtype] = {
-    name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "int8")
+    name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "int8", "int4")
 }
+# With text alone, these compute what their language model does.
+MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "mistral3")
 
 
 def is_name(source: Any) -> bool:
@@ -30,20 +40,27 @@ def parse_dtype(dtype: Any) -> torch.dtype | None:
 def parse_device(device: Any, model: Any) -> torch.device:
     if device is None or device == "auto":
         if not is_name(model):
-            return torch.device(model.device)
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+            return device_of(checked_model(model))
+        device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else -1
     try:
+        # That gives it an index: the one that this thread has set.
         return torch.empty(0, device="cpu" if device == -1 else device).device
     except (RuntimeError, AssertionError, TypeError) as error:
         raise PrefetchRagError(f"cannot use device {device!r}: {describe(error)}") from error
 
 
 def load_model(source: Any, dtype: torch.dtype | None) -> Any:
-    if is_name(source):
-        # Never narrower than the checkpoint here: the fingerprint must see its true weights.
-        return load_pretrained(
-            AutoModelForCausalLM, source, dtype=dtype if dtype == torch.float32 else "auto"
-        )
+    if not is_name(source):
+        return checked_model(source)
+    auto_class: Any = AutoModelForCausalLM
+    with suppress(PrefetchRagError):  # an adapter's folder has no config
+        if load_pretrained(AutoConfig, source, trust_remote_code=False).model_type in MULTIMODAL:
+            auto_class = AutoModelForImageTextToText
+    # Never narrower than the checkpoint here: the fingerprint must see its true weights.
+    return load_pretrained(auto_class, source, dtype=dtype if dtype == torch.float32 else "auto")
+
+
+def checked_model(source: Any) -> Any:
     if not (isinstance(source, torch.nn.Module) and hasattr(source, "generate")):
         raise PrefetchRagError(
             f"model must be a hub id, a folder or a loaded causal language model; "
@@ -96,19 +113,16 @@ def watch_weights(parameters: Iterable[torch.Tensor]) -> Callable[[], None]:
     return check
 
 
-def copy_modules(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """A copy of the modules that we are free to change. It shares the weights where it can."""
-    move, cast = device != model.device, dtype != model.dtype
-    weights = {}
-    for weight in model.parameters():
-        converted = weight.detach().to(device) if move else weight
-        if cast and weight.is_floating_point():
-            converted = converted.detach().to(dtype)
-        is_shared = converted is weight
-        weights[id(weight)] = weight if is_shared else torch.nn.Parameter(converted, False)
-    modules = copy.deepcopy(model, weights).eval()
-    if hasattr(
-        modules, "get_base_model"
-    ):  # PEFT: the adapters live inside the base model's modules
-        modules = modules.get_base_model()
-    return modules.to(device) if move else modules
+def text_model(model: Any) -> Any:
+    """The language model of a multimodal one, on the very same modules. Any other, as it is."""
+    whole = without_peft_wrapper(model)
+    if whole.config.model_type not in MULTIMODAL:
+        return model
+    inner = whole.model.language_model
+    with torch.device("meta"):
+        text: Any = AutoModelForCausalLM.from_config(copy.deepcopy(inner.config))
+    text.model, text.lm_head, text.config = inner, whole.lm_head, inner.config
+    text.training = False
+    if getattr(whole, "is_quantized", False):
+        text.is_quantized = True
+    return text

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 import torch
 import transformers
-from pydantic import BaseModel, ValidationError
 
 from prefetch_rag.chunk import content_hash
 from prefetch_rag.errors import describe
@@ -15,18 +14,20 @@ from prefetch_rag.util.files import cache_dir, write_atomically
 
 logger = logging.getLogger(__name__)
 
-M = TypeVar("M", bound=BaseModel)
-FORMAT = 1
+M = TypeVar("M")
+FORMAT = 2
 
 
 def measured_once(kind: type[M], subject: str, measure: Callable[[], M]) -> M:
+    from pydantic import TypeAdapter, ValidationError  # `benchmarks.gpu` runs without it
+
     name = content_hash(f"{subject} {torch.__version__} {transformers.__version__}")
     path = cache_dir() / f"measured-v{FORMAT}" / f"{kind.__name__.lower()}-{name}.json"
     with suppress(OSError, ValidationError):
-        return kind.model_validate_json(path.read_bytes())
+        return TypeAdapter(kind).validate_json(path.read_bytes())
     result = measure()
     try:
-        write_atomically(path, result.model_dump_json().encode())
+        write_atomically(path, TypeAdapter(kind).dump_json(result))
     except OSError as error:
         logger.warning("cannot save %s, so the next load measures again: %s", path, describe(error))
     return result

@@ -1,14 +1,24 @@
 """The fallback: transformers' own attention and cache."""
 
+import copy
 import inspect
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from prefetch_rag.model.placement import device_of
 from prefetch_rag.model.positions import longrope_switch, reset_dynamic_rope
 from prefetch_rag.scheduling.events import Steps
+
+
+class State(NamedTuple):
+    """A copy of transformers' cache, recurrent and convolution states included."""
+
+    ids: tuple[int, ...]
+    cache: Any
+    size: int
 
 
 class PlainSequence:
@@ -16,9 +26,13 @@ class PlainSequence:
 
     note = None
 
-    def __init__(self, model: Any, implementation: str, reason: str) -> None:
+    def __init__(
+        self, model: Any, implementation: str, reason: str, can_resume: bool = False
+    ) -> None:
         self.fallback_reason = reason
+        self.can_resume = can_resume
         self._model = model
+        self._device = device_of(model)
         self._implementation = implementation
         self._can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._switch = longrope_switch(model.config)
@@ -29,9 +43,18 @@ class PlainSequence:
         """In one step, which it shares with no other call."""
         yield None
         positions = list(positions)
-        return self._step([ids[at] for at in positions], positions, keep)
+        return self.step([ids[at] for at in positions], positions, keep)
 
-    def _step(self, tokens: list[int], positions: list[int], keep: int) -> Tensor:
+    def state(self) -> State:
+        copied: dict[int, Any] = {}
+        cache = copy.deepcopy(self._cache, copied)
+        size = sum(each.nbytes for each in copied.values() if isinstance(each, Tensor))
+        return State(tuple(self._ids), cache, size)
+
+    def resume(self, state: State) -> None:
+        self._ids, self._cache = list(state.ids), copy.deepcopy(state.cache)
+
+    def step(self, tokens: list[int], positions: list[int], keep: int) -> Tensor:
         start = positions[0]
         rescaled = start <= self._switch <= positions[-1]  # LongRoPE now turns every key anew
         if start != len(self._ids) or rescaled:
@@ -43,7 +66,7 @@ class PlainSequence:
         previous, config._attn_implementation = config._attn_implementation, self._implementation
         try:
             output = self._model(
-                input_ids=torch.tensor([new], device=self._model.device),
+                input_ids=torch.tensor([new], device=self._device),
                 cache=self._cache,
                 use_cache=True,
                 **({"logits_to_keep": keep} if self._can_skip_logits else {}),

@@ -9,7 +9,8 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from prefetch_rag.model.backends.base import Backend, LoadRequest
-from prefetch_rag.model.backends.selection import load_backend
+from prefetch_rag.model.backends.selection import load_backend, why_slower
+from prefetch_rag.model.drafts import Successors
 from prefetch_rag.model.kv_pool import SequencePool
 from prefetch_rag.model.loading import addresses
 from prefetch_rag.model.plain_sequence import PlainSequence
@@ -26,6 +27,8 @@ class Runtime:
     def __init__(self, request: LoadRequest, backends: Sequence[type[Backend]]) -> None:
         def load() -> Steps[tuple[Backend, str | None]]:
             yield None
+            if request.device.type == "cuda":  # each thread has a current device of its own
+                torch.cuda.set_device(request.device)
             return load_backend(request, backends)
 
         self.fingerprint = request.fingerprint
@@ -36,10 +39,18 @@ class Runtime:
         self.backend, self.note = self.worker.run(load())
         self.capabilities = self.backend.capabilities
         model = self.backend.model
-        self.device: torch.device = model.device
+        self.device = self.backend.device
         self.dtype: torch.dtype = model.dtype
         self.rotation = None if self.why_not_relocatable() else self.capabilities.rotation(model)
+        self.why_no_kernels = None if self.note else why_slower(request, self.backend)
+        # Elsewhere the rows of a step move its rounding, so earlier answers must not choose them.
+        self.successors = Successors() if self.backend.are_rows_independent else None
         self._pool = SequencePool(self.backend, self.worker.should_preempt)
+
+    def row_cost(self) -> float:
+        """What a drafted row costs now, as a share of the time that its request's step takes."""
+        sharing = max(1, self.scheduler.budget.running) if self.device.type == "cpu" else 1
+        return self.backend.row_cost * sharing / (1 + self.backend.row_cost * (sharing - 1))
 
     def why_not_relocatable(self) -> str | None:
         """Why KV cannot be stored for use at other positions, if it cannot."""
@@ -84,7 +95,7 @@ def shared_runtime(
 ) -> Runtime:
     model = request.model
     # A user may change their model later, so it never lends its weights to another one's LLM.
-    owner = None if is_ours else (id(model), addresses(model.parameters()))
+    owner = None if is_ours else (id(model.get_input_embeddings()), addresses(model.parameters()))
     key = (request.fingerprint, owner, model.dtype, request.device, request.dtype, *backends)
     with _loading:
         if (runtime := _runtimes.get(key)) is None:

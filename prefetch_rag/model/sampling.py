@@ -1,13 +1,15 @@
 """Choosing the next token, with transformers' own logits processors."""
 
+from collections import Counter
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from prefetch_rag.config import Decoding
-from prefetch_rag.model.text.grammar import Constraint
+from prefetch_rag.config import Decoding, ServerDecoding
+from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.model.text.constraint import Constraint
 
 GENERATE_TOP_K = 50
 
@@ -28,6 +30,8 @@ class Sampler:
             add(transformers.NoBadWordsLogitsProcessor(defaults.bad_words_ids))
         if defaults.suppress_tokens:
             add(transformers.SuppressTokensLogitsProcessor(defaults.suppress_tokens))
+        if isinstance(decoding, ServerDecoding) and _Biases.are_set(decoding):
+            add(_Biases(decoding))
         temperature = decoding.temperature
         if decoding.do_sample and temperature is None:
             temperature = defaults.temperature or 1
@@ -65,11 +69,30 @@ class Sampler:
         return int(torch.multinomial(logits.softmax(-1), 1, generator=self._random))
 
 
+class _Biases:
+    """OpenAI's penalties, which count the answer's tokens alone, and its `logit_bias`."""
+
+    def __init__(self, decoding: ServerDecoding) -> None:
+        self._decoding = decoding
+        self._picked = -1
+
+    @staticmethod
+    def are_set(decoding: ServerDecoding) -> bool:
+        return bool(decoding.presence_penalty or decoding.frequency_penalty or decoding.logit_bias)
+
+    def __call__(self, history: Tensor, scores: Tensor) -> Tensor:
+        # Counted by the calls, since chunks that join make the prompt longer.
+        self._picked += 1
+        asked, biases = self._decoding, dict(self._decoding.logit_bias)
+        for id, count in Counter(history[0, history.shape[1] - self._picked :].tolist()).items():
+            penalty = asked.presence_penalty + count * asked.frequency_penalty
+            biases[id] = biases.get(id, 0) - penalty
+        if not all(0 <= id < scores.shape[1] for id in biases):
+            raise PrefetchRagError("logit_bias names a token that this model does not have")
+        ids = torch.tensor(list(biases), dtype=torch.int64)
+        return scores.index_add(1, ids, scores.new_tensor([list(biases.values())]))
+
+
 def end_tokens(defaults: Any, tokenizer: Any) -> frozenset[int]:
     ends = tokenizer.eos_token_id if defaults.eos_token_id is None else defaults.eos_token_id
     return frozenset([ends] if isinstance(ends, int) else ends or [])
-
-
-def entropy(logits: Tensor) -> float:
-    """Of one row of scores, in nats."""
-    return float(torch.special.entr(logits.softmax(-1)).sum())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.model.attention import Step
+from prefetch_rag.model.attention import Step, own_part
 from prefetch_rag.model.attention_weights import attention_weights
 from prefetch_rag.model.backends.base import Backend
 from prefetch_rag.model.backends.graphs import Graphs
@@ -20,11 +20,23 @@ from prefetch_rag.scheduling.events import Compute, Preempted, Rows, Steps
 CAPACITY_UNIT = 256
 
 
+def kv_shapes(config: Any) -> list[tuple[int, int]]:
+    """How many KV heads each layer has, and their width."""
+    layers = range(config.num_hidden_layers)
+    by_layer = config.per_layer_config if getattr(config, "is_heterogeneous", False) else None
+    return [
+        (
+            getattr(own, "num_key_value_heads", None) or own.num_attention_heads,
+            getattr(own, "head_dim", None) or own.hidden_size // own.num_attention_heads,
+        )
+        for own in ([by_layer[at] for at in layers] if by_layer else [config] * len(layers))
+    ]
+
+
 def kv_heads(config: Any) -> tuple[int, int]:
-    """How many there are, and their width."""
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return heads, width
+    """The most that a layer has, and their greatest width."""
+    heads, widths = zip(*kv_shapes(config), strict=True)
+    return max(heads), max(widths)
 
 
 class TunedSequence:
@@ -41,28 +53,34 @@ class TunedSequence:
         config = model.config.get_text_config()
         heads, width = kv_heads(config)
         self.backend = backend
+        self._shapes = kv_shapes(config)
         self._should_preempt = should_preempt
         self._layers: list[tuple[Tensor, Tensor]] = []
         self._last: Step | None = None
         self._graphs: Graphs | None = None
-        self.copy_stream = CopyStream(model.device)
+        self.copy_stream = CopyStream(backend.device)
         self.windows: set[int | None] = set()
         self.kv = torch.empty(
-            config.num_hidden_layers, 2, heads, 0, width, dtype=model.dtype, device=model.device
+            config.num_hidden_layers, 2, heads, 0, width, dtype=model.dtype, device=backend.device
         )
 
     def reserve(self, length: int) -> None:
-        layers, _, heads, capacity, width = self.kv.shape
-        if length > capacity:
+        if length > (capacity := self.kv.shape[3]):
             roomy = length + length // 4
-            grown = self.kv.new_empty(layers, 2, heads, roomy + -roomy % CAPACITY_UNIT, width)
+            grown = self._new_kv(roomy + -roomy % CAPACITY_UNIT)
             self.copy_stream.wait_for_all()
             grown[..., :capacity, :] = self.kv
             self.kv = grown
-            self._layers = [(keys[None], values[None]) for keys, values in grown]
+            parts = (own_part(kv, *shape) for kv, shape in zip(grown, self._shapes, strict=True))
+            self._layers = [(keys[None], values[None]) for keys, values in parts]
             if not self.note and (graphs := self.backend.graphs(self._layers)):
                 grown[..., capacity:, :] = 0
                 self._graphs = graphs
+
+    def _new_kv(self, rows: int) -> Tensor:
+        """What smaller layers leave unused is stored with the rest, so it must hold numbers."""
+        make = self.kv.new_empty if len(set(self._shapes)) == 1 else self.kv.new_zeros
+        return make(*self.kv.shape[:3], rows, self.kv.shape[4])
 
     def release(self) -> None:
         """Leave nothing that could reach the next request: a load under way, or a NaN."""
@@ -128,7 +146,7 @@ class TunedSequence:
         """The KV of several texts, each as if it alone stood at `start`, from one step."""
         tokens = [token for text in texts for token in text]
         positions = [start + row for text in texts for row in range(len(text))]
-        copies = self.kv.new_empty(*self.kv.shape[:3], len(tokens), self.kv.shape[4])
+        copies = self._new_kv(len(tokens))
         while True:
             with suppress(Preempted):
                 self.step(tokens, positions, 0, copies)

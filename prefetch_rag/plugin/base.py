@@ -17,7 +17,9 @@ from prefetch_rag.engine.components import Components
 from prefetch_rag.engine.facade import Engine
 from prefetch_rag.engine.request import Source
 from prefetch_rag.errors import PrefetchRagError, describe
+from prefetch_rag.model.text.chat import Chat
 from prefetch_rag.model.text.prompt import Request
+from prefetch_rag.model.text.shape import SHAPE_OPTIONS, Shape, shaped
 from prefetch_rag.plugin.collection import CollectionChunks, is_collection
 from prefetch_rag.reporting.report import BuildReport
 from prefetch_rag.util.urls import without_secrets
@@ -130,8 +132,14 @@ class PluginBase(Settings):
             return None
         return replace(self._as_source(self.retriever), identity=id(self.retriever))
 
+    def _chat_answer(self, chat: Chat, options: dict[str, Any]) -> Answer:
+        """The options for tools and JSON are OpenAI's."""
+        overrides = {name: it for name, it in options.items() if name not in SHAPE_OPTIONS}
+        chat, shape = shaped(chat, **{name: options.get(name) for name in SHAPE_OPTIONS})
+        return self._answer(chat, overrides, shape)
+
     def _answer(
-        self, request: Request, overrides: dict[str, Any], grammar: str | None = None
+        self, request: Request, overrides: dict[str, Any], shape: Shape | None = None
     ) -> Answer:
         known, overrides = Decoding.model_fields, dict(overrides)
         if "max_tokens" in overrides:
@@ -140,9 +148,11 @@ class PluginBase(Settings):
             raise PrefetchRagError(
                 f"unknown argument {', '.join(unknown)}; a call takes {', '.join(known)}"
             )
+        if isinstance(more := overrides.get("chat_template_kwargs", {}) or {}, dict):
+            overrides["chat_template_kwargs"] = (self.chat_template_kwargs or {}) | more
         try:
             decoding = Decoding(**{name: getattr(self, name) for name in known} | overrides)
         except ValidationError as error:
             raise PrefetchRagError(describe(error)) from error
         self._binding()
-        return self._engine.answer(request, decoding, self._source(), grammar)
+        return self._engine.answer(request, decoding, self._source(), shape)

@@ -5,6 +5,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from prefetch_rag.model.plain_sequence import PlainSequence
 from prefetch_rag.model.positions import Rotation
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.reuse.assemble import assemble
@@ -62,6 +63,22 @@ class Prefiller:
         staleness = prefix.staleness.extended(errors, look_alikes)
         name, note = (None, None) if staleness.is_exact else self._calibration()
         return PrefillResult(logits, len(prefix.ids), plan.repairs, staleness, name, [fault, note])
+
+    def prefill_plainly(
+        self, sequence: PlainSequence, ids: list[int], boundaries: list[int]
+    ) -> Steps[PrefillResult]:
+        """From the longest kept state on, keeping the state at each boundary that it passes."""
+        states, has_forgotten = self.prefixes.states, self.chunks.store.watch_forgets()
+        self.prefixes.follow_forgets()
+        restored = done = states.restore(sequence, ids)
+        for boundary in boundaries if states.serves(sequence) else ():
+            if done < boundary < len(ids):
+                yield from sequence.compute(ids, range(done, boundary), keep=1)
+                done = boundary
+                if not has_forgotten():
+                    states.keep(sequence)
+        logits = yield from sequence.compute(ids, range(done, len(ids)), keep=1)
+        return PrefillResult(logits[0], restored)
 
     def decode_repair(self) -> DecodeRepair:
         planner = self.planner

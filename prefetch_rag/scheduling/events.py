@@ -17,6 +17,20 @@ class Text:
 
 
 @dataclass(frozen=True)
+class Reasoning:
+    """The next piece of what the model thinks before it answers."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Called:
+    """The answer's tool calls, each a name with its arguments. They come last."""
+
+    calls: list[Any]
+
+
+@dataclass(frozen=True)
 class Notice:
     """Something that callbacks and tracers are told as it happens."""
 
@@ -70,4 +84,4 @@ class Preempted(Exception):
 
 
 # At `None`, the job may be cancelled, or give way to another.
-Steps: TypeAlias = Generator[Text | Notice | Wait | Compute | None, None, T]
+Steps: TypeAlias = Generator[Text | Reasoning | Called | Notice | Wait | Compute | None, None, T]

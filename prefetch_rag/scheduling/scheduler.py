@@ -6,8 +6,6 @@ from prefetch_rag.scheduling.events import Compute, Rows
 MAX_STEP_ROWS = 512
 # A token with its draft and its repairs is no more than this, and is never split.
 DECODE_ROWS = 64
-# With this many requests, a CPU's step is bound by arithmetic, and drafts are no longer free.
-BUSY_REQUESTS = 3
 
 
 class Scheduler:
@@ -22,9 +20,6 @@ class Scheduler:
         counts = share_rows([len(each.rows.tokens) for each in waiting], self._prefill_rows())
         pairs = zip(waiting, counts, strict=True)
         return [(each, each.rows.head(count)) for each, count in pairs if count]
-
-    def is_compute_bound(self) -> bool:
-        return self._is_cpu and self.budget.running >= BUSY_REQUESTS
 
     def _prefill_rows(self) -> int:
         """Everyone waits for a step: those who share it, and the next request to arrive."""

@@ -12,13 +12,13 @@ from ray.serve.exceptions import BackPressureError
 
 from prefetch_rag.errors import describe
 from prefetch_rag.serving.metrics import Metrics
-from prefetch_rag.serving.protocol import ChatRequest, Ending, Refusal
+from prefetch_rag.serving.protocol import ChatRequest, Ending, Piece, Refusal
 
 ATTEMPTS = 3
 HEALTH_TIMEOUT_S = 5.0
 QUEUE_TIMEOUT_S = 120.0
 
-Events = AsyncGenerator[str | Ending, None]
+Events = AsyncGenerator[Piece | Ending, None]
 
 
 class Dispatcher:
@@ -43,7 +43,7 @@ class Dispatcher:
         """If a replica dies, another starts afresh, unless text has left already."""
         began, has_begun = time.perf_counter(), False
         for _ in range(ATTEMPTS):
-            held: list[str | Ending] = []
+            held: list[Piece | Ending] = []
             try:
                 async with aclosing(self._ask(chat)) as events:
                     async for event in events:
@@ -72,7 +72,7 @@ class Dispatcher:
                 if isinstance(event, Ending):
                     self._metrics.count(event)
                     self._metrics.requests.labels(200).inc()
-                elif not isinstance(event, str):
+                elif not isinstance(event, Piece):
                     raise Refusal(*event)
                 self._last_text = time.monotonic()
                 yield event

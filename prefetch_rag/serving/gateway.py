@@ -13,9 +13,10 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from prefetch_rag.model.text.chat import REASONING_KEY
 from prefetch_rag.serving.dispatch import QUEUE_TIMEOUT_S, Dispatcher, Events
 from prefetch_rag.serving.metrics import Metrics
-from prefetch_rag.serving.protocol import ChatRequest, Completion, Ending, Refusal
+from prefetch_rag.serving.protocol import ChatRequest, Completion, Ending, Piece, Refusal
 from prefetch_rag.util.urls import is_loopback
 
 MAX_BODY_MB = 8
@@ -103,21 +104,30 @@ class Gateway:
             return StreamingResponse(lines, media_type="text/event-stream")
         *pieces, ending = [event async for event in events]
         assert isinstance(ending, Ending)
-        return JSONResponse(completion.whole("".join(map(str, pieces)), ending))
+        return JSONResponse(
+            completion.whole([it for it in pieces if isinstance(it, Piece)], ending)
+        )
 
     async def _stream(
-        self, chat: ChatRequest, completion: Completion, event: str | Ending, events: Events
+        self, chat: ChatRequest, completion: Completion, event: Piece | Ending, events: Events
     ) -> AsyncIterator[str]:
         async with aclosing(events):
             yield _line(completion.piece({"role": "assistant", "content": ""}))
             try:
-                while isinstance(event, str):
-                    yield _line(completion.piece({"content": event}))
+                while isinstance(event, Piece):
+                    delta = (
+                        {"content": event}
+                        if isinstance(event, str)
+                        else {REASONING_KEY: event.text}
+                    )
+                    yield _line(completion.piece(delta))
                     event = await anext(events)
             except Refusal as refusal:
                 self._metrics.requests.labels(refusal.status).inc()
                 yield _line(refusal.body)
                 return
+        for index, call in enumerate(event.tool_calls()):
+            yield _line(completion.piece({"tool_calls": [call | {"index": index}]}))
         yield _line(completion.piece({}, event))
         if (chat.stream_options or {}).get("include_usage"):
             yield _line(completion.usage(event))

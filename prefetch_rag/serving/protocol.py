@@ -1,17 +1,28 @@
 """OpenAI's chat requests and responses, and what a replica tells the gateway."""
 
+import json
 import time
 import uuid
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError, model_validator
 
-from prefetch_rag.config import Decoding
+from prefetch_rag.config import ServerDecoding
+from prefetch_rag.model.text.chat import REASONING_KEY, Chat, Message, ToolCall, new_call_id
+from prefetch_rag.model.text.shape import NO_PARAMETERS, SHAPE_OPTIONS, Shape, shaped
 from prefetch_rag.reporting.report import Report
+from prefetch_rag.scheduling.events import Reasoning
 
-# They change no answer. Any other field that we do not know must be off.
-_HARMLESS = {"model", "user", "metadata", "store", "service_tier", "parallel_tool_calls"}
-_DEFAULTS: dict[str, Any] = {"n": 1, "response_format": {"type": "text"}, "tool_choice": "none"}
+Piece = str | Reasoning
+
+# Hints that change no answer.
+_HARMLESS = {
+    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention"),
+}
+# A reply without these would be the wrong kind of reply. Each may have the value that is off.
+_REFUSED: dict[str, Any] = {"n": 1, "modalities": ["text"], "function_call": "none"}
+_REFUSED |= dict.fromkeys(("logprobs", "top_logprobs", "audio", "functions", "web_search_options"))
 
 
 class Refusal(Exception):
@@ -27,14 +38,50 @@ class TextPart(BaseModel):
     text: str
 
 
+class CalledFunction(BaseModel):
+    name: str
+    arguments: Json[dict[str, Any]] | dict[str, Any] | Literal[""] = ""
+
+
+class EarlierCall(BaseModel):
+    id: str = ""
+    function: CalledFunction
+
+
 class Turn(BaseModel):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[EarlierCall] | None = None
+    tool_call_id: str = ""
 
     @property
     def text(self) -> str:
-        parts = self.content
+        parts = self.content or ""
         return parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
+
+    def as_message(self) -> Message:
+        if self.role == "assistant":
+            called = ((each.id, each.function) for each in self.tool_calls or ())
+            calls = [(id, ToolCall(it.name, it.arguments or {})) for id, it in called]
+            return Message.reply(self.text, calls, self.reasoning_content)
+        extras = {"tool_call_id": self.tool_call_id} if self.role == "tool" else {}
+        return Message(self.role.replace("developer", "system"), self.text, extras)
+
+
+class Function(BaseModel):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class FunctionTool(BaseModel):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionChoice(BaseModel):
+    function: Function
 
 
 class ChatRequest(BaseModel):
@@ -46,18 +93,39 @@ class ChatRequest(BaseModel):
     max_tokens: int | None = Field(default=None, gt=0)
     max_completion_tokens: int | None = Field(default=None, gt=0)
     temperature: float | None = Field(default=None, ge=0, le=2)
-    top_p: float | None = Field(default=None, gt=0, le=1)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1)
+    repetition_penalty: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
     stop: str | list[str] | None = None
+    tools: list[FunctionTool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | FunctionChoice | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
     @model_validator(mode="after")
     def _is_supported(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if value and name not in _HARMLESS and value != _DEFAULTS.get(name):
+            if value and name in _REFUSED and value != _REFUSED[name]:
                 raise ValueError(f"{name} is not supported")
-        if self.messages[-1].role != "user" or not self.messages[-1].text.strip():
-            raise ValueError("the last message must be a user's question")
+        if self.messages[-1].role not in ("user", "tool") or not self.question:
+            raise ValueError("the last message must be a user's question, or a tool's result")
         return self
+
+    @property
+    def question(self) -> str:
+        return next((it.text.strip() for it in reversed(self.messages) if it.role == "user"), "")
+
+    @property
+    def ignored(self) -> list[str]:
+        """Fields that we do not know, and that may have been meant to change the answer."""
+        extras = (self.model_extra or {}).items()
+        return [name for name, value in extras if value and name not in {*_HARMLESS, *_REFUSED}]
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -68,10 +136,28 @@ class ChatRequest(BaseModel):
             where = ".".join(map(str, first["loc"][:3]))
             raise Refusal(400, f"{where or 'the request'}: {first['msg']}") from None
 
-    def decoding(self) -> Decoding:
-        given = self.model_dump(include={"temperature", "top_p", "seed", "stop"})
-        limit = self.max_completion_tokens or self.max_tokens
-        return Decoding.model_validate(given | ({"max_new_tokens": limit} if limit else {}))
+    def decoding(self) -> ServerDecoding:
+        given = self.model_dump(include=set(ServerDecoding.model_fields), exclude_none=True)
+        if limit := self.max_completion_tokens or self.max_tokens:
+            given["max_new_tokens"] = limit
+        if self.top_k == -1:
+            given["top_k"] = 0
+        if self.top_p == 0:  # the best token alone
+            given |= {"top_p": None, "do_sample": False}
+        if effort := self.reasoning_effort:
+            own = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
+            given["chat_template_kwargs"] = own | (self.chat_template_kwargs or {})
+        return ServerDecoding.model_validate(given)
+
+    def shaped(self, task: str) -> tuple[Chat, Shape]:
+        """With `task` in place of the question."""
+        turns = [each.as_message() for each in self.messages]
+        turns[max(at for at, it in enumerate(turns) if it.role == "user")] = Message("user", task)
+        given = self.model_dump(include=set(SHAPE_OPTIONS), exclude_none=True)
+        for tool in given.get("tools", ()):  # templates read both without asking
+            tool["function"].setdefault("description", "")
+            tool["function"].setdefault("parameters", NO_PARAMETERS)
+        return shaped(Chat(turns), **{name: given.get(name) for name in SHAPE_OPTIONS})
 
 
 class Ending(BaseModel):
@@ -80,6 +166,21 @@ class Ending(BaseModel):
     report: Report
     sources: list[dict[str, str]]
     retrieval_s: float
+    calls: list[ToolCall] = []
+
+    @property
+    def finish_reason(self) -> str:
+        return "tool_calls" if self.calls else self.report.finish_reason
+
+    def tool_calls(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "id": new_call_id(),
+                "type": "function",
+                "function": {"name": name, "arguments": json.dumps(it)},
+            }
+            for name, it in self.calls
+        ]
 
 
 class Completion:
@@ -87,14 +188,18 @@ class Completion:
         id = f"chatcmpl-{uuid.uuid4().hex}"
         self._head = {"id": id, "created": int(time.time()), "model": model}
 
-    def whole(self, text: str, ending: Ending) -> dict[str, Any]:
-        message = {"role": "assistant", "content": text}
-        choice = {"index": 0, "message": message, "finish_reason": ending.report.finish_reason}
+    def whole(self, pieces: list[Piece], ending: Ending) -> dict[str, Any]:
+        text = "".join(each for each in pieces if isinstance(each, str))
+        message = {"role": "assistant", "content": text or (None if ending.calls else "")}
+        thought = "".join(each.text for each in pieces if isinstance(each, Reasoning))
+        extras = {REASONING_KEY: thought, "tool_calls": ending.tool_calls()}
+        whole = message | {name: value for name, value in extras.items() if value}
+        choice = {"index": 0, "message": whole, "finish_reason": ending.finish_reason}
         body = {"object": "chat.completion", "choices": [choice], "usage": _usage(ending.report)}
         return self._head | body | _account(ending)
 
-    def piece(self, delta: dict[str, str], ending: Ending | None = None) -> dict[str, Any]:
-        reason = ending.report.finish_reason if ending else None
+    def piece(self, delta: dict[str, Any], ending: Ending | None = None) -> dict[str, Any]:
+        reason = ending.finish_reason if ending else None
         choice = {"index": 0, "delta": delta, "finish_reason": reason}
         body = {"object": "chat.completion.chunk", "choices": [choice]}
         return self._head | body | (_account(ending) if ending else {})

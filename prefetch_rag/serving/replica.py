@@ -22,10 +22,10 @@ from prefetch_rag.errors import (
     UnreachableError,
     describe,
 )
-from prefetch_rag.model.text.chat import Message
 from prefetch_rag.reporting.report import Report
 from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
-from prefetch_rag.serving.protocol import ChatRequest, Ending
+from prefetch_rag.scheduling.events import Called
+from prefetch_rag.serving.protocol import ChatRequest, Ending, Piece
 from prefetch_rag.util.threads import in_background
 
 # The embedder reads only the start of a text, and BM25 takes time for every word.
@@ -55,7 +55,7 @@ class Replica:
 
     async def answer(
         self, chat: ChatRequest
-    ) -> AsyncGenerator[str | Ending | tuple[object, ...], None]:
+    ) -> AsyncGenerator[Piece | Ending | tuple[object, ...], None]:
         """Pieces of text, then an ending or the arguments of a refusal."""
         try:
             async with aclosing(self._answer(chat)) as events:
@@ -65,23 +65,27 @@ class Replica:
             status, code = _STATUS.get(type(error), (400, None))
             yield status, describe(error), code
 
-    async def _answer(self, chat: ChatRequest) -> AsyncGenerator[str | Ending, None]:
-        began, question = time.perf_counter(), chat.messages[-1].text.strip()
+    async def _answer(self, chat: ChatRequest) -> AsyncGenerator[Piece | Ending, None]:
+        began, question = time.perf_counter(), chat.question
         search = in_background(partial(self._search, question))
         passages = await asyncio.wrap_future(search)
         retrieval_s, chunks = time.perf_counter() - began, [each.chunk for each in passages]
         (retrieved := RecentRetrievals()).record(question, chunks)
-        turns = [Message(t.role.replace("developer", "system"), t.text) for t in chat.messages[:-1]]
-        turns.append(Message("user", as_task(question, passages)))
-        answer = self._engine.answer(turns, chat.decoding(), Source(self._fetch, retrieved))
+        turns, shape = chat.shaped(as_task(question, passages))
+        answer = self._engine.answer(turns, chat.decoding(), Source(self._fetch, retrieved), shape)
+        if chat.ignored:
+            answer.report.note(f"these fields were ignored: {', '.join(chat.ignored)}")
         joined: list[Chunk] = []
+        calls = []
         async with aclosing(answer.aevents()) as events:
             async for event in events:
-                if isinstance(event, str):
+                if isinstance(event, Piece):
                     yield event
+                elif isinstance(event, Called):
+                    calls = event.calls
                 elif event.kind == "join":
                     joined += event.data["documents"]
         sources = [{"id": each.id, "text": each.text} for each in chunks + joined]
         # Without its trace, which holds the prompt.
         report = Report(**answer.report.model_dump())
-        yield Ending(report=report, sources=sources, retrieval_s=retrieval_s)
+        yield Ending(report=report, sources=sources, retrieval_s=retrieval_s, calls=calls)

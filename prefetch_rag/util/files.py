@@ -5,14 +5,14 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import platformdirs
-
 TEMPORARY_PREFIX = ".writing-"
 # What is stored unasked never takes the last of a disk.
 KEEP_FREE_BYTES = 2**30
 
 
 def cache_dir() -> Path:
+    import platformdirs  # `benchmarks.gpu` runs without it
+
     return Path(os.environ.get("PREFETCH_RAG_CACHE") or platformdirs.user_cache_dir("prefetch-rag"))
 
 
@@ -23,7 +23,7 @@ def make_private_dir(path: Path) -> None:
     path.mkdir(mode=0o700, exist_ok=True)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes | memoryview) -> None:
     make_private_dir(path.parent)
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=TEMPORARY_PREFIX + path.name)
     try:
@@ -36,10 +36,10 @@ def write_atomically(path: Path, data: bytes) -> None:
         Path(temporary).unlink(missing_ok=True)
 
 
-def require_free_disk(path: Path) -> None:
+def require_free_disk(path: Path, to_write: int = 0) -> None:
     folder = next(each for each in (path, *path.parents) if each.exists())
-    if shutil.disk_usage(folder).free < KEEP_FREE_BYTES:
-        raise OSError(f"less than {KEEP_FREE_BYTES >> 20} MB of the disk is free")
+    if shutil.disk_usage(folder).free - to_write < KEEP_FREE_BYTES:
+        raise OSError(f"less than {KEEP_FREE_BYTES >> 20} MB of the disk would be free")
 
 
 def list_dir(path: Path) -> list[Path]:

@@ -1,15 +1,16 @@
 """The interface of a compute back end: a way to run a model's forward pass over our KV cache."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import torch
-from pydantic import BaseModel
 from torch import Tensor
 
 from prefetch_rag.model.attention import Step
 from prefetch_rag.model.backends.graphs import Graphs
 from prefetch_rag.model.kv_transfer import KVTransfer
+from prefetch_rag.model.placement import device_of
 from prefetch_rag.model.plain_sequence import PlainSequence
 from prefetch_rag.model.positions import Rotation, frequency_tables
 
@@ -28,21 +29,26 @@ class LoadRequest(NamedTuple):
     """Tokens for the self-check."""
 
 
-class Capabilities(BaseModel):
+@dataclass
+class Capabilities:
     plain_reason: str | None = None
     """Why the tuned path cannot run this model."""
     fixed_reason: str | None = None
     """Why its keys cannot be moved to other positions."""
     tuned_length: int = 0
     """The longest text that the tuned path serves."""
-    table_of_layer: list[int | None] = []
+    table_of_layer: list[int | None] = field(default_factory=list)
     interleaved: bool = False
+    can_resume: bool = False
+    """On the plain path, it reads on rightly from a copy of its cache."""
 
     def rotation(self, model: Any) -> Rotation:
         tables = frequency_tables(model)
-        still = torch.zeros_like(tables[0])
-        rows = [still if table is None else tables[table] for table in self.table_of_layer]
-        return Rotation(torch.stack(rows), self.interleaved)
+        rows = torch.zeros(len(self.table_of_layer), max(map(len, tables)), device=device_of(model))
+        for row, table in zip(rows, self.table_of_layer, strict=True):
+            if table is not None:  # a narrower layer is spread over the cache's width
+                row[:: len(row) // len(tables[table])] = tables[table]
+        return Rotation(rows, self.interleaved)
 
 
 class Backend(ABC):
@@ -51,10 +57,15 @@ class Backend(ABC):
     dtype_name: str
     """Of the weights. Saved prefixes are named by it."""
     description: str
+    row_cost = 0.05
+    """What one more row adds to a step of one, as a share of its time. Drafts follow it."""
+    are_rows_independent = False
+    """A row's result is the same, bit for bit, whatever rows share its step."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        """A module with the `config`, the cache's `dtype` and `device`, and the rotary tables."""
+        """A module with the `config`, the cache's `dtype`, and the rotary tables."""
+        self.device = device_of(model)
 
     @classmethod
     @abstractmethod

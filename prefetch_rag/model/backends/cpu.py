@@ -13,7 +13,9 @@ def cpu_name() -> str:
 
 def cpu_flags() -> str:
     """Empty where the system does not tell them."""
-    return _cpuinfo("flags")
+    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+        return "asimddp"  # every Apple CPU has it
+    return _cpuinfo("flags") or _cpuinfo("Features")
 
 
 def cpu_identity() -> str:

@@ -1,7 +1,8 @@
 """Short steps replayed as CUDA graphs: a small model on a GPU otherwise waits for Python."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from prefetch_rag.errors import describe
 from prefetch_rag.model.attention import Step
+from prefetch_rag.model.placement import device_of, is_dispatched
 from prefetch_rag.model.positions import UNLIMITED, fixed_rope_length
 
 MAX_ROWS = 9
@@ -23,10 +25,23 @@ Replay = Callable[[], Tensor]
 _recording = threading.Lock()
 
 
+@contextmanager
+def _own_workspace() -> Iterator[None]:
+    """Graphs that were recorded on one stream share its cuBLAS workspace, and the end of any of
+    them frees it under the others. torch hands out its few streams in turn, so a new one is no
+    cure. Without a workspace at its start, a graph makes one in its own pool, which it keeps."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
 def record_on_cuda(work: Replay, device: torch.device) -> Replay:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
     with (
         _recording,
+        _own_workspace(),
         torch.cuda.device(device),
         torch.cuda.stream(stream),  # restores the thread's stream even if the recording fails
         # An embedder may be using the GPU from a fetch's thread.
@@ -46,9 +61,10 @@ RECORDERS = {"cuda": record_on_cuda}
 
 
 def can_record(model: Any) -> bool:
-    """Experts and changing positions read values on the host, which no graph can hold."""
+    """Experts, offloading and changing positions need the host, which no graph can hold."""
     return (
-        model.device.type in RECORDERS
+        device_of(model).type in RECORDERS
+        and not is_dispatched(model)
         and fixed_rope_length(model.config) == UNLIMITED
         and not any("experts" in name for name, _ in model.named_modules())
     )
@@ -59,11 +75,13 @@ class FixedStep(Step):
 
     span: int
 
-    def blocks(self, window: int | None, query: Tensor) -> list[tuple[slice, slice, Tensor | None]]:
+    def blocks(
+        self, window: int | None, query: Tensor, kv_heads: int
+    ) -> list[tuple[slice, slice, Tensor | None]]:
         if window not in self._blocks:
             self.windows.add(window)
             rows, seen = slice(None), slice(0, self.span)
-            self._blocks[window] = [(rows, seen, self._mask(rows, seen, window, query))]
+            self._blocks[window] = [(rows, seen, self._mask(rows, seen, window, query, kv_heads))]
         return self._blocks[window]
 
     def run(self, forward: Forward, tokens: Tensor) -> Tensor:

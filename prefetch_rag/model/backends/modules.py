@@ -1,6 +1,5 @@
 """transformers' own modules, with our attention function and packed linears inside them."""
 
-import logging
 from functools import partial
 from typing import Any, Self
 
@@ -15,13 +14,15 @@ from prefetch_rag.model.backends.cpu import cpu_identity
 from prefetch_rag.model.backends.graphs import Graphs, can_record
 from prefetch_rag.model.backends.linears import pack_linears
 from prefetch_rag.model.backends.probe import ComputeConfig, choose_compute_config
-from prefetch_rag.model.backends.selfcheck import check
+from prefetch_rag.model.backends.selfcheck import Resuming, check, check_resuming
+from prefetch_rag.model.copying import copy_modules, is_fixed
 from prefetch_rag.model.hidden_states import watch_hidden_states
-from prefetch_rag.model.loading import DTYPES, copy_modules
+from prefetch_rag.model.loading import DTYPES
 from prefetch_rag.model.measurements import measured_once
+from prefetch_rag.model.placement import devices_of
 from prefetch_rag.model.plain_sequence import PlainSequence
 
-logger = logging.getLogger(__name__)
+ACCELERATOR_ROW_COST = 0.02
 
 
 class ModuleBackend(Backend):
@@ -33,12 +34,14 @@ class ModuleBackend(Backend):
     def load(cls, request: LoadRequest) -> Self:
         config = cls.configure(request)
         plain = copy_modules(request.model, request.device, DTYPES[config.dtype])
-        backend = cls(copy_modules(plain, plain.device, plain.dtype))
+        backend = cls(copy_modules(plain, request.device, plain.dtype))
         backend.dtype_name, backend.description = config.dtype, str(config)
         backend._plain_attention = request.model.config._attn_implementation
+        if request.device.type != "cpu":
+            backend.row_cost = ACCELERATOR_ROW_COST
+        subject = f"{request.fingerprint} {config} {devices_of(plain)}"
         try:
             backend.tune(config)
-            subject = f"{request.fingerprint} {config} {request.device.type}"
             backend.capabilities = measured_once(
                 Capabilities, subject, partial(check, plain, backend, request.sample)
             )
@@ -46,16 +49,17 @@ class ModuleBackend(Backend):
             reason = f"the self-check raised {describe(error)}"
             backend.capabilities = Capabilities(plain_reason=reason)
         if backend.capabilities.plain_reason:
-            logger.warning(
-                "this model runs on the plain path: %s", backend.capabilities.plain_reason
-            )
+            resuming = partial(check_resuming, plain, request.sample)
+            backend.capabilities.can_resume = measured_once(Resuming, subject, resuming).is_right
             backend.model = plain
         return backend
 
     @classmethod
     def configure(cls, request: LoadRequest) -> ComputeConfig:
         model, fingerprint, device, dtype, _ = request
-        subject = f"{fingerprint} {model.dtype} {dtype} {device.type} {cpu_identity()}"
+        subject = (
+            f"{fingerprint} {model.dtype} {dtype} {is_fixed(model)} {device.type} {cpu_identity()}"
+        )
         choose = partial(choose_compute_config, model, device, dtype)
         return measured_once(ComputeConfig, subject, choose)
 
@@ -67,13 +71,15 @@ class ModuleBackend(Backend):
         watch_hidden_states(self.model)
 
     def forward(self, tokens: list[int], steps: list[Step], shift: int) -> Tensor:
-        return _forward(self.model, torch.tensor(tokens, device=self.model.device), steps, shift)
+        return _forward(self.model, torch.tensor(tokens, device=self.device), steps, shift)
 
     def graphs(self, layers: list[tuple[Tensor, Tensor]]) -> Graphs | None:
         return Graphs(partial(_forward, self.model), layers) if can_record(self.model) else None
 
     def plain_sequence(self, reason: str) -> PlainSequence:
-        return PlainSequence(self.model, self._plain_attention, reason)
+        return PlainSequence(
+            self.model, self._plain_attention, reason, self.capabilities.can_resume
+        )
 
 
 def _forward(model: Any, ids: Tensor, steps: list[Step], shift: int = 0) -> Tensor:

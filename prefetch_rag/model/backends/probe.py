@@ -4,18 +4,16 @@ import logging
 import math
 import timeit
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from pydantic import BaseModel
 from torch import Tensor, nn
 
 from prefetch_rag.errors import describe
 from prefetch_rag.model.attention import KERNELS
-from prefetch_rag.model.backends.compiled.binding import Kernels
-from prefetch_rag.model.backends.compiled.weights import as_matrix
 from prefetch_rag.model.backends.linears import LINEARS, fits_half, packable
+from prefetch_rag.model.copying import is_fixed
 
 logger = logging.getLogger(__name__)
 
@@ -28,11 +26,10 @@ SAMPLE_WEIGHTS = 48_000_000
 WORKLOAD = {1: 4, 5: 12, 160: 1}
 REPEATS = 3
 CLOSE = 1.6
-# Packed linears are a second copy of the weights, and leave the rest of a layer to torch.
-COMPILED_ALLOWANCE = 1.4
 
 
-class ComputeConfig(BaseModel):
+@dataclass
+class ComputeConfig:
     dtype: str
     backend: str = "torch"
     attention: str = "fused"
@@ -41,42 +38,23 @@ class ComputeConfig(BaseModel):
         return f"{self.dtype}, {self.backend} linears, {self.attention} attention"
 
 
-class KernelChoice(BaseModel):
-    is_compiled: bool
-
-
-def judge_kernels(model: Any, kernels: Kernels) -> KernelChoice:
-    """Only matrix units, which oneDNN drives and the kernels do not, can beat the kernels."""
-    linears = [linear for _, linear in packable(model)]
-
-    def cost(is_compiled: bool) -> float:
-        if not is_compiled:
-            return COMPILED_ALLOWANCE * _cost(linears, torch.bfloat16, "onednn")
-        matrices = [as_matrix(linear, False) for linear in _sample(linears, torch.bfloat16)]
-        return _workload(
-            [(partial(kernels.multiply, m), m.inputs) for m in matrices], torch.float32
-        )
-
-    return KernelChoice(is_compiled=_cheapest([True, False], cost))
-
-
 def choose_compute_config(
     model: Any, device: torch.device, dtype: torch.dtype | None
 ) -> ComputeConfig:
     """The fastest way to run the model in `dtype`, or without one, in any that loses nothing."""
     linears = [linear for _, linear in packable(model)]
-    if device.type != "cpu" or getattr(model, "is_quantized", False) or not linears:
+    if device.type != "cpu" or is_fixed(model) or not linears:
         return ComputeConfig(dtype=_name(dtype or model.dtype))
     dtypes = [dtype] if dtype else list(dict.fromkeys([model.dtype, torch.float32]))
     candidates = [(each, backend) for each in dtypes for backend in ("torch", "onednn")]
     if torch.float32 in dtypes and all(fits_half(linear.weight) for linear in linears):
         candidates.append((torch.float32, "fbgemm-fp16"))
-    best_dtype, backend = _cheapest(candidates, lambda candidate: _cost(linears, *candidate))
-    attention = _cheapest(list(KERNELS), lambda kernel: _attention_cost(kernel, best_dtype))
+    best_dtype, backend = cheapest(candidates, lambda candidate: linears_cost(linears, *candidate))
+    attention = cheapest(list(KERNELS), lambda kernel: _attention_cost(kernel, best_dtype))
     return ComputeConfig(dtype=_name(best_dtype), backend=backend, attention=attention)
 
 
-def _cheapest(candidates: list[T], cost: Callable[[T], float]) -> T:
+def cheapest(candidates: list[T], cost: Callable[[T], float]) -> T:
     """Close rivals are timed again, in turns: a busy moment must not decide for good."""
     costs = {each: cost(each) for each in candidates}
     for _ in range(REPEATS):
@@ -90,16 +68,16 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _cost(linears: list[nn.Linear], dtype: torch.dtype, backend: str) -> float:
+def linears_cost(linears: list[nn.Linear], dtype: torch.dtype, backend: str) -> float:
     try:
-        sample = [(LINEARS[backend](each), each.in_features) for each in _sample(linears, dtype)]
-        return _workload(sample, dtype)
+        sample = [(LINEARS[backend](each), each.in_features) for each in sample_of(linears, dtype)]
+        return workload_cost(sample, dtype)
     except (RuntimeError, AttributeError) as error:
         logger.info("no %s linears in %s here: %s", backend, dtype, describe(error))
         return math.inf
 
 
-def _sample(linears: list[nn.Linear], dtype: torch.dtype) -> list[nn.Linear]:
+def sample_of(linears: list[nn.Linear], dtype: torch.dtype) -> list[nn.Linear]:
     sample, weights = [], 0
     for linear in linears:
         copy = nn.Linear(linear.in_features, linear.out_features, bias=False, device="meta")
@@ -110,7 +88,7 @@ def _sample(linears: list[nn.Linear], dtype: torch.dtype) -> list[nn.Linear]:
     return sample
 
 
-def _workload(sample: Sample, dtype: torch.dtype) -> float:
+def workload_cost(sample: Sample, dtype: torch.dtype) -> float:
     return sum(steps * _time(sample, rows, dtype) for rows, steps in WORKLOAD.items())
 
 

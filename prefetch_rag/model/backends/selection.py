@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from prefetch_rag.model.backends.base import Backend, BackendError, LoadRequest
-from prefetch_rag.model.backends.compiled.backend import CompiledBackend
+from prefetch_rag.model.backends.compiled.backend import CompiledBackend, why_not
 from prefetch_rag.model.backends.modules import ModuleBackend
 
 # The first that takes a model runs it. The last takes any.
@@ -22,3 +24,9 @@ def load_backend(
         except BackendError as error:
             failure = str(error)
     raise BackendError(failure or "no back end takes this model")
+
+
+def why_slower(request: LoadRequest, backend: Backend) -> str | None:
+    """What keeps a model on a CPU off the kernels, where the caller has not chosen that."""
+    is_chosen = request.device.type != "cpu" or request.dtype == torch.float32
+    return None if is_chosen or isinstance(backend, CompiledBackend) else why_not(request)

@@ -1,12 +1,20 @@
 """A model earns each fast path by agreeing with plain transformers on a short text."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from prefetch_rag.model.backends.base import Backend, Capabilities
-from prefetch_rag.model.positions import context_window, fixed_rope_length, frequency_tables
+from prefetch_rag.model.placement import devices_of
+from prefetch_rag.model.plain_sequence import PlainSequence
+from prefetch_rag.model.positions import (
+    UNLIMITED,
+    context_window,
+    fixed_rope_length,
+    frequency_tables,
+)
 from prefetch_rag.model.sequence import TunedSequence
 
 LENGTH = 24
@@ -19,8 +27,11 @@ def check(plain: Any, tuned: Backend, sample: list[int]) -> Capabilities:
     if unknown := sorted(kinds - {"full_attention", "sliding_attention"}):
         return Capabilities(plain_reason=f"it has {' and '.join(unknown)} layers")
 
+    if len(devices_of(plain)) > 1:  # transformers' cache keeps each layer's KV on its device
+        return Capabilities(plain_reason="its layers lie on several devices")
+
     tokens = sample[: min(LENGTH, context_window(config), fixed_rope_length(config))]
-    expected = plain(input_ids=torch.tensor([tokens], device=plain.device)).logits[0].float()
+    expected = plain(input_ids=torch.tensor([tokens], device=tuned.device)).logits[0].float()
     sequence = TunedSequence(tuned)
     # A prefill, a single token, then rows that were computed before: the three kinds of step.
     last = len(tokens) - 1
@@ -34,6 +45,30 @@ def check(plain: Any, tuned: Backend, sample: list[int]) -> Capabilities:
     if window and sequence.windows == {None} and kinds != {"full_attention"}:
         length = min(length, window)  # this model puts its window only in a mask that we never see
     return _find_rotation(tuned, tokens[:4], Capabilities(tuned_length=length))
+
+
+@dataclass
+class Resuming:
+    is_right: bool
+
+
+def check_resuming(plain: Any, sample: list[int]) -> Resuming:
+    """Whether several tokens behind a copied cache get the scores that they get in one pass."""
+    if fixed_rope_length(plain.config) != UNLIMITED:
+        return Resuming(False)
+    whole, first, second = (
+        PlainSequence(plain, plain.config._attn_implementation, "") for _ in range(3)
+    )
+    tokens = sample[: min(LENGTH, context_window(plain.config))]
+    positions, half = list(range(len(tokens))), len(tokens) // 2
+    try:
+        expected = whole.step(tokens, positions, len(tokens) - half)
+        first.step(tokens[:half], positions[:half], 1)
+        second.resume(state := first.state())
+        actual = second.step(tokens[half:], positions[half:], len(tokens) - half)
+    except Exception:  # it then reads every prompt from its start
+        return Resuming(False)
+    return Resuming(state.cache is not None and _agree(actual, expected, plain.dtype))
 
 
 def _find_rotation(tuned: Backend, tokens: list[int], capabilities: Capabilities) -> Capabilities:
@@ -53,7 +88,7 @@ def _find_rotation(tuned: Backend, tokens: list[int], capabilities: Capabilities
             rotation, turned = capabilities.rotation(tuned.model), near[:, 0].clone()
             rotation.rotate_(turned, *rotation.tables(torch.full((len(tokens),), shift)))
             errors.append(
-                torch.stack([_error(*pair) for pair in zip(turned, far[:, 0], strict=True)])
+                torch.stack([error_of(*pair) for pair in zip(turned, far[:, 0], strict=True)])
             )
         best = torch.stack(errors).min(dim=0)
         if best.values.max() < _tolerance(tuned.model.dtype):
@@ -70,7 +105,7 @@ def _kv_at(tuned: Backend, tokens: list[int], start: int) -> Tensor:
     return sequence.kv[..., : len(tokens), :].float()
 
 
-def _error(actual: Tensor, expected: Tensor) -> Tensor:
+def error_of(actual: Tensor, expected: Tensor) -> Tensor:
     error: Tensor = (actual - expected).norm() / expected.norm()
     return error
 
@@ -80,4 +115,4 @@ def _tolerance(dtype: torch.dtype) -> float:
 
 
 def _agree(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    return bool(_error(actual, expected) < _tolerance(dtype))
+    return bool(error_of(actual, expected) < _tolerance(dtype))

@@ -1,8 +1,12 @@
 """A conversation, and how a model's template lays it out as text."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import inspect
+import json
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import cache
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -10,12 +14,42 @@ import jinja2
 
 from prefetch_rag.errors import PrefetchRagError, describe
 
+Tool = Mapping[str, Any]
+"""In OpenAI's form."""
+
+REASONING_KEY = "reasoning_content"
+# A Unicode noncharacter, which stands in for a message to see where a template puts it.
+BLANK = "\ufdd1"
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+
+    def for_template(self, id: str) -> dict[str, Any]:
+        return {"type": "function", "id": id, "function": self._asdict()}
+
 
 class Message(NamedTuple):
     role: str
     content: str
     extras: Mapping[str, Any] = MappingProxyType({})
-    """What chat templates read of tool use: `tool_calls`, `tool_call_id` and `name`."""
+    """What else templates read: `tool_calls`, `tool_call_id`, `name` and the reasoning."""
+
+    @classmethod
+    def reply(
+        cls, content: str, calls: Sequence[tuple[str, ToolCall]], reasoning: str | None
+    ) -> "Message":
+        """Each call stands with its id."""
+        extras = {
+            "tool_calls": [call.for_template(id) for id, call in calls],
+            REASONING_KEY: reasoning,
+        }
+        return cls("assistant", content, {key: value for key, value in extras.items() if value})
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [ToolCall(**each["function"]) for each in self.extras.get("tool_calls", ())]
 
     def as_dict(self) -> dict[str, Any]:
         return {"role": self.role, "content": self.content, **self.extras}
@@ -24,9 +58,20 @@ class Message(NamedTuple):
 @dataclass(frozen=True)
 class Chat:
     messages: Sequence[Message]
-    tools: Sequence[Mapping[str, Any]] = ()
+    tools: Sequence[Tool] = ()
     layout: Callable[[Sequence[Message]], str] | None = None
     """The user's own, in place of the template."""
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+def new_call_id() -> str:
+    """Mistral's templates take only nine letters and digits."""
+    return uuid.uuid4().hex[:9]
+
+
+def reply_key(content: str, calls: Sequence[ToolCall]) -> str:
+    """The same for an answer and for the message that a later turn repeats it in."""
+    return content.strip() + (json.dumps(calls, sort_keys=True, default=str) if calls else "")
 
 
 def render(tokenizer: Any, chat: Chat, today: datetime | None = None, is_open: bool = True) -> str:
@@ -35,23 +80,72 @@ def render(tokenizer: Any, chat: Chat, today: datetime | None = None, is_open: b
         return chat.layout(chat.messages)
     if not tokenizer.chat_template:
         return _transcript(_fold_system(chat.messages))
-    clock = {"strftime_now": today.strftime} if today else {}
+    if own := sorted(chat.template_kwargs.keys() & _reserved(type(tokenizer))):
+        raise PrefetchRagError(f"chat_template_kwargs cannot set {', '.join(own)}")
+    template = _dated(tokenizer.get_chat_template(None, list(chat.tools) or None), today)
+
+    def apply(messages: Sequence[Message]) -> str:
+        text: str = tokenizer.apply_chat_template(
+            [message.as_dict() for message in messages],
+            tools=list(chat.tools) or None,
+            chat_template=template,
+            tokenize=False,
+            add_generation_prompt=is_open,
+            **chat.template_kwargs,
+        )
+        return text
+
     problem = "it leaves out one of them"
-    for attempt in (chat.messages, _fold_system(chat.messages)):
+    for attempt in _ever_plainer(chat.messages):
         try:
-            text: str = tokenizer.apply_chat_template(
-                [message.as_dict() for message in attempt],
-                tools=list(chat.tools) or None,
-                tokenize=False,
-                add_generation_prompt=is_open,
-                **clock,
-            )
-        except jinja2.TemplateError as error:
+            text = apply(attempt)
+            if _shows_system(attempt, text, apply):
+                return text
+        except (jinja2.TemplateError, TypeError) as error:
             problem = describe(error)
-            continue
-        if all(each.content.strip() in text for each in attempt if each.role == "system"):
-            return text
     raise PrefetchRagError(f"the model's chat template refuses these messages: {problem}")
+
+
+def with_kwargs(chat: Chat, template_kwargs: Mapping[str, Any] | None) -> Chat:
+    return replace(chat, template_kwargs={**chat.template_kwargs, **(template_kwargs or {})})
+
+
+@cache
+def _reserved(kind: Any) -> set[str]:
+    """What would steer the rendering itself, and not the template."""
+    own = {*inspect.signature(kind.apply_chat_template).parameters} - {"documents"}
+    return own | {"messages", "conversations", "strftime_now"}
+
+
+def _dated(template: str, today: datetime | None) -> str:
+    """A function cannot be handed to a template, so a copy of it defines its own clock."""
+    if not today or "strftime_now" not in template:
+        return template
+    fields = {f"%{letter}": today.strftime(f"%{letter}") for letter in "aAbBcdHIjmMpSwxXyY"}
+    fields |= {f"%-{it[1]}": text.lstrip("0") for it, text in fields.items()}
+    filters = "".join(f" | replace({json.dumps(it)}, {json.dumps(fields[it])})" for it in fields)
+    return f"{{% macro strftime_now(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}{template}"
+
+
+def _shows_system(messages: Sequence[Message], text: str, apply: Callable[..., str]) -> bool:
+    """A template may edit a system message, such as by taking a switch out of it."""
+    system = [each.content.strip() for each in messages if each.role == "system"]
+    if all(each in text for each in system):
+        return True
+    blanked = [each._replace(content=BLANK) if each.role == "system" else each for each in messages]
+    return apply(blanked).count(BLANK) >= len(system)
+
+
+def _ever_plainer(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
+    yield messages
+    messages = [
+        each._replace(extras={key: it for key, it in each.extras.items() if key != REASONING_KEY})
+        for each in messages
+    ]
+    system = [each.content for each in messages if each.role == "system"]
+    others = [each for each in messages if each.role != "system"]
+    yield [Message("system", "\n\n".join(system)), *others] if system else others
+    yield _fold_system(messages)
 
 
 def _fold_system(messages: Sequence[Message]) -> list[Message]:

@@ -1,33 +1,99 @@
-"""Holding an answer to a JSON schema or a tool call, with llguidance."""
+"""An answer's shape as a grammar in llguidance's Lark syntax."""
 
 import json
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.reporting.report import Report
-
-if TYPE_CHECKING:
-    from llguidance import LLTokenizer
+from prefetch_rag.model.text.calls import ID, JsonCalls
+from prefetch_rag.model.text.chat import Tool
+from prefetch_rag.model.text.reasoning import ReasoningStyle
+from prefetch_rag.model.text.shape import NO_PARAMETERS, Shape
 
 # Free whitespace would let a small model spend its whole budget on it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# A string is looping once it has said the same this many times, in at least this many tokens.
-LOOP_TURNS, MIN_LOOP_TOKENS, MAX_TURN_TOKENS = 3, 24, 32
 _SCHEMAS_BY_NAME = ("properties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "anyOf", "oneOf", "additionalProperties")
+
+
+class Grammar(NamedTuple):
+    lark: str
+    is_free: bool = False
+    """It allows plain text too, and so any stop string or cut-off."""
+
+
+@dataclass(frozen=True)
+class GrammarWriter:
+    added: Mapping[str, int]
+    """The tokenizer's added tokens."""
+    reasoning: ReasoningStyle | None
+    prompt_end: str
+
+    def write(self, shape: Shape, tools: Sequence[Tool], calls: JsonCalls | None) -> Grammar | None:
+        """A model that knows its tools from the prompt alone is free only until it opens a call."""
+        is_free = not (shape.forced or shape.schema)
+        if is_free and not (tools and calls and calls.needs_opening):
+            return None
+        header = self._terms(self.reasoning.answer_opening) if self.reasoning else ""
+        rules, answers = ["TEXT: /(?s:.*)/"], []
+        if shape.schema and not shape.forced:
+            rules.append(f"json: {json_rule(shape.schema)}")
+            answers.append(f"{header} json")
+        if calls and (tools := shape.forced or tools):
+            lead = calls.lead.rstrip() if is_free else ""
+            rules += self._call_rules(tools, calls, lead)
+            if is_free:
+                rules.append(self._until("preface", lead))
+                answers += ["TEXT", "preface call"]
+            else:
+                answers.append("call")
+        thought = self._thought(rules)
+        return Grammar("\n".join([f"start: {thought} ({' | '.join(answers)})", *rules]), is_free)
+
+    def _thought(self, rules: list[str]) -> str:
+        style = self.reasoning
+        if not style or not (
+            style.is_open_in(self.prompt_end) or style.may_follow(self.prompt_end)
+        ):
+            return ""
+        rules.append(self._until("thought", style.closing))
+        thought = r"thought /\n{1,2}/?"
+        if style.is_open_in(self.prompt_end):
+            return thought
+        return f"({self._terms(style.opening)} {thought})?"
+
+    def _until(self, name: str, mark: str) -> str:
+        """A rule for any text, up to and with the first such mark."""
+        first, *others = self._parts(mark)
+        later = self._terms("".join(others))
+        if first in self.added:
+            return f"{name}: TEXT {self._terms(first)} {later}"
+        return f"{name}: {name}_text {later}\n{name}_text[lazy]: TEXT {json.dumps(first)}"
+
+    def _call_rules(self, tools: Sequence[Tool], calls: JsonCalls, written: str) -> list[str]:
+        choice = " | ".join(f"call{number}" for number in range(len(tools)))
+        closing = json.dumps("}" * calls.opening.count("{")) if calls.is_object else ""
+        rules = [f"call: {self._terms(calls.opening.removeprefix(written))} ({choice}) {closing}"]
+        for number, function in enumerate(tool["function"] for tool in tools):
+            rules += [
+                f"call{number}: {self._terms(function['name'] + calls.middle)} arguments{number}",
+                f"arguments{number}: {json_rule(function.get('parameters') or NO_PARAMETERS)}",
+            ]
+        return rules
+
+    def _parts(self, text: str) -> list[str]:
+        marks = sorted([*(it for it in self.added if it in text), ID], key=len, reverse=True)
+        return list(filter(None, re.split(f"({'|'.join(map(re.escape, marks))})", text)))
+
+    def _terms(self, text: str) -> str:
+        terms = {ID: "/[a-zA-Z0-9]{9}/"} | {it: f"<[{id}]>" for it, id in self.added.items()}
+        return " ".join(terms.get(each) or json.dumps(each) for each in self._parts(text))
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     """The right side of a rule in llguidance's Lark syntax."""
     return f"%json {json.dumps(_closed(schema) | {'x-guidance': _LAYOUT})}"
-
-
-def json_grammar(schema: Mapping[str, Any]) -> str:
-    return f"start: {json_rule(schema)}"
 
 
 def _closed(schema: Any) -> Any:
@@ -47,53 +113,3 @@ def _closed(schema: Any) -> Any:
     if "properties" in schema and set(schema.get("required", ())) <= set(schema["properties"]):
         closed.setdefault("additionalProperties", False)
     return closed
-
-
-class Constraint:
-    """Follows one answer."""
-
-    def __init__(self, vocabulary: "LLTokenizer", grammar: str, report: Report) -> None:
-        from llguidance import LLMatcher  # most answers have no grammar
-
-        self._vocabulary = vocabulary
-        self._report = report
-        (self._quote,) = vocabulary.greedy_tokenize('"')
-        self._since_quote: list[int] = []
-        self._matcher = LLMatcher(vocabulary, grammar, log_level=0)
-        self._check("this schema cannot be enforced")
-
-    def apply(self, logits: Tensor) -> Tensor:
-        allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
-        self._check("the answer cannot go on within its schema")
-        if allowed[self._quote] and self._is_looping():
-            self._report.note("a JSON string kept repeating itself, and was closed there")
-            allowed.zero_()[self._quote] = 1
-        # A model's head is often wider than its vocabulary.
-        allowed = torch.nn.functional.pad(allowed, (0, len(logits) - len(allowed)))
-        return logits.cpu().masked_fill(allowed == 0, -torch.inf)
-
-    def take(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        is_quote = b'"' in self._vocabulary.decode_bytes([token])
-        self._since_quote = [] if is_quote else [*self._since_quote, token]
-        self._check("the model's penalties leave no token that the schema allows")
-
-    def require_whole(self, max_new_tokens: int) -> None:
-        """Parsers would close cut-off JSON, and pass half a value off as the answer."""
-        if not (self._matcher.is_accepting() or self._matcher.is_stopped()):
-            raise PrefetchRagError(
-                f"the JSON was not finished within max_new_tokens={max_new_tokens}: raise that, "
-                f"or bound the schema's strings and lists"
-            )
-
-    def _is_looping(self) -> bool:
-        said = self._since_quote
-        for turn in range(1, MAX_TURN_TOKENS + 1):
-            length = max(LOOP_TURNS * turn, MIN_LOOP_TOKENS)
-            if len(said) >= length and said[-length:-turn] == said[turn - length :]:
-                return True
-        return False
-
-    def _check(self, problem: str) -> None:
-        if self._matcher.is_error():
-            raise PrefetchRagError(f"{problem}: {self._matcher.get_error().splitlines()[0]}")

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, TypeAlias
 
@@ -12,13 +13,14 @@ from tokenizers import Encoding, Tokenizer
 
 from prefetch_rag.chunk import content_hash, well_formed
 from prefetch_rag.errors import ContextWindowError, PrefetchRagError
-from prefetch_rag.model.text.chat import Chat, Message, render
+from prefetch_rag.model.text.chat import BLANK, Chat, Message, render, reply_key
+from prefetch_rag.model.text.reasoning import reasoning_style
+from prefetch_rag.model.text.tools import ToolStyle, uses_tools
 
 # A Unicode noncharacter. It follows the first character of a special token's text where a user
 # wrote that text, so that we can still tell it from the template's own after rendering.
 _LITERAL = "\ufdd0"
 LONG_CHARACTERS = 50_000
-_BLANK = "\ufdd1"
 
 
 # A string is taken as already rendered.
@@ -37,7 +39,9 @@ class Prompt:
     """Where special-token text begins that must be read as ordinary text."""
     adds_bos: bool
     replies: Sequence[str] = ()
-    """The assistant's earlier turns."""
+    """The text of the assistant's earlier turns."""
+    reply_keys: Sequence[str] = ()
+    """The same with their tool calls."""
 
 
 class PromptEncoder:
@@ -53,12 +57,21 @@ class PromptEncoder:
         self.fingerprint = content_hash(self.backend.to_str())
 
         added = self.backend.get_added_tokens_decoder()
-        self._special = {id: token.content for id, token in added.items() if token.special}
-        alternatives = "|".join(map(re.escape, self._special.values())) or "(?!)"
+        self.special = {id: token.content for id, token in added.items() if token.special}
+        self.added = {token.content: id for id, token in added.items()}
+        self.reasoning = reasoning_style(tokenizer)
+        alternatives = "|".join(map(re.escape, self.special.values())) or "(?!)"
         self._special_start = re.compile(f"(?={alternatives})(.)", re.DOTALL)
         self._words: dict[int, str] = {}
         self._window = window
         self._max_characters = window * max(map(len, self.backend.get_vocab()))
+
+    @cached_property
+    def _tool_style(self) -> ToolStyle:
+        return ToolStyle.of(self.tokenizer)
+
+    def tool_style(self, chat: Chat) -> ToolStyle:
+        return ToolStyle.by_prompt() if chat.layout else self._tool_style
 
     def encode(self, request: Request, today: datetime | None = None) -> Prompt:
         if isinstance(request, str):
@@ -67,23 +80,37 @@ class PromptEncoder:
         chat = request if isinstance(request, Chat) else Chat(request)
         if not chat.messages:
             raise PrefetchRagError("there are no messages to answer")
-        messages = [Message(it.role, *self._mark([it.content, it.extras])) for it in chat.messages]
-        chat = replace(chat, messages=messages, tools=self._mark(chat.tools))
-        text, literals = _unmark(render(self.tokenizer, chat, today))
+        given, chat = chat, self._marked(chat)
+        text, literals = _unmark(self._render(chat, today))
         # A chat template writes its own BOS, if the model wants one.
         adds_bos = bool(chat.layout or not self.tokenizer.chat_template)
         prompt = self._encode(text, literals, self._user_turn(chat, text, today), adds_bos)
-        replies = [_unmark(it.content)[0].strip() for it in messages if it.role == "assistant"]
-        return replace(prompt, replies=replies)
+        own = [each for each in given.messages if each.role == "assistant"]
+        replies = [well_formed(each.content).strip() for each in own]
+        keys = [reply_key(each.content, each.calls) for each in own]
+        return replace(prompt, replies=replies, reply_keys=keys)
+
+    def closed_length(self, chat: Chat) -> int:
+        """Where the last message ends. What a template writes behind it, it may later rewrite."""
+        return len(_unmark(self._render(self._marked(chat), None, is_open=False))[0])
+
+    def _marked(self, chat: Chat) -> Chat:
+        messages = [Message(it.role, *self._mark([it.content, it.extras])) for it in chat.messages]
+        tools, template_kwargs = self._mark([chat.tools, chat.template_kwargs])
+        return replace(chat, messages=messages, tools=tools, template_kwargs=template_kwargs)
+
+    def _render(self, chat: Chat, today: datetime | None, is_open: bool = True) -> str:
+        chat = self.tool_style(chat).adapt(chat) if uses_tools(chat) else chat
+        return render(self.tokenizer, chat, today, is_open)
 
     def _user_turn(self, chat: Chat, text: str, today: datetime | None) -> range:
         blanked = list(chat.messages)
         last = max((at for at, each in enumerate(blanked) if each.role == "user"), default=-1)
         turn = _unmark(blanked[last].content)[0].strip()
         # A short message may also be found in the template's own words, so ask where it goes.
-        blanked[last] = blanked[last]._replace(content=_BLANK)
-        around = render(self.tokenizer, replace(chat, messages=blanked), today)
-        opening = _unmark(around)[0].rfind(_BLANK)
+        blanked[last] = blanked[last]._replace(content=BLANK)
+        around = self._render(replace(chat, messages=blanked), today)
+        opening = _unmark(around)[0].rfind(BLANK)
         start = text.find(turn, opening) if opening >= 0 else -1
         start = start if start >= 0 else max(0, text.rfind(turn))
         return range(start, start + len(turn))
@@ -167,7 +194,7 @@ class PromptEncoder:
         stretch: list[tuple[int, tuple[int, int]]] = []
         begin = 0
         for id, (start, end) in [*tokens, (-1, (len(text), len(text)))]:
-            if id != -1 and (id not in self._special or has_literal(start, end)):
+            if id != -1 and (id not in self.special or has_literal(start, end)):
                 stretch.append((id, (start, end)))
                 continue
             if has_literal(begin, start):

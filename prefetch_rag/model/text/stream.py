@@ -1,6 +1,6 @@
 """From tokens to pieces of text that never have to be taken back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -8,47 +8,55 @@ from tokenizers.decoders import DecodeStream
 _INCOMPLETE = "\ufffd"
 
 
-class TextStream:
-    """Holds back half-written characters, and text that may yet become a stop string."""
+class Detokenizer:
+    """Holds back half-written characters. Special tokens are left out, but for those `shown`."""
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
-        self.text = ""
-        self.stopped = False
+    def __init__(self, tokenizer: Tokenizer, shown: Mapping[int, str] | None = None) -> None:
         self._tokenizer = tokenizer
-        self._stop = [string for string in stop if string]
-        self._held = ""
+        self._shown = shown or {}
         self._decoder = DecodeStream(skip_special_tokens=True)
         self._pending: list[int] = []  # the decoder cannot be asked for what it holds back
 
     def push(self, token: int) -> str:
+        if token in self._shown:
+            return self._shown[token]
         self._pending.append(token)
         try:
             piece = self._decoder.step(self._tokenizer, token)
         except Exception:  # SentencePiece lets a bad byte spoil bytes that are out already
             piece = self._tokenizer.decode(self._pending)
             self._decoder = DecodeStream([token], skip_special_tokens=True)
-        if not piece:
-            return ""
-        self._pending.clear()
-        return self._release(piece, is_last=False)
+        if piece:
+            self._pending.clear()
+        return piece or ""
 
     def finish(self) -> str:
-        if self.stopped:
-            return ""
-        rest = self._tokenizer.decode(self._pending).rstrip(_INCOMPLETE)
-        return self._release(rest, is_last=True)
+        rest: str = self._tokenizer.decode(self._pending)
+        return rest.rstrip(_INCOMPLETE)
 
-    def _release(self, piece: str, is_last: bool) -> str:
+
+class Delimited:
+    """Passes text on up to the first of some strings, and holds what may yet become one."""
+
+    def __init__(self, strings: Sequence[str]) -> None:
+        self.rest: str | None = None
+        """What stood behind the string, once one has come."""
+        self._strings = [each for each in strings if each]
+        self._held = ""
+
+    def push(self, piece: str, is_last: bool = False) -> str:
+        if self.rest is not None:
+            return ""
         text = self._held + piece
-        if stops := [at for string in self._stop if (at := text.find(string)) >= 0]:
-            self.stopped, cut = True, min(stops)
+        if found := [(at, each) for each in self._strings if (at := text.find(each)) >= 0]:
+            cut, string = min(found)
+            self.rest = text[cut + len(string) :]
         elif is_last:
             cut = len(text)
         else:
-            cut = next(at for at in range(len(text) + 1) if self._may_stop(text[at:]))
+            cut = next(at for at in range(len(text) + 1) if self._may_begin(text[at:]))
         self._held = text[cut:]
-        self.text += text[:cut]
         return text[:cut]
 
-    def _may_stop(self, tail: str) -> bool:
-        return not tail or any(string.startswith(tail) for string in self._stop)
+    def _may_begin(self, tail: str) -> bool:
+        return not tail or any(each.startswith(tail) for each in self._strings)

@@ -1,20 +1,25 @@
-"""Tool calls in a model's own wording, which is read off its chat template."""
+"""What a chat template does for tools, found by trying it, and what we add where it does not."""
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Any, NamedTuple, Self
-
-from tokenizers import Tokenizer
+from typing import Any, Self
 
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.model.text.chat import Chat, Message, render
-from prefetch_rag.model.text.grammar import json_rule
+from prefetch_rag.model.text.calls import (
+    HERMES,
+    ID,
+    OTHER_SYNTAXES,
+    CallSyntax,
+    JsonCalls,
+    TemplateCalls,
+)
+from prefetch_rag.model.text.chat import BLANK, Chat, Message, Tool, ToolCall, render
 
-_NAME, _ARGUMENTS = "probe_tool", {"probe_key": "probe_value"}
+_NAME = "probe_tool"
 _PARAMETERS = {
     "type": "object",
     "properties": {"probe_key": {"type": "string", "description": "A key."}},
@@ -24,97 +29,102 @@ _TOOL = {
     "type": "function",
     "function": {"name": _NAME, "description": "A probe.", "parameters": _PARAMETERS},
 }
-_WORD = re.compile(r"\w+")
-_NO_PARAMETERS = {"type": "object", "properties": {}}
+_CALLING = Message.reply("", [(ID, ToolCall(_NAME, {"probe_key": "probe_value"}))], None)
+_RESULT = Message("tool", "probe_result", {"tool_call_id": ID, "name": _NAME})
+_WORDING = re.compile(rf'(.*?){_NAME}(.*?)\{{\s*"probe_key":\s*"probe_value"\s*\}}(.*)', re.DOTALL)
+_THOUGHT = re.compile(r"\A\s*<think>\s*</think>")
 
+_INSTRUCTION = """You can call these tools:
+{tools}
 
-class ToolCall(NamedTuple):
-    name: str
-    arguments: dict[str, Any]
-
-    def for_template(self, id: str) -> dict[str, Any]:
-        return {"type": "function", "id": id, "function": self._asdict()}
+To call one, reply with this and nothing else:
+<tool_call>
+{{"name": "the tool's name", "arguments": {{"an argument": "its value"}}}}
+</tool_call>
+Its result then comes in a <tool_response>. Once you have what you need, answer in plain words."""
+_BY_PROMPT = replace(HERMES, needs_opening=True)
 
 
 @dataclass(frozen=True)
-class CallFormat:
-    """A call is the opening, a name, the middle, its arguments as JSON, and the closing."""
-
-    opening: str
-    middle: str
-    closing: str
-    backend: Tokenizer
+class ToolStyle:
+    lists_tools: bool
+    writes_calls: bool
+    takes_results: bool
+    json: JsonCalls
+    """The wording of a call that a grammar forces, or that we write into the history."""
+    syntaxes: tuple[CallSyntax, ...]
+    """Those that an answer is read for, the likeliest first."""
 
     @classmethod
-    def of(cls, tokenizer: Any, backend: Tokenizer) -> Self:
-        def ending_with(reply: Message) -> str:
-            return render(tokenizer, Chat([Message("user", "Hi"), reply], [_TOOL]), is_open=False)
+    def of(cls, tokenizer: Any) -> Self:
+        def shown(*later: Message) -> str:
+            with suppress(PrefetchRagError):
+                return render(
+                    tokenizer, Chat([Message("user", "Hi"), *later], [_TOOL]), is_open=False
+                )
+            return ""
 
-        if _NAME not in (plain := ending_with(Message("assistant", "\ufdd1"))):
-            raise PrefetchRagError("this model's chat template has no place for tools")
-        # Some templates insist on an id of nine characters.
-        calls = [ToolCall(_NAME, _ARGUMENTS).for_template("probe0000")]
-        called = ending_with(Message("assistant", "", {"tool_calls": calls}))
+        if _NAME not in (plain := shown(Message("assistant", BLANK))):
+            return cls.by_prompt()
+        called = shown(_CALLING)
         shared = takewhile(lambda pair: pair[0] == pair[1], zip(plain, called, strict=False))
-        call = called[len(list(shared)) :]
-        arguments = r'\{\s*"probe_key":\s*"probe_value"\s*\}'
-        if not (parts := re.match(f"(.*?){_NAME}(.*?){arguments}", call, re.DOTALL)):
-            raise PrefetchRagError("this model's template does not write tool arguments as JSON")
-        return cls(parts[1].lstrip(), parts[2], call[parts.end() :], backend)
+        call = _THOUGHT.sub("", called[len(list(shared)) :])
+        writes_calls, json_calls = "probe_value" in call, HERMES
+        if parts := _WORDING.match(call):
+            ending = plain.rpartition(BLANK)[2]
+            json_calls = JsonCalls(parts[1].lstrip(), parts[2], parts[3].removesuffix(ending))
+        marks = call if writes_calls else "".join(tokenizer.get_added_vocab())
+        syntaxes = [it for mark, it in OTHER_SYNTAXES.items() if mark in marks and not parts]
+        fields = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
+        brought = [TemplateCalls(fields["tool_calls"])] if "tool_calls" in fields else []
+        if writes_calls and not (parts or syntaxes or brought):  # its calls could not be read
+            return cls.by_prompt()
+        reply = _CALLING if writes_calls else Message("assistant", "Yes")
+        takes_results = _RESULT.content in shown(reply, _RESULT)
+        return cls(True, writes_calls, takes_results, json_calls, (*brought, *syntaxes, json_calls))
 
-    def grammar(self, tools: Sequence[Mapping[str, Any]]) -> str:
-        """For exactly one call, of any of these tools."""
-        functions = [tool["function"] for tool in tools]
-        rules = [f"start: {self._terms(self.opening)} ({_choice(len(functions))})"]
-        for number, function in enumerate(functions):
-            rules += [
-                f"call{number}: {self._terms(function['name'] + self.middle)} arguments{number}",
-                f"arguments{number}: {json_rule(function.get('parameters') or _NO_PARAMETERS)}",
-            ]
-        return "\n".join(rules)
+    @classmethod
+    def by_prompt(cls) -> Self:
+        return cls(False, False, False, _BY_PROMPT, (_BY_PROMPT,))
 
-    def plain_length(self, text: str) -> int:
-        """How much of an unfinished answer cannot be part of a call."""
-        first = self._shown(self.opening).strip()[:1]
-        return len(text.partition(first)[0]) if first else 0
-
-    def parse(self, text: str, names: Collection[str]) -> tuple[str, list[ToolCall]]:
-        """An answer's calls of these tools, and the text around them."""
-        opening, middle = (_loosely(self._shown(it)) for it in (self.opening, self.middle))
-        # Where calls stand in one list, only the first has the whole opening.
-        later = _loosely(self._shown(self.opening[max(self.opening.rfind("{"), 0) :]))
-        rest = rf"({'|'.join(map(re.escape, names))}){middle}(?=\{{)"
-        calls: list[ToolCall] = []
-        around, end, at = [], 0, 0
-        while found := re.compile((later if calls else opening) + rest).search(text, at):
-            at = found.end()
-            with suppress(ValueError, RecursionError):
-                arguments, at = json.JSONDecoder().raw_decode(text, at)
-                calls.append(ToolCall(found[1], arguments))
-                around.append(text[end : found.start()])
-                end = at
-        before, *after = *around, text[end:]
-        return before + "".join(filter(self._says_something, after)), calls
-
-    def _says_something(self, text: str) -> bool:
-        return not set(_WORD.findall(text)) <= set(_WORD.findall(self.opening + self.closing))
-
-    def _shown(self, text: str) -> str:
-        """As it stands in an answer, which has no special tokens."""
-        shown: str = self.backend.decode(self.backend.encode(text, add_special_tokens=False).ids)
-        return shown
-
-    def _terms(self, text: str) -> str:
-        added = {it.content: id for id, it in self.backend.get_added_tokens_decoder().items()}
-        pattern = "|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)"
-        parts = filter(None, re.split(f"({pattern})", text))
-        return " ".join(f"<[{added[it]}]>" if it in added else json.dumps(it) for it in parts)
+    def adapt(self, chat: Chat) -> Chat:
+        """Put into plain messages whatever the template has no place for."""
+        messages: list[Message] = []
+        names, follows_result = dict[str, str](), False
+        for each in chat.messages:
+            names |= {it["id"]: it["function"]["name"] for it in each.extras.get("tool_calls", ())}
+            is_result = each.role == "tool"
+            if each.calls and not self.writes_calls:
+                text = "\n".join(filter(None, [each.content, *map(self.json.write, each.calls)]))
+                each = Message(each.role, text)
+            elif is_result and self.takes_results:
+                name = each.extras.get("name") or names.get(each.extras.get("tool_call_id", ""), "")
+                each = each._replace(extras={**each.extras, "name": name})
+            elif is_result:
+                each = Message("user", f"<tool_response>\n{each.content}\n</tool_response>")
+            if follows_result and each.role == messages[-1].role == "user":  # roles must alternate
+                each = Message("user", f"{messages.pop().content}\n{each.content}")
+            messages.append(each)
+            follows_result = is_result
+        if self.lists_tools or not chat.tools:
+            return replace(chat, messages=messages)
+        listed = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in chat.tools)
+        system = [messages.pop(0).content] if messages[0].role == "system" else []
+        instruction = "\n\n".join([*system, _INSTRUCTION.format(tools=listed)])
+        return replace(chat, messages=[Message("system", instruction), *messages], tools=())
 
 
-def _choice(count: int) -> str:
-    return " | ".join(f"call{number}" for number in range(count))
+def uses_tools(chat: Chat) -> bool:
+    return bool(chat.tools) or any(each.role == "tool" or each.calls for each in chat.messages)
 
 
-def _loosely(text: str) -> str:
-    """A pattern for a text with any spacing after its characters."""
-    return "".join(rf"{re.escape(each)}\s*" for each in "".join(text.split()))
+def forced_tools(tools: Sequence[Tool], choice: Any) -> list[Tool]:
+    """The tools of which a `tool_choice` makes the model call one; none where it is free."""
+    if choice in (None, False, "auto", "none"):
+        return []
+    if choice in (True, "any", "required") and tools:
+        return list(tools)
+    name = choice.get("function", choice).get("name") if isinstance(choice, Mapping) else choice
+    if not (named := [tool for tool in tools if tool["function"]["name"] == name]):
+        raise PrefetchRagError(f"tool_choice={choice!r} names none of the tools")
+    return named

@@ -36,14 +36,15 @@ def sources_of(
 def find_question(prompt: Prompt, chunks: list[ChunkMatch], queries: Iterable[str]) -> Question:
     """The longest recent query that the user's turn holds outside its chunks, or a guess."""
     turn = prompt.user_turn
+    is_before_all = bool(chunks) and all(chunk.start >= turn.stop for chunk in chunks)  # an agent's
     inside = [chunk for chunk in chunks if turn.start <= chunk.start < turn.stop]
     before = prompt.text[turn.start : min((chunk.start for chunk in inside), default=turn.start)]
     after = prompt.text[max((chunk.stop for chunk in inside), default=turn.start) : turn.stop]
     if query := max((q for q in queries if q in before or q in after), key=len, default=None):
-        return Question(query, is_first=query not in after)
+        return Question(query, is_first=is_before_all or query not in after)
     is_first = bool(inside) and _asks(before) > _asks(after)
     words = (before if is_first else after).strip() or before.strip()
-    return Question(words[-QUESTION_CHARACTERS:], is_first)
+    return Question(words[-QUESTION_CHARACTERS:], is_first or is_before_all)
 
 
 def _asks(text: str) -> tuple[bool, bool]:

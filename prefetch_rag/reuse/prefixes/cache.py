@@ -9,6 +9,7 @@ from prefetch_rag.reuse.matching.match import Match
 from prefetch_rag.reuse.matching.spans import ChunkMatch, tokens_of
 from prefetch_rag.reuse.prefixes.recent import Prefix, RecentPrefixes, Turn
 from prefetch_rag.reuse.prefixes.saved import MIN_TOKENS, SavedPrefixes
+from prefetch_rag.reuse.prefixes.states import KeptStates
 from prefetch_rag.store.folder import Store
 
 
@@ -16,14 +17,18 @@ class PrefixCache:
     def __init__(self, store: Store, memory_bytes: float, saved: SavedPrefixes | None) -> None:
         self._store = store
         self._recent = RecentPrefixes(memory_bytes)
+        self.states = KeptStates(memory_bytes)
         self._saved = saved
         self._last_forget = store.last_forget()
 
-    def restore(self, prompt: Prompt, ids: list[int], kv: Tensor) -> tuple[Prefix, str | None]:
-        """Copy the longest prefix of `ids` into `kv`. Also returns any fault."""
+    def follow_forgets(self) -> None:
         if (last_forget := self._store.last_forget()) != self._last_forget:  # by any process
             self._last_forget = last_forget
-            self._recent.clear()
+            self.clear()
+
+    def restore(self, prompt: Prompt, ids: list[int], kv: Tensor) -> tuple[Prefix, str | None]:
+        """Copy the longest prefix of `ids` into `kv`. Also returns any fault."""
+        self.follow_forgets()
         prefix = self._recent.longest(prompt, ids) or Prefix([], kv[..., :0, :])
         kv[..., : len(prefix.ids), :] = prefix.kv
         if not self._saved or prefix.logits is not None:
@@ -57,3 +62,4 @@ class PrefixCache:
 
     def clear(self) -> None:
         self._recent.clear()
+        self.states.clear()

@@ -30,16 +30,17 @@ class Turn(NamedTuple):
     """The prompt up to the end of its last user message. Templates may rewrite what follows."""
     number: int
     answer: str
+    """As `reply_key` gives it."""
 
     @classmethod
     def of(cls, prompt: Prompt, answer: str) -> "Turn":
-        return cls(prompt.text[: prompt.user_turn.stop], len(prompt.replies), answer.strip())
+        return cls(prompt.text[: prompt.user_turn.stop], len(prompt.replies), answer)
 
     def is_continued_by(self, prompt: Prompt) -> bool:
         if not (self.answer and prompt.text.startswith(self.asked)):
             return False
         if prompt.replies:
-            return self.answer in prompt.replies[self.number : self.number + 1]
+            return self.answer in prompt.reply_keys[self.number : self.number + 1]
         # A prompt that is one finished string has no roles.
         return prompt.text[len(self.asked) :].lstrip().startswith(self.answer)
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from prefetch_rag.model.attention import key_weights
-from prefetch_rag.model.loading import copy_modules
+from prefetch_rag.model.attention import key_weights, own_part
+from prefetch_rag.model.copying import copy_modules
 from prefetch_rag.model.positions import Rotation
 from prefetch_rag.training.reuse.examples import Example
 
@@ -58,7 +58,10 @@ def _attend(
 ) -> tuple[Tensor, None]:
     _batch, heads, rows, width = query.shape
     pairs = zip(reading.context(module.layer_idx), (key, value), strict=True)
-    keys, values = (torch.cat([context, own[0].float()], dim=1) for context, own in pairs)
+    keys, values = (
+        torch.cat([own_part(context, *own.shape[1::2]), own[0].float()], dim=1)
+        for context, own in pairs
+    )
     mask = reading.mask(sliding_window).repeat(heads // len(keys), 1)
     stacked = query.float().reshape(len(keys), -1, width)
     weights = key_weights(stacked, keys, mask, scaling or width**-0.5, softcap, s_aux)

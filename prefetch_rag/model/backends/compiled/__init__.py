@@ -1,1 +1,1 @@
-"""C kernels for Llama-style models on x86 CPUs, built for this CPU at first use."""
+"""C kernels for common model families, on x86 and ARM CPUs."""

@@ -1,7 +1,9 @@
-"""The compiled kernels as a back end: Llama-style bf16 models on x86."""
+"""The compiled kernels as a back end."""
 
-from functools import partial
-from typing import Self
+import timeit
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -9,40 +11,50 @@ from torch import Tensor
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.model.attention import Step
 from prefetch_rag.model.backends.base import Backend, BackendError, Capabilities, LoadRequest
-from prefetch_rag.model.backends.compiled.binding import load_kernels
-from prefetch_rag.model.backends.compiled.build import KernelError
+from prefetch_rag.model.backends.compiled.binding import Format, load_kernels
+from prefetch_rag.model.backends.compiled.build import KernelError, usable_instruction_sets
+from prefetch_rag.model.backends.compiled.families import why_unsuited
 from prefetch_rag.model.backends.compiled.model import CompiledModel
 from prefetch_rag.model.backends.compiled.placing import by_kernel, suits_kernel
-from prefetch_rag.model.backends.compiled.weights import why_unsuited
-from prefetch_rag.model.backends.cpu import cpu_flags, cpu_identity
-from prefetch_rag.model.backends.probe import KernelChoice, judge_kernels
-from prefetch_rag.model.backends.selfcheck import check
+from prefetch_rag.model.backends.compiled.rivalry import KernelChoice, judge_kernels
+from prefetch_rag.model.backends.compiled.weights import kept_path
+from prefetch_rag.model.backends.cpu import cpu_identity
+from prefetch_rag.model.backends.selfcheck import check, error_of
+from prefetch_rag.model.copying import copy_modules
 from prefetch_rag.model.kv_transfer import KVTransfer
-from prefetch_rag.model.loading import copy_modules
 from prefetch_rag.model.measurements import measured_once
-from prefetch_rag.model.positions import context_window
+from prefetch_rag.model.plain_sequence import PlainSequence
+from prefetch_rag.model.sequence import TunedSequence
 
-NEEDS_KERNELS = 'dtype="int8" needs the compiled kernels'
+FORMATS = {torch.int8: Format.INT8, torch.int4: Format.INT4}
+# Rounding to 4 bits moves the scores by less than this, and a fault by more.
+QUANTISED_TOLERANCE = 0.6
+TIMED_ROWS, TIMED_POSITION = 8, 256
+
+
+@dataclass
+class RowCost:
+    share: float
 
 
 class CompiledBackend(Backend):
     model: CompiledModel
+    are_rows_independent = True
+    _source: Any
 
     @classmethod
     def load(cls, request: LoadRequest) -> Self | None:
-        is_int8 = request.dtype == torch.int8
-        is_bf16 = request.model.dtype == torch.bfloat16 and request.dtype in (None, torch.bfloat16)
-        if not (is_bf16 or is_int8):
-            return None
-        if reason := _why_not(request):
-            if is_int8:
-                raise PrefetchRagError(f"{NEEDS_KERNELS}, which cannot run this model: {reason}")
+        is_asked = request.dtype in FORMATS
+        needs = f'dtype="{_dtype_name(request)}" needs the compiled kernels'
+        if reason := why_not(request):
+            if is_asked:
+                raise PrefetchRagError(f"{needs}, which cannot run this model: {reason}")
             return None
         try:
-            return cls._checked(request, is_int8) if is_int8 or cls.is_fastest(request) else None
+            return cls._checked(request) if is_asked or cls.is_fastest(request) else None
         except KernelError as error:
-            if is_int8:
-                raise PrefetchRagError(f"{NEEDS_KERNELS}, but {error}") from error
+            if is_asked:
+                raise PrefetchRagError(f"{needs}, but {error}") from error
             message = f"this call ran without the compiled kernels, because {error}"
             raise BackendError(message) from error
 
@@ -52,22 +64,47 @@ class CompiledBackend(Backend):
         return measured_once(KernelChoice, _subject(request), judge).is_compiled
 
     @classmethod
-    def _checked(cls, request: LoadRequest, is_int8: bool) -> Self:
-        model = request.model
-        backend = cls(CompiledModel(model, load_kernels(), is_int8))
-        backend.dtype_name = "int8" if is_int8 else "bfloat16"
-        backend.description = f"{backend.dtype_name}, compiled kernels"
+    def _checked(cls, request: LoadRequest) -> Self:
+        kernels, subject = load_kernels(), _subject(request)
+        format = FORMATS.get(request.dtype) if request.dtype else None
+        backend = cls(CompiledModel(request.model, kernels, format, kept_path(request.fingerprint)))
+        backend._source, backend.dtype_name = request.model, _dtype_name(request)
+        backend.description = f"{backend.dtype_name}, compiled kernels ({kernels.instruction_set})"
         backend.capabilities = measured_once(
-            Capabilities,
-            _subject(request),
-            lambda: check(copy_modules(model, model.device, model.dtype), backend, request.sample),
+            Capabilities, subject, partial(backend._check, request)
         )
         if reason := backend.capabilities.plain_reason:
             raise KernelError(f"with them, {reason}")
-        # They have no plain path for longer texts.
-        if backend.capabilities.tuned_length < context_window(model.config):
-            raise KernelError("its config names a sliding window that no layer has")
+        backend.row_cost = measured_once(RowCost, subject, backend._time_a_row).share
         return backend
+
+    def _check(self, request: LoadRequest) -> Capabilities:
+        if request.dtype not in FORMATS:
+            return check(self._plain, self, request.sample)
+        # Rounding would hide how the keys turn, so that is found on the whole weights.
+        whole = type(self)(CompiledModel(request.model, self.model.kernels))
+        capabilities = check(self._plain, whole, request.sample)
+        rows = request.sample, list(range(len(request.sample))), len(request.sample)
+        scores = (TunedSequence(each).step(*rows) for each in (self, whole))
+        if not error_of(*scores) < QUANTISED_TOLERANCE:
+            return Capabilities(plain_reason="its quantised scores are far from its own")
+        return capabilities
+
+    def _time_a_row(self) -> RowCost:
+        sequence = TunedSequence(self)
+        start = max(0, min(TIMED_POSITION, self.capabilities.tuned_length - 1 - TIMED_ROWS))
+        sequence.reserve(start + 1 + TIMED_ROWS)
+        sequence.kv.zero_()
+
+        def seconds(rows: int) -> float:
+            step = partial(sequence.step, [0] * rows, list(range(start, start + rows)), rows)
+            return min(timeit.repeat(step, number=1, repeat=3))
+
+        return RowCost(max(0, seconds(1 + TIMED_ROWS) / seconds(1) - 1) / TIMED_ROWS)
+
+    @cached_property
+    def _plain(self) -> Any:
+        return copy_modules(self._source, self.device, self._source.dtype)
 
     def forward(self, tokens: list[int], steps: list[Step], shift: int) -> Tensor:
         return self.model.forward(tokens, steps, shift)
@@ -77,12 +114,25 @@ class CompiledBackend(Backend):
             by_kernel(transfer, self.model.kernels)
         return is_suited
 
+    def plain_sequence(self, reason: str) -> PlainSequence:
+        return PlainSequence(self._plain, self._source.config._attn_implementation, reason)
 
-def _why_not(request: LoadRequest) -> str | None:
-    if request.device.type == "cpu" and "avx2" in cpu_flags():
-        return why_unsuited(request.model)
-    return "they run only on x86 CPUs with AVX2, under Linux"
+
+def why_not(request: LoadRequest) -> str | None:
+    if request.device.type != "cpu" or not usable_instruction_sets():
+        return "they run on x86 CPUs with AVX2 and on ARM CPUs, under Linux or macOS"
+    if reason := why_unsuited(request.model):
+        return reason
+    own = request.model.dtype
+    is_16_bit = own in (torch.bfloat16, torch.float16) and request.dtype in (None, own)
+    if not (is_16_bit or request.dtype in FORMATS):
+        return f"they keep a checkpoint's 16-bit weights, and it runs in {_dtype_name(request)}"
+    return None
+
+
+def _dtype_name(request: LoadRequest) -> str:
+    return str(request.dtype or request.model.dtype).removeprefix("torch.")
 
 
 def _subject(request: LoadRequest) -> str:
-    return f"{request.fingerprint} {load_kernels().name} {cpu_identity()}"
+    return f"{request.fingerprint} {request.model.dtype} {load_kernels().name} {cpu_identity()}"

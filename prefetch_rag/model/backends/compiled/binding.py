@@ -1,13 +1,23 @@
 """The C structs and functions, as Python sees them."""
 
-from ctypes import POINTER, Structure, c_float, c_int, c_long, c_void_p
+from contextlib import suppress
+from ctypes import CDLL, Structure, byref, c_float, c_int, c_long, c_void_p
+from enum import IntEnum
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from prefetch_rag.model.backends.compiled.build import chosen_compiler, load_library
+from prefetch_rag.model.backends.compiled.build import load_library, usable_instruction_sets
+from prefetch_rag.model.backends.compiled.instruction_sets import InstructionSet, chosen_compiler
+
+
+class Format(IntEnum):
+    BF16 = 0
+    FP16 = 1
+    INT8 = 2
+    INT4 = 3
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -19,33 +29,53 @@ class Struct(Structure):
 
     def __init__(self, **values: Any) -> None:
         self.held = values
-        super().__init__(**{name: address(value) for name, value in values.items()})
-
-
-def address(value: Any) -> Any:
-    return value.data_ptr() if isinstance(value, Tensor) else value
+        super().__init__(
+            **{name: it.data_ptr() if isinstance(it, Tensor) else it for name, it in values.items()}
+        )
 
 
 class Matrix(Struct):
     _fields_ = (
         *_fields(c_void_p, "weights scales bias"),
-        *_fields(c_int, "outputs inputs is_int8"),
+        *_fields(c_int, "outputs inputs format"),
     )
+
+
+class Norm(Struct):
+    _fields_ = (*_fields(c_void_p, "weight bias"), ("epsilon", c_float))
 
 
 class Layer(Struct):
     _fields_ = (
         *_fields(Matrix, "query key value output gate up down"),
-        *_fields(c_void_p, "attention_norm mlp_norm query_norm key_norm"),
-        *_fields(c_float, "epsilon scaling"),
-        *_fields(c_int, "number width window is_rotary"),
+        *_fields(Norm, "attention_norm mlp_norm query_norm key_norm after_attention after_mlp"),
+        ("scaling", c_float),
+        *_fields(c_int, "number width window activation table is_parallel"),
     )
 
 
 class Rows(Struct):
     _fields_ = (
-        *_fields(c_void_p, "positions capacities caches cos sin hidden packed first second"),
-        *_fields(c_int, "count watched threads"),
+        *_fields(c_void_p, "layers positions capacities caches cos sin hidden"),
+        *_fields(c_void_p, "packed first second third copies queries states"),
+        *_fields(c_int, "start stop depth count watched pairs threads"),
+    )
+
+
+class Product(Struct):
+    _fields_ = (
+        ("matrix", Matrix),
+        ("norm", Norm),
+        *_fields(c_void_p, "values packed out"),
+        *_fields(c_int, "count threads"),
+    )
+
+
+class Scoring(Struct):
+    _fields_ = (
+        *_fields(c_void_p, "queries keys out"),
+        ("head_stride", c_long),
+        *_fields(c_int, "heads group count width threads"),
     )
 
 
@@ -53,44 +83,57 @@ class Placing(Struct):
     _fields_ = (
         *_fields(c_void_p, "codes low step shifts features cos sin kv"),
         ("table_stride", c_long),
-        *_fields(c_int, "layers heads width terms stored capacity count threads"),
+        *_fields(c_int, "layers heads width pairs terms stored capacity count threads"),
     )
+
+
+class Quantising(Struct):
+    _fields_ = (
+        *_fields(c_void_p, "weights panels"),
+        *_fields(c_int, "outputs inputs format threads"),
+    )
+
+
+_FUNCTIONS = {
+    Rows: "run_layers",
+    Product: "run_linear",
+    Scoring: "score_keys",
+    Placing: "place",
+    Quantising: "quantise",
+}
+_OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 
 class Kernels:
     """Raises `KernelError`."""
 
-    def __init__(self, compiler: str) -> None:
-        self.name, library = load_library(compiler)
-        at = c_void_p
-        signatures = {
-            "run_layer": (POINTER(Layer), POINTER(Rows), at, at, c_int),
-            "run_linear": (POINTER(Matrix), at, c_int, at, c_float, at, at, c_int),
-            "score_keys": (at, at, c_long, c_int, c_int, c_int, c_int, at, c_int),
-            "place": (POINTER(Placing),),
-        }
-        for name, arguments in signatures.items():
-            function = getattr(library, name)
-            function.argtypes, function.restype = arguments, None
-        self.run_layer, self.place = library.run_layer, library.place
-        self._library = library
+    def __init__(self, instruction_set: InstructionSet, compiler: str) -> None:
+        self.instruction_set = instruction_set.name
+        self.name = instruction_set.library_name()
+        self._library = load_library(instruction_set, compiler)
+        with suppress(OSError, AttributeError):  # without OpenMP, they start threads of their own
+            lender = CDLL(torch._C.__file__)
+            self._library.borrow_threads(*(getattr(lender, name) for name in _OPENMP))
 
-    def multiply(
-        self, matrix: Matrix, rows: Tensor, norm: Tensor | None = None, epsilon: float = 0
-    ) -> Tensor:
+    def run(self, job: Struct) -> None:
+        job.threads = torch.get_num_threads()
+        getattr(self._library, _FUNCTIONS[type(job)])(byref(job))
+
+    def multiply(self, matrix: Matrix, rows: Tensor, norm: Norm | None = None) -> Tensor:
         """fp32 `[rows, inputs]`, normalised first if there is a norm, to `[rows, outputs]`."""
         packed = rows.new_empty(packed_floats(len(rows), matrix.inputs))
         out = rows.new_empty(len(rows), matrix.outputs)
-        arguments = (matrix, rows, len(rows), norm, epsilon, packed, out, torch.get_num_threads())
-        self._library.run_linear(*map(address, arguments))
+        tensors = {"values": rows, "packed": packed, "out": out}
+        self.run(Product(matrix=matrix, norm=norm or Norm(), count=len(rows), **tensors))
         return out
 
     def weigh_keys(self, scaling: float, queries: Tensor, keys: Tensor) -> Tensor:
         """The attention of fp32 `[heads, group, width]` over a run of one layer's keys."""
-        heads, group, width = queries.shape
-        scaled, out = queries * scaling, queries.new_empty(heads, group, keys.shape[1])
-        arguments = (scaled, keys, keys.stride(0), heads, group, keys.shape[1], width, out)
-        self._library.score_keys(*map(address, arguments), torch.get_num_threads())
+        (heads, group, width), count = queries.shape, keys.shape[1]
+        out = queries.new_empty(heads, group, count)
+        sizes = {"heads": heads, "group": group, "count": count, "width": width}
+        tensors = {"queries": queries * scaling, "keys": keys, "out": out}
+        self.run(Scoring(head_stride=keys.stride(0), **tensors, **sizes))
         return out.softmax(-1)
 
 
@@ -103,4 +146,4 @@ _kernels_from = cache(Kernels)
 
 
 def load_kernels() -> Kernels:
-    return _kernels_from(chosen_compiler())
+    return _kernels_from(usable_instruction_sets()[0], chosen_compiler())

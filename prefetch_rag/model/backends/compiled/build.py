@@ -1,77 +1,81 @@
-"""Compiling the kernels with the machine's own C compiler, and keeping the result."""
+"""Finding the kernels for this CPU: in the wheel, or else built by the machine's C compiler."""
 
 import ctypes
 import logging
-import os
-import shlex
+import platform
 import subprocess
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-import xxhash
-
 from prefetch_rag.chunk import content_hash
 from prefetch_rag.errors import PrefetchRagError, describe
+from prefetch_rag.model.backends.compiled.instruction_sets import (
+    INSTRUCTION_SETS,
+    SOURCES,
+    InstructionSet,
+)
 from prefetch_rag.model.backends.cpu import cpu_flags
 from prefetch_rag.util.files import cache_dir, write_atomically
+from prefetch_rag.util.sealing import is_sealed, seal_of
 
 logger = logging.getLogger(__name__)
 
-SOURCES = Path(__file__).parent
-FLAGS = ("-O2", "-march=native", "-fopenmp", "-fno-strict-aliasing", "-shared", "-fPIC")
+PREBUILT = Path(__file__).parent / "prebuilt"
 BUILD_TIMEOUT_S = 120
-_SEAL_BYTES = 16
 
 
 class KernelError(PrefetchRagError):
     """The kernels cannot run here. The message is the reason."""
 
 
-def load_library(compiler: str) -> tuple[str, ctypes.CDLL]:
-    """A name for this build, and the build."""
-    sources = [path.read_text() for path in sorted(SOURCES.glob("*.[ch]"))]
-    name = content_hash(f"{compiler} {FLAGS} {cpu_flags()} {sources}")
-    path = cache_dir() / "kernels" / f"{name}.so"
+def usable_instruction_sets() -> list[InstructionSet]:
+    """The fastest first."""
+    machine, features = platform.machine(), set(cpu_flags().split())
+    return [it for it in INSTRUCTION_SETS if machine in it.machines and features >= {*it.features}]
+
+
+def load_library(
+    instruction_set: InstructionSet, compiler: str, sources: Path = SOURCES
+) -> ctypes.CDLL:
+    name = instruction_set.library_name(sources)
+    if (PREBUILT / name).exists():
+        try:
+            return ctypes.CDLL(str(PREBUILT / name))
+        except OSError as error:
+            logger.warning("the installed kernels are built anew: %s", describe(error))
+    path = cache_dir() / "kernels" / f"{content_hash(compiler)[:8]}-{name}"
     with suppress(OSError):
-        # Loading a library that was cut short would kill the process.
-        kept = path.read_bytes()
-        if kept == _sealed(kept[:-_SEAL_BYTES]):
-            return name, ctypes.CDLL(str(path))
+        if is_sealed(path.read_bytes()):  # loading a library that was cut short kills the process
+            return ctypes.CDLL(str(path))
+    logger.info("this install has no %s kernels: building them", instruction_set.name)
     try:
         with tempfile.TemporaryDirectory() as folder:
-            built = _compile(compiler, Path(folder, path.name))
+            built = Path(folder, name)
+            _compile(compiler, instruction_set.library_command(compiler, built, sources))
             try:
-                write_atomically(path, _sealed(built.read_bytes()))
-                return name, ctypes.CDLL(str(path))
+                write_atomically(path, (library := built.read_bytes()) + seal_of(library))
+                return ctypes.CDLL(str(path))
             except OSError as error:
                 logger.warning("cannot keep the kernels in %s: %s", path, describe(error))
-                return name, ctypes.CDLL(str(built))
+                return ctypes.CDLL(str(built))
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         raise KernelError(f"they could not be built ({describe(error)})") from error
 
 
-def chosen_compiler() -> str:
-    return os.environ.get("CC") or "cc"
-
-
-def _sealed(library: bytes) -> bytes:
-    return library + xxhash.xxh3_128_digest(library)
-
-
-def _compile(compiler: str, output: Path) -> Path:
-    command = [*shlex.split(compiler), *FLAGS, *map(str, sorted(SOURCES.glob("*.c")))]
+def _compile(compiler: str, command: list[str]) -> None:
     try:
         done = subprocess.run(
-            [*command, "-o", str(output), "-lm"],
+            command,
             capture_output=True,
             encoding="utf-8",
             errors="replace",
             timeout=BUILD_TIMEOUT_S,
         )
     except FileNotFoundError:
-        raise KernelError(f"there is no C compiler {compiler!r}: install gcc, or set CC") from None
+        raise KernelError(
+            f"there is no C compiler {compiler!r}: install gcc or clang, or set CC"
+        ) from None
     if done.returncode:
         errors = (line for line in done.stderr.splitlines() if "error" in line)
         raise KernelError(f"{compiler!r} failed: {next(errors, f'status {done.returncode}')}")
-    return output

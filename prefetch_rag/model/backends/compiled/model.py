@@ -1,91 +1,167 @@
-"""A model's forward pass on the kernels. It reads bf16 weights where they lie."""
+"""A model's forward pass on the kernels."""
 
 import copy
+from ctypes import addressof
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from prefetch_rag.model.attention import Queries, Step, scored_indices
-from prefetch_rag.model.backends.compiled.binding import Kernels, Rows, address, packed_floats
-from prefetch_rag.model.backends.compiled.weights import as_layer, as_matrix, norm_weight
+from prefetch_rag.model.backends.compiled.binding import (
+    Format,
+    Kernels,
+    Layer,
+    Matrix,
+    Norm,
+    Rows,
+    packed_floats,
+)
+from prefetch_rag.model.backends.compiled.families import (
+    ACTIVATIONS,
+    FAMILIES,
+    Linear,
+    activation_of,
+    linears_of,
+)
+from prefetch_rag.model.backends.compiled.weights import format_of, quantised_matrices, wide_matrix
+from prefetch_rag.model.copying import without_peft_wrapper
 from prefetch_rag.model.hidden_states import band
 from prefetch_rag.scheduling.events import Preempted
+
+# A step of more rows than this returns to Python behind each layer, where it may be preempted.
+UNBROKEN_ROWS = 16
 
 
 class CompiledModel(nn.Module):
     dtype = torch.bfloat16
-    device = torch.device("cpu")
 
-    def __init__(self, model: Any, kernels: Kernels, is_int8: bool) -> None:
+    def __init__(
+        self, model: Any, kernels: Kernels, format: Format | None = None, kept: Path | None = None
+    ) -> None:
+        """With a `format`, the weights are quantised, or read from where they are `kept`."""
         super().__init__()
+        model = without_peft_wrapper(model)
         self.kernels = kernels
         self.config = copy.deepcopy(model.config)
         self.rotary = copy.deepcopy(model.model.rotary_emb)
-        self._embeddings = model.model.embed_tokens.weight.detach()
-        self._layers = [as_layer(*each, is_int8) for each in enumerate(model.model.layers)]
-        self._norm, self._head = norm_weight(model.model.norm), as_matrix(model.lm_head, is_int8)
+        self._family = FAMILIES[self.config.model_type]
+        self._layer_types: list[str] = getattr(self.rotary, "layer_types", [])
+        self._embed = model.model.embed_tokens.forward
+        self._norm = self._as_norm(model.model.get_submodule(self._family.final_norm))
+
+        parts = [linears_of(layer, self.config) for layer in model.model.layers]
+        *matrices, last = _as_matrices(
+            [*parts, {"head": Linear(model.lm_head)}], kernels, format, kept
+        )
+        self._head = last["head"]
+        self._layers = list(map(self._as_layer, range(len(parts)), model.model.layers, matrices))
+        self._array = (Layer * len(parts))(*self._layers)
         self._weighers = [partial(kernels.weigh_keys, layer.scaling) for layer in self._layers]
+        self._windows = [layer.window or None for layer in self._layers]
         first = self._layers[0]
         sizes = (first.query.inputs, first.query.outputs, 2 * first.key.outputs, first.up.outputs)
         self._widest = max(sizes)
         # Kept between steps: fresh memory costs a page fault every 4 KB.
-        self._scratch = torch.empty(3, 0)
+        self._scratch = torch.empty(4, 0)
+
+    def _as_norm(self, norm: Any) -> Norm:
+        bias = getattr(norm, "bias", None)
+        return Norm(
+            weight=norm.weight.detach().float() + self._family.norm_offset,
+            bias=None if bias is None else bias.detach().float().contiguous(),
+            epsilon=norm.eps if hasattr(norm, "eps") else norm.variance_epsilon,
+        )
+
+    def _as_layer(self, number: int, layer: Any, matrices: dict[str, Matrix]) -> Layer:
+        attention, family = layer.self_attn, self._family
+        windowed = self.config if family.has_window_in_config else attention
+        table = self._layer_types.index(attention.layer_type) if self._layer_types else 0
+        return Layer(
+            **matrices,
+            **{name: self._as_norm(layer.get_submodule(at)) for name, at in family.norms.items()},
+            scaling=attention.scaling,
+            number=number,
+            width=attention.head_dim,
+            window=getattr(windowed, "sliding_window", None) or 0,
+            activation=ACTIVATIONS[activation_of(self.config)],
+            table=table if getattr(attention, "use_rope", True) else -1,
+            is_parallel=family.is_parallel,
+        )
 
     def forward(self, tokens: list[int], steps: list[Step], shift: int) -> Tensor:
-        """The logits of the steps' watched rows."""
-        # Those go last, because of the last layer the other rows need only their KV.
-        scored = scored_indices(steps)
-        order = torch.tensor([*sorted(set(range(len(tokens))).difference(scored)), *scored])
-        hidden = nn.functional.embedding(torch.tensor(tokens)[order], self._embeddings).float()
-        keep, layers, first = len(scored), len(self._layers), self._layers[0]
-        rows = self._rows(hidden, steps, order, keep, shift)
-        queries = hidden.new_empty(layers, keep, first.query.outputs // first.width, first.width)
-        states, copies = {}, steps[0].copies
-        for number, layer in enumerate(self._layers):
+        """The logits of the steps' scored rows."""
+        rows = self._rows(tokens, steps, shift)
+        stride = rows.depth if rows.count <= UNBROKEN_ROWS else 1
+        for start in range(0, rows.depth, stride):
             if any(step.should_preempt and step.should_preempt() for step in steps):
                 raise Preempted
-            wanted = len(tokens) - keep if number == layers - 1 else 0
-            tensors = (None if copies is None else copies[number], queries[number])
-            self.kernels.run_layer(layer, rows, *map(address, tensors), wanted)
-            if keep and number in band(layers):
-                states[number] = hidden[-keep:].clone()
-        self._leave_signals(steps, queries, states)
-        if not keep:
+            rows.start, rows.stop = start, start + stride
+            self.kernels.run(rows)
+        self._leave_signals(steps, rows.held["queries"], states := rows.held["states"])
+        if not rows.watched:
             return torch.empty(0)
-        return self.kernels.multiply(self._head, hidden[-keep:], self._norm, first.epsilon)
+        return self.kernels.multiply(self._head, states[-1], self._norm)
 
-    def _leave_signals(self, steps: list[Step], queries: Tensor, states: dict[int, Tensor]) -> None:
-        start, windows = 0, [layer.window or None for layer in self._layers]
+    def _leave_signals(self, steps: list[Step], queries: Tensor, states: Tensor) -> None:
+        start = 0
         for step in steps:
             own, start = slice(start, start + step.scored), start + step.scored
             by_head = queries[:, own].transpose(1, 2)
-            step.queries = dict(enumerate(map(Queries, by_head, windows, self._weighers)))
-            step.hidden = {number: rows[own] for number, rows in states.items()}
-            step.windows.update(windows)
+            step.queries = dict(enumerate(map(Queries, by_head, self._windows, self._weighers)))
+            step.hidden = {number: states[number, own] for number in band(len(states))}
+            step.windows.update(self._windows)
 
-    def _rows(
-        self, hidden: Tensor, steps: list[Step], order: Tensor, keep: int, shift: int
-    ) -> Rows:
+    def _rows(self, tokens: list[int], steps: list[Step], shift: int) -> Rows:
+        # The scored rows go last, because of the last layer the others need only their KV.
+        scored = scored_indices(steps)
+        order = [*sorted(set(range(len(tokens))).difference(scored)), *scored]
+        own = [(at, step.layers[0][0]) for step in steps for at in step.positions]
+        columns = [
+            (own[row][0], own[row][1].shape[2], own[row][1].data_ptr(), tokens[row])
+            for row in order
+        ]
+        positions, capacities, caches, ids = torch.tensor(columns).T.contiguous()
+        hidden = self._embed(ids).detach().float()
+        cos, sin = self._tables(hidden, positions[None] + shift)
+
         floats = max(packed_floats(len(hidden), self._widest), len(hidden) * self._widest)
         if floats > self._scratch.shape[1]:
-            self._scratch = hidden.new_empty(3, floats)
-        caches = [step.layers[0][0] for step in steps for _ in step.positions]
-        positions = torch.cat([step.index for step in steps])[order]
-        cos, sin = (table.contiguous() for table in self.rotary(hidden, positions[None] + shift))
-        packed, first, second = self._scratch
+            self._scratch = hidden.new_empty(4, floats)
+        depth, layer = len(self._layers), self._layers[0]
+        heads = layer.query.outputs // layer.width
         return Rows(
+            layers=addressof(self._array),
             positions=positions,
-            capacities=torch.tensor([cache.shape[2] for cache in caches])[order],
-            caches=torch.tensor([cache.data_ptr() for cache in caches])[order],
+            capacities=capacities,
+            caches=caches,
             cos=cos,
             sin=sin,
             hidden=hidden,
-            packed=packed,
-            first=first,
-            second=second,
+            **dict(zip(("packed", "first", "second", "third"), self._scratch, strict=True)),
+            copies=steps[0].copies,
+            queries=hidden.new_empty(depth, len(scored), heads, layer.width),
+            states=hidden.new_empty(depth, len(scored), hidden.shape[1]),
+            depth=depth,
             count=len(hidden),
-            watched=keep,
-            threads=torch.get_num_threads(),
+            watched=len(scored),
+            pairs=cos.shape[-1],
         )
+
+    def _tables(self, hidden: Tensor, positions: Tensor) -> Tensor:
+        """cos and sin, each `[tables, rows, pairs]`."""
+        kinds = [[kind] for kind in self._layer_types] or [[]]
+        tables = torch.stack([torch.cat(self.rotary(hidden, positions, *it)) for it in kinds], 1)
+        return tables[..., : tables.shape[-1] // 2].contiguous()
+
+
+def _as_matrices(
+    parts: list[dict[str, Linear]], kernels: Kernels, format: Format | None, kept: Path | None
+) -> list[dict[str, Matrix]]:
+    if format is None:
+        return [{name: wide_matrix(it) for name, it in each.items()} for each in parts]
+    linears = [(it, format_of(name, format)) for each in parts for name, it in each.items()]
+    matrices = quantised_matrices(linears, kernels, kept)
+    return [{name: next(matrices) for name in each} for each in parts]

@@ -41,10 +41,10 @@ def by_kernel(transfer: KVTransfer, kernels: Kernels) -> None:
         layers=layers,
         heads=heads,
         width=width,
+        pairs=transfer.cos.shape[-1],
         terms=0 if transfer.shifts is None else transfer.features.shape[1],
         stored=transfer.stored["codes"].shape[3],
         capacity=transfer.target.stride(2) // width,
         count=count,
-        threads=torch.get_num_threads(),
     )
-    kernels.place(placing)
+    kernels.run(placing)

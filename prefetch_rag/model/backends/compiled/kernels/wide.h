@@ -2,19 +2,13 @@
 // converted a block at a time from where they lie in the checkpoint, so no second copy is needed.
 // Integer sums are exact: a row's result does not depend on the other rows.
 #pragma once
-#include "vectors.h"
-
-typedef struct {
-    const char *weights;         // [outputs, inputs], bf16 or int8
-    const float *scales, *bias;  // an output's weights are whole multiples of its scale
-    int outputs, inputs, is_int8;
-} Matrix;
+#include "matrix.h"
 
 // No sum of products exceeds the product of the two norms. `weights.py` keeps an output's norm
 // under 32,500 and this keeps a row's under twice that, so every sum fits 32 bits.
 #define MAX_ROW_NORM 65000
 // A tile's sums fill the registers.
-#define TILE_OUTPUTS (LANES / 4)
+#define TILE_OUTPUTS (REGISTERS / 8)
 #define TILE_ROWS 6
 #define STEP_INPUTS (2 * LANES)
 // Over this many inputs, a tile's rows stay in the first cache.
@@ -25,7 +19,7 @@ typedef struct {
 // Rows are packed in tiles: for each step, the inputs of each row; and at the end their scales.
 INLINE long tile_floats(const Matrix *matrix) { return TILE_ROWS * (matrix->inputs / 2 + 16L); }
 
-static void pack(const Matrix *matrix, const float *values, float *packed, long row) {
+static void pack_shorts(const Matrix *matrix, const float *values, float *packed, long row) {
     int inputs = matrix->inputs;
     vec peaks = splat(1e-30f), squares = splat(0);
     for (int at = 0; at < inputs; at += LANES) {
@@ -34,7 +28,7 @@ static void pack(const Matrix *matrix, const float *values, float *packed, long 
         squares = multiply_add(part, part, squares);
     }
     float scale = sqrtf(total(squares)) / MAX_ROW_NORM;
-    EACH(lane, LANES) scale = MAX(peaks[lane] / INT16_MAX, scale);  // in this order, a NaN stays
+    scale = MAX(largest(peaks) / INT16_MAX, scale);  // in this order, a NaN stays
     float *tile = packed + row / TILE_ROWS * tile_floats(matrix);
     tile[TILE_ROWS * inputs / 2 + row % TILE_ROWS] = scale;
     float *to = tile + row % TILE_ROWS * LANES, inverse = 1 / scale;
@@ -58,9 +52,9 @@ INLINE const char *look_ahead(const char *at, long pace) {
 }
 
 // A span of steps of a block of outputs, as integers: for each tile and step, each output's.
-INLINE void convert(const int is_int8, const Matrix *matrix, int first, int stop, long start,
+INLINE void convert(const int format, const Matrix *matrix, int first, int stop, long start,
                     long end, ivec *to, Lookahead *ahead) {
-    const long bytes = (2 - is_int8) * STEP_INPUTS, row_bytes = (2L - is_int8) * matrix->inputs;
+    const long bytes = 2 * STEP_INPUTS, row_bytes = 2L * matrix->inputs;
     const char *fetch = ahead->at;
     for (const long pace = ahead->pace; first < stop; first += TILE_OUTPUTS) {
         const char *weights[TILE_OUTPUTS];
@@ -72,8 +66,8 @@ INLINE void convert(const int is_int8, const Matrix *matrix, int first, int stop
         for (long at = start * bytes; at < end * bytes; at += bytes) {
             fetch = look_ahead(fetch, pace);
             EACH(o, TILE_OUTPUTS)
-                *to++ = is_int8 ? (ivec)SIMD(cvtepi8_epi16)(load_half(weights[o] + at))
-                                : bf16_as_shorts(weights[o] + at, inverses[o]);
+                *to++ = format == FP16 ? fp16_as_shorts(weights[o] + at, inverses[o])
+                                       : bf16_as_shorts(weights[o] + at, inverses[o]);
         }
     }
     ahead->at = fetch;
@@ -99,13 +93,23 @@ INLINE void add_tiles(const int rows, const Matrix *matrix, int first, int stop,
         }
         four totals[TILE_ROWS * TILE_OUTPUTS / 4];
         EACH(at, (rows * TILE_OUTPUTS + 3) / 4) totals[at] = whole_totals(sums + 4 * at);
+        if (TILE_OUTPUTS == 4 && first + 4 <= stop) {
+            four scales, before;
+            memcpy(&scales, matrix->scales + first, sizeof scales);
+            EACH(r, rows) {
+                float *to = out + (long)r * matrix->outputs + first;
+                memcpy(&before, to, sizeof before);
+                before += totals[r] * scales * row_scales[r];
+                memcpy(to, &before, sizeof before);
+            }
+            continue;
+        }
         EACH(o, TILE_OUTPUTS)
             if (first + o < stop)
                 EACH(r, rows) {
                     float *to = out + (long)r * matrix->outputs + first + o;
                     int at = r * TILE_OUTPUTS + o;
-                    *to = fmaf(totals[at / 4][at % 4] * matrix->scales[first + o], row_scales[r],
-                               *to);
+                    *to += totals[at / 4][at % 4] * matrix->scales[first + o] * row_scales[r];
                 }
     }
     ahead->at = fetch;
@@ -118,10 +122,10 @@ static void add_block(const Matrix *matrix, int first, int stop, const float *pa
     ivec weights[BLOCK * SPAN_INPUTS / STEP_INPUTS];
     for (int span = 0; span < spans; span++) {
         int start = steps * span / spans, end = steps * (span + 1) / spans;
-        if (matrix->is_int8)
-            convert(1, matrix, first, stop, start, end, weights, &ahead);
+        if (matrix->format == FP16)
+            convert(FP16, matrix, first, stop, start, end, weights, &ahead);
         else
-            convert(0, matrix, first, stop, start, end, weights, &ahead);
+            convert(BF16, matrix, first, stop, start, end, weights, &ahead);
         for (long row = 0; row < rows; row += TILE_ROWS) {
             const float *tile = packed + row / TILE_ROWS * tile_floats(matrix);
             float *to = out + row * matrix->outputs;
@@ -132,23 +136,22 @@ static void add_block(const Matrix *matrix, int first, int stop, const float *pa
     }
 }
 
-// Sets this thread's share of `out[rows, outputs]` to the product, or adds it. The share is one
-// unbroken run of the weights. No barrier follows.
-static void multiply(const Matrix *matrix, const float *packed, int rows, float *out, int adds) {
+// This thread's share is one unbroken run of the weights.
+static void multiply_wide(Thread *thread, const Matrix *matrix, const float *packed, int rows,
+                          float *out, int adds) {
     long tiles = (matrix->outputs + TILE_OUTPUTS - 1) / TILE_OUTPUTS;
-    int thread = omp_get_thread_num(), threads = omp_get_num_threads();
-    int first = tiles * thread / threads * TILE_OUTPUTS,
-        stop = MIN(tiles * (thread + 1) / threads * TILE_OUTPUTS, matrix->outputs);
-    int block = rows <= FEW_ROWS ? TILE_OUTPUTS : BLOCK, bytes = 2 - matrix->is_int8;
+    int first = share_start(thread, thread->number, tiles) * TILE_OUTPUTS,
+        stop = MIN(share_start(thread, thread->number + 1, tiles) * TILE_OUTPUTS, matrix->outputs);
+    int block = rows <= FEW_ROWS ? TILE_OUTPUTS : BLOCK, bytes = 2;
     int fetches = FETCHES_A_STEP * (1 + (rows + TILE_ROWS - 1) / TILE_ROWS);
     long pace = (TILE_OUTPUTS * STEP_INPUTS * bytes + fetches - 1) / fetches;
     for (; rows && first < stop; first += block) {
         int next = MIN(first + block, stop);
-        for (long row = 0; row < rows; row++)
-            for (int o = first; o < next; o++) {
-                float *to = out + row * matrix->outputs + o;
-                *to = (adds ? *to : 0) + (matrix->bias ? matrix->bias[o] : 0);
-            }
+        for (long row = 0; row < rows; row++) {
+            float *to = out + row * matrix->outputs;
+            if (!adds) memset(to + first, 0, (next - first) * sizeof(float));
+            for (int o = first; matrix->bias && o < next; o++) to[o] += matrix->bias[o];
+        }
         long fetched = next < stop ? next : first;
         Lookahead ahead = {matrix->weights + fetched * matrix->inputs * bytes,
                            next < stop ? pace : 0};

@@ -4,6 +4,7 @@
 #include "vectors.h"
 
 #define MAX_WIDTH 256
+#define WIDTH_UNIT 16
 #define BLOCK_KEYS 32
 #define TILE_VECTORS 3
 #define TILE_QUERIES (TILE_VECTORS * LANES)
@@ -20,7 +21,7 @@ typedef struct {
 // out[o] = out[o] * kept + the sum over t of scalars[o, t] * terms[t].
 INLINE void mix(const int vectors, vec *out, int outs, const vec *kept, const float *scalars,
                 long out_stride, long term_stride, const vec *terms, int count) {
-    const int at_once = vectors == 1 ? 8 : 4;
+    const int at_once = vectors == 1 || REGISTERS == 32 ? 8 : 4;
     for (int first = 0; first < outs; first += at_once, out += at_once * vectors) {
         vec sums[8][TILE_VECTORS];
         EACH(o, at_once)
@@ -38,9 +39,9 @@ INLINE void mix(const int vectors, vec *out, int outs, const vec *kept, const fl
 
 // What lies behind the last key was never written, and may hold anything.
 INLINE void widen_block(const bf16 *from, int keys, int width, float *block) {
-    for (int at = 0; at < keys * width; at += 32) {
+    for (int at = 0; at < keys * width; at += WIDTH_UNIT) {
         __builtin_prefetch(from + BLOCK_KEYS * width + at, 0, 2);
-        EACH(part, 32 / LANES)
+        EACH(part, WIDTH_UNIT / LANES)
             store(block + at + part * LANES, load_bf16(from + at + part * LANES));
     }
     memset(block + keys * width, 0, (BLOCK_KEYS - keys) * width * sizeof(float));
@@ -76,7 +77,7 @@ INLINE void attend_with(const int vectors, const Tile *tile) {
                     ivec distance = positions[v] - (first + key),
                          seen = (distance >= 0) & (distance < window);
                     vec *score = &weights[key * vectors + v];
-                    *score = (vec)(((ivec)*score & seen) | ((ivec)splat(-2e30f) & ~seen));
+                    *score = choose(seen, *score, splat(-2e30f));
                 }
         EACH(v, vectors) {
             vec top = peak[v], added = splat(0);

@@ -1,5 +1,5 @@
 // Stored int8 KV into the working cache in one pass: decoded, corrected for its place, and turned.
-#include "vectors.h"
+#include "threads.h"
 
 // A plane is one layer's keys or values of one head. The pointers are at the first row to place.
 typedef struct {
@@ -7,16 +7,16 @@ typedef struct {
     const bf16 *low, *step;  // [planes, width]
     const float *shifts;     // [planes, terms, width]
     const float *features;   // [count, terms]
-    const float *cos, *sin;  // [layers, count, width / 2], `table_stride` between layers
+    const float *cos, *sin;  // [layers, count, pairs], `table_stride` between layers
     bf16 *kv;                // [planes, capacity, width]
     long table_stride;
-    int layers, heads, width, terms, stored, capacity, count, threads;
+    int layers, heads, width, pairs, terms, stored, capacity, count, threads;
 } Placing;
 
-void place(const Placing *job) {
+static void place_share(Thread *thread, const void *shared) {
+    const Placing *job = shared;
     int width = job->width, terms = job->terms;
-#pragma omp parallel for num_threads(job->threads)
-    for (long plane = 0; plane < 2L * job->layers * job->heads; plane++) {
+    SHARE(plane, 2L * job->layers * job->heads) {
         const float *shifts = job->shifts + plane * terms * width;
         float values[width];
         for (long row = 0; row < job->count; row++) {
@@ -29,11 +29,13 @@ void place(const Placing *job) {
                                        load(shifts + term * width + at), sum);
                 store(values + at, sum);
             }
-            long table = plane / (2 * job->heads) * job->table_stride + row * width / 2;
+            long table = plane / (2 * job->heads) * job->table_stride + row * job->pairs;
             if (plane / job->heads % 2 == 0)
-                rotate(values, width, job->cos + table, job->sin + table);
+                rotate(values, job->pairs, job->cos + table, job->sin + table);
             for (int at = 0; at < width; at += LANES)
                 store_bf16(job->kv + (plane * job->capacity + row) * width + at, load(values + at));
         }
     }
 }
+
+void place(const Placing *job) { in_parallel(place_share, job, job->threads); }

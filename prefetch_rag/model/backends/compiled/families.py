@@ -1,0 +1,172 @@
+"""Which models the kernels run, and where each family keeps the parts of a layer."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from prefetch_rag.model.backends.linears import is_hooked
+from prefetch_rag.model.copying import without_peft_wrapper
+from prefetch_rag.model.sequence import kv_heads
+
+SIZE_UNIT, WIDTH_UNIT = 32, 16
+MAX_HEAD_WIDTH = 256
+# To the enum in `layer.c`.
+ACTIVATIONS = {"silu": 0, "gelu_pytorch_tanh": 1, "gelu_new": 1}
+_PLAIN_MODULES = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.Dropout, nn.Identity)
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict)
+
+
+class Family(NamedTuple):
+    linears: Mapping[str, str]
+    """From the kernels' names to paths in a layer. Those that share a module lie in this order."""
+    norms: Mapping[str, str]
+    final_norm: str = "norm"
+    norm_offset: float = 0
+    is_parallel: bool = False
+    has_window_in_config: bool = False
+
+
+_ATTENTION = {"query": "self_attn.q_proj", "key": "self_attn.k_proj", "value": "self_attn.v_proj"}
+_LINEARS = _ATTENTION | {
+    "output": "self_attn.o_proj",
+    "gate": "mlp.gate_proj",
+    "up": "mlp.up_proj",
+    "down": "mlp.down_proj",
+}
+_FUSED = dict.fromkeys(_ATTENTION, "self_attn.qkv_proj")
+_FUSED |= dict.fromkeys(("gate", "up"), "mlp.gate_up_proj")
+_NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+_HEAD_NORMS = {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
+_GEMMA_NORMS = {
+    "after_attention": "post_attention_layernorm",
+    "mlp_norm": "pre_feedforward_layernorm",
+    "after_mlp": "post_feedforward_layernorm",
+}
+FAMILIES = {
+    "llama": Family(_LINEARS, _NORMS),
+    "mistral": Family(_LINEARS, _NORMS, has_window_in_config=True),
+    "qwen2": Family(_LINEARS, _NORMS),
+    "qwen3": Family(_LINEARS, _NORMS | _HEAD_NORMS),
+    "smollm3": Family(_LINEARS, _NORMS),
+    "gemma3_text": Family(_LINEARS, _NORMS | _HEAD_NORMS | _GEMMA_NORMS, norm_offset=1),
+    "phi3": Family(_LINEARS | _FUSED, _NORMS, has_window_in_config=True),
+    "phi": Family(
+        _ATTENTION | {"output": "self_attn.dense", "up": "mlp.fc1", "down": "mlp.fc2"},
+        dict.fromkeys(_NORMS, "input_layernorm"),
+        final_norm="final_layernorm",
+        is_parallel=True,
+    ),
+}
+
+
+class Linear(NamedTuple):
+    """Some outputs of a linear module, which may be a LoRA layer."""
+
+    module: Any
+    outputs: slice = slice(None)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        outputs, inputs = self.module.weight[self.outputs].shape
+        return outputs, inputs
+
+    def bias(self) -> Tensor | None:
+        bias = self.module.bias
+        return None if bias is None else bias.detach()[self.outputs].float().contiguous()
+
+    def weight(self) -> Tensor:
+        """Where it lies; or with unmerged adapters, a copy that has them merged."""
+        module = self.module
+        weight: Tensor = module.weight.detach()[self.outputs]
+        if not _is_lora(module) or module.disable_adapters or module.merged:
+            return weight
+        for name in module.lora_A.keys() & module.active_adapters:
+            up, down = module.lora_B[name].weight[self.outputs], module.lora_A[name].weight
+            weight = weight.float() + module.scaling[name] * (up.float() @ down.float()).detach()
+        return weight
+
+
+def linears_of(layer: Any, config: Any) -> dict[str, Linear]:
+    shapes, linears, taken = _shapes(config), {}, dict[str, int]()
+    for name, path in FAMILIES[config.model_type].linears.items():
+        start = taken.get(path, 0)
+        taken[path] = start + shapes[name][0]
+        linears[name] = Linear(layer.get_submodule(path), slice(start, taken[path]))
+    return linears
+
+
+def activation_of(config: Any) -> str:
+    return str(getattr(config, "hidden_activation", None) or config.hidden_act)
+
+
+def why_unsuited(model: Any) -> str | None:
+    model = without_peft_wrapper(model)
+    config, family = model.config, model.config.model_type
+    if family not in FAMILIES:
+        return f"it is a {family} model, and they run {', '.join(FAMILIES)}"
+    if name := _foreign_module(model):
+        return f"its module {name!r} is wrapped, replaced or hooked"
+    width = kv_heads(config)[1]
+    sizes = (config.hidden_size, config.intermediate_size, width * config.num_attention_heads)
+    if any(size % SIZE_UNIT for size in sizes):
+        return f"its sizes {sizes} are not multiples of {SIZE_UNIT}"
+    if width % WIDTH_UNIT or width > MAX_HEAD_WIDTH:
+        return f"its heads are {width} wide, not multiples of {WIDTH_UNIT} up to {MAX_HEAD_WIDTH}"
+    if not _is_as_configured(model):
+        return "its layers are not of the number and sizes that its config gives"
+    if activation_of(config) not in ACTIVATIONS:
+        return f"its activation is {activation_of(config)}"
+    for option in ("use_bidirectional_attention", "final_logit_softcapping", "qk_layernorm"):
+        if getattr(config, option, None):
+            return f"its config sets {option}"
+    if not all(weight.is_cpu and weight.is_floating_point() for weight in model.parameters()):
+        return "its weights are not all floats in the CPU's memory"
+    return None
+
+
+def _is_lora(module: Any) -> bool:
+    """Plain LoRA, whose product can be added to the weights."""
+    kind = type(module)
+    return (
+        (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear")
+        and not (module.lora_variant or any(module.lora_bias.values()))
+        and not (module.disable_adapters and module.merged)
+    )
+
+
+def _foreign_module(model: Any) -> str | None:
+    package = model.config.model_type.removesuffix("_text")
+    homes = (f"transformers.models.{package}.modeling_{package}", "transformers.activations")
+    for name, module in model.named_modules():
+        kind = type(module)
+        is_stock = kind in (*_PLAIN_MODULES, *_CONTAINERS) or kind.__module__ in homes
+        if not (is_stock or _is_lora(module)) or is_hooked(module):
+            return name or kind.__name__
+    return None
+
+
+def _shapes(config: Any) -> dict[str, tuple[int, int]]:
+    (heads, width), hidden, inner = kv_heads(config), config.hidden_size, config.intermediate_size
+    queries = width * config.num_attention_heads
+    return {
+        "query": (queries, hidden),
+        **dict.fromkeys(("key", "value"), (heads * width, hidden)),
+        **dict.fromkeys(("gate", "up"), (inner, hidden)),
+        "output": (hidden, queries),
+        "down": (hidden, inner),
+    }
+
+
+def _is_as_configured(model: Any) -> bool:
+    """C takes every size on trust, and pruning changes them behind the config's back."""
+    config, layers, shapes = model.config, model.model.layers, _shapes(model.config)
+    for layer in layers:
+        ends = {
+            it.module: (it.outputs.stop, name) for name, it in linears_of(layer, config).items()
+        }
+        for module, (outputs, name) in ends.items():
+            if module.weight.shape != torch.Size([outputs, shapes[name][1]]):
+                return False
+    return bool(len(layers) == config.num_hidden_layers)

@@ -1,0 +1,57 @@
+"""A copy of a model's modules that we are free to change. It shares the weights where it can."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.model.placement import device_of, hooks_of, is_dispatched
+
+
+def is_fixed(model: Any) -> bool:
+    """Quantised or offloaded weights stay on their device, and in their dtype."""
+    return bool(getattr(model, "is_quantized", False)) or is_dispatched(model)
+
+
+def copy_modules(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    move, cast = device != device_of(model), dtype != model.dtype
+    if (move or cast) and is_fixed(model):
+        raise PrefetchRagError(
+            f"this model is quantised or dispatched, and runs only as it was loaded: on "
+            f"{device_of(model)} in {model.dtype}. Leave device and dtype unset"
+        )
+    shared: dict[int, Any] = {id(each): each for each in _shareable(model)}
+    twins = []
+    for weight in model.parameters():
+        if move or (cast and weight.is_floating_point()):
+            converted = weight.detach().to(device, dtype if weight.is_floating_point() else None)
+            shared[id(weight)] = nn.Parameter(converted, False)
+        elif nn.Parameter in type(weight).__mro__[1:]:
+            # bitsandbytes keeps its state on the parameter, and moves it off in the first pass.
+            shared[id(weight)] = Tensor._make_subclass(type(weight), weight.data, False)
+            twins.append(weight)
+    modules = copy.deepcopy(model, shared)
+    for weight in twins:
+        vars(shared[id(weight)]).update(copy.deepcopy(vars(weight), shared))
+    modules = without_peft_wrapper(modules.eval())
+    return modules.to(device) if move else modules
+
+
+def without_peft_wrapper(model: Any) -> Any:
+    """The adapters live inside the base model's modules."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _shareable(model: Any) -> Iterator[object]:
+    """Every tensor, since quantisers keep weights in buffers and in objects of their own."""
+    for module in model.modules():
+        tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        yield from tensors
+        yield from (getattr(hook, "weights_map", None) for hook in hooks_of(module))
+        for holder in (module, *tensors):
+            for value in vars(holder).values():
+                inner = vars(value).values() if hasattr(value, "__dict__") else ()
+                yield from (each for each in (value, *inner) if isinstance(each, Tensor))

@@ -1,0 +1,46 @@
+"""How a model marks off the reasoning that it writes before its answer."""
+
+from typing import Any, NamedTuple
+
+
+class ReasoningStyle(NamedTuple):
+    opening: str
+    closing: str
+    answer_opening: str = ""
+    headers: tuple[str, ...] = ()
+    """Other text that is no part of the answer."""
+    is_expected: bool = True
+    """The template or the vocabulary knows it. Otherwise a grammar leaves no room for it."""
+
+    def is_open_in(self, prompt_end: str) -> bool:
+        return prompt_end.rstrip().endswith(self.opening.strip())
+
+    def may_follow(self, prompt_end: str) -> bool:
+        """A template switches thinking off by writing an empty thought."""
+        return self.is_expected and not prompt_end.rstrip().endswith(self.closing)
+
+
+STYLES = (
+    ReasoningStyle(
+        "<|channel|>analysis<|message|>",
+        "<|end|><|start|>assistant",
+        "<|channel|>final<|message|>",
+        ("<|channel|>commentary<|message|>", "<|end|><|start|>assistant"),
+    ),
+    ReasoningStyle("<|channel>thought\n", "<channel|>"),
+    ReasoningStyle("[THINK]", "[/THINK]"),
+    THINK := ReasoningStyle("<think>", "</think>"),
+)
+
+
+def reasoning_style(tokenizer: Any) -> ReasoningStyle:
+    fields = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
+    for name in ("reasoning_content", "thinking", "reasoning"):
+        marks = [fields.get(name, {}).get(side) for side in ("open", "close")]
+        if all(isinstance(each, str) for each in marks) and marks[0] != STYLES[0].opening:
+            return ReasoningStyle(*marks)
+    known = f"{tokenizer.chat_template} {' '.join(tokenizer.get_added_vocab())}"
+    for style in STYLES:
+        if (style.answer_opening.partition("final")[0] or style.closing) in known:
+            return style
+    return THINK._replace(is_expected=False)
