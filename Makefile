@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 FLOORS := .venv-floors
 
-.PHONY: demo test lint cookbook peers s3 floors
+.PHONY: demo test check lint cookbook peers s3 arm floors
 
 demo: $(INSTALLED)
 	$(BIN)/prefetch-rag demo
@@ -11,6 +11,10 @@ demo: $(INSTALLED)
 # Two processes of one thread are quicker than one of two.
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -rsfE
+
+# The tests that need no real model and no server.
+check: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -rsfE -m "not slow"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -33,6 +37,11 @@ $(FLOORS)/.installed: pyproject.toml
 s3: .venv/s3/bin/minio
 .venv/s3/bin/minio: | $(INSTALLED)
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/s3" --channel conda-forge minio-server
+
+# The emulator and the cross compilers that some tests use, on Debian. Without them, they are skipped.
+arm:
+	apt-get update -qq
+	apt-get install -qq --no-install-recommends qemu-user clang lld gcc-aarch64-linux-gnu libc6-dev-arm64-cross
 
 # Runs the notebooks and saves their outputs.
 cookbook: $(INSTALLED)

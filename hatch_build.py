@@ -13,7 +13,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 PACKAGE = "prefetch_rag/model/backends/compiled"
 
 
-class KernelsHook(BuildHookInterface[Any, Any]):
+class KernelsHook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if version == "editable":  # its sources may change, so it builds at first use
             return

@@ -3,11 +3,25 @@
 The names in `__all__` are public. Every submodule is internal.
 """
 
-from prefetch_rag.config import PrefetchConfig
-from prefetch_rag.corpus.verifier import verify
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from prefetch_rag.errors import BusyError, ContextWindowError, PrefetchRagError
-from prefetch_rag.reporting.comparison import compare
-from prefetch_rag.reporting.report import Report, collect_reports
+
+if TYPE_CHECKING:
+    from prefetch_rag.config import PrefetchConfig
+    from prefetch_rag.corpus.verifier import verify
+    from prefetch_rag.reporting.comparison import compare
+    from prefetch_rag.reporting.report import Report, collect_reports
+
+# Imported at first use, so that the model's own modules need only torch and transformers.
+_HOMES = {
+    "PrefetchConfig": "config",
+    "verify": "corpus.verifier",
+    "compare": "reporting.comparison",
+    "Report": "reporting.report",
+    "collect_reports": "reporting.report",
+}
 
 __all__ = [
     "BusyError",
@@ -19,3 +33,11 @@ __all__ = [
     "compare",
     "verify",
 ]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

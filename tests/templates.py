@@ -44,7 +44,7 @@ _SMOLLM3 = (
     _DATE
     + "{% set system = messages[0].content if messages[0].role == 'system' else '' %}"
     + "<|system|>{{ system.replace('/no_think', '').strip() }}"
-    + "{% if tools %}{{ tools | tojson }} Call them within <tool_call></tool_call>.{% endif %}<|end|>"
+    + "{% if tools %}{{ tools | tojson }} Use <tool_call></tool_call>.{% endif %}<|end|>"
     + "{% for m in messages if m.role != 'system' %}"
     + "<|{{ m.role.replace('tool', 'user') }}|>{{ m.content }}<|end|>{% endfor %}"
     + "{% if add_generation_prompt %}<|assistant|>"

@@ -33,7 +33,7 @@ THOUGHTS = {
 
 @pytest.fixture
 def saying(make_llm, components):
-    """An LLM of a family whose every answer begins with these words, as far as a grammar lets it."""
+    """An LLM of a family whose every answer begins with these words."""
 
     def make(name, text, tokenizer=None, **options):
         tokenizer = tokenizer or FAMILIES[name].tokenizer()
@@ -89,7 +89,8 @@ def test_what_a_template_writes_is_read_back(name, arguments):
         ),
         (
             "smollm3",
-            f'<think>No {{"name"}} yet.</think>\n<tool_call>\n{{"name": "tide", "arguments": {ARGUMENTS}}}\n</tool_call>',
+            '<think>No {"name"} yet.</think>\n'
+            f'<tool_call>\n{{"name": "tide", "arguments": {ARGUMENTS}}}\n</tool_call>',
         ),
         ("gemma3", f'<tool_call>\n{{"name": "tide", "arguments": {ARGUMENTS}}}'),
     ],

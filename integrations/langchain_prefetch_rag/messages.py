@@ -50,8 +50,8 @@ class Reply:
             self._calls = piece.calls
             return None
         if isinstance(piece, Reasoning):
-            return AIMessageChunk("", additional_kwargs={REASONING_KEY: piece.text})
-        return AIMessageChunk(piece)
+            return AIMessageChunk(content="", additional_kwargs={REASONING_KEY: piece.text})
+        return AIMessageChunk(content=piece)
 
     def last_chunk(self, report: Report, metadata: dict[str, Any]) -> AIMessageChunk:
         return AIMessageChunk(

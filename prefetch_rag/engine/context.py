@@ -120,7 +120,11 @@ class Context:
         sequence, ids = self.sequence, self.match.prompt.ids + answer
         if isinstance(sequence, PlainSequence):
             request, encoder = self._request, self._prefiller.planner.encoder
-            closed = encoder.closed_length(request) if isinstance(request, Chat) else 0
+            closed = (
+                encoder.closed_length(request)
+                if isinstance(request, Chat)
+                else len(self._asked.text)
+            )
             boundaries = [] if answer else boundaries_of(self.match, closed)
             return (yield from self._prefiller.prefill_plainly(sequence, ids, boundaries))
         prefix = Prefix(ids, sequence.kv, None, self._repair.staleness).cut(held) if held else None

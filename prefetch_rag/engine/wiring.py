@@ -1,7 +1,10 @@
 """From settings to the stages that reuse KV."""
 
+from functools import partial
+
 from prefetch_rag.config import Settings
 from prefetch_rag.engine.components import Components
+from prefetch_rag.model.copy_stream import pinned
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.reuse.calibration.folder import CalibrationChoice
 from prefetch_rag.reuse.chunk_cache import ChunkCache
@@ -23,6 +26,7 @@ def make_prefiller(
 ) -> Prefiller:
     runtime, half_memory = model.runtime, settings.memory_cap_mb * 2**20 / 2
     model_store = store.model_store(model_id(model), half_memory)
+    model_store.prepare = partial(pinned, device=runtime.device)
     why_unused = runtime.why_not_relocatable()
     if settings.reuse != "repair":
         why_unused = f'reuse="{settings.reuse}" does not use stored chunks'

@@ -39,8 +39,13 @@ class CopyStream:
             self._ends.clear()
 
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
+def pinned(tensor: Tensor, device: torch.device) -> Tensor:
     """From pinned memory, a copy to CUDA does not hold the calling thread."""
-    if device.type == "cuda" and tensor.is_cpu:
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    if device.type != "cuda" or not tensor.is_cpu:
+        return tensor
+    with torch.cuda.device(device):  # or this thread would open a context on the first GPU
+        return tensor.pin_memory()
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    return pinned(tensor, device).to(device, non_blocking=device.type == "cuda")

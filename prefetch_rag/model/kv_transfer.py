@@ -5,8 +5,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from prefetch_rag.model.copy_stream import upload
+from prefetch_rag.model.copy_stream import CopyStream, upload
 from prefetch_rag.model.positions import Rotation
+
+# A few layers at a time stay in the CPU's cache through all of torch's passes.
+CPU_VALUES_AT_ONCE = 400_000
+# A GPU computes the first part of the layers while it loads the next.
+GPU_PARTS = 4
 
 
 class KVTransfer(NamedTuple):
@@ -33,3 +38,13 @@ class KVTransfer(NamedTuple):
             kv.view(-1, *kv.shape[3:]).baddbmm_(features, shifts)
         rotation.rotate_(kv[:, 0], self.cos[layers], self.sin[layers])
         self.target[layers] = kv
+
+
+def transfer_by_layer(transfers: list[KVTransfer], rotation: Rotation, stream: CopyStream) -> None:
+    first, largest = transfers[0].target, max(each.target[0].numel() for each in transfers)
+    stride = max(1, CPU_VALUES_AT_ONCE // largest if first.is_cpu else len(first) // GPU_PARTS)
+    for start in range(0, len(first), stride):
+        layers = slice(start, start + stride)
+        for transfer in transfers:
+            transfer.by_torch(rotation, layers)
+        stream.mark_queued(range(len(first))[layers])

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-import torch
-
 from prefetch_rag.config import Settings
 from prefetch_rag.model import loading
 from prefetch_rag.model.backends.base import Backend, LoadRequest
@@ -24,7 +22,7 @@ _SELF_CHECK_TEXT = (
     "The ferry left the north pier at 7:45 on 3 May, carrying 212 passengers, four bicycles and "
     "a crate of lemons; it was back, a little late, before dark."
 )
-_QUANTISED: dict[object, str] = {torch.int8: " int8", torch.int4: " int4"}
+_QUANTISED: dict[object, str] = {loading.DTYPES[it]: f" {it}" for it in ("int8", "int4")}
 
 
 class LoadedModel:

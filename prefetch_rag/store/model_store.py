@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,6 +79,8 @@ class ModelStore:
 
     def __init__(self, path: Path, hot_bytes: float, quota: DiskQuota) -> None:
         self._quota = quota
+        self.prepare: Callable[[Tensor], Tensor] = lambda tensor: tensor
+        """For each tensor of an entry, once, as it comes into memory."""
         self.path = path
         self.hot: Lru[ChunkKey, tuple[object, Entry]] = Lru(hot_bytes)
         self._index = KeyIndex()
@@ -131,6 +133,7 @@ class ModelStore:
                 raise MissError("its file holds another model's or another chunk's KV")
             if (name := content.metadata.get("codec")) not in CODECS:
                 raise MissError(f"its file has the unknown codec {name!r}")
+            content.tensors.update({at: self.prepare(it) for at, it in content.tensors.items()})
             self.hot.put(key, (version, entry := Entry(content)), content.size)
             return entry
 

@@ -88,6 +88,10 @@ def _forward(model: Any, ids: Tensor, steps: list[Step], shift: int = 0) -> Tens
     if not (scored := scored_indices(steps)):
         model.base_model(**inputs)
         return torch.empty(0)
-    kept = len(scored) if len(steps) == 1 else torch.tensor(scored, device=ids.device)
+    # Never a count: with one, Gemma 4 drops the other rows before their last layers.
+    if len(steps) == 1:  # which a graph can hold
+        kept = torch.arange(scored[0], len(ids), device=ids.device)
+    else:
+        kept = torch.tensor(scored, device=ids.device)
     logits: Tensor = model(**inputs, logits_to_keep=kept).logits[0].float()
     return logits if len(logits) == len(scored) else logits[scored]  # some models score every row

@@ -37,7 +37,7 @@ def check(plain: Any, tuned: Backend, sample: list[int]) -> Capabilities:
     last = len(tokens) - 1
     for positions in (list(range(last)), [last], [1, last // 2, last]):
         logits = sequence.step([tokens[at] for at in positions], positions, len(positions))
-        if not _agree(logits, expected[positions], tuned.model.dtype):
+        if not _agree(logits, expected[positions], tuned.model):
             return Capabilities(plain_reason="its scores differ from plain transformers'")
 
     length = min(context_window(config), fixed_rope_length(config))
@@ -68,7 +68,7 @@ def check_resuming(plain: Any, sample: list[int]) -> Resuming:
         actual = second.step(tokens[half:], positions[half:], len(tokens) - half)
     except Exception:  # it then reads every prompt from its start
         return Resuming(False)
-    return Resuming(state.cache is not None and _agree(actual, expected, plain.dtype))
+    return Resuming(state.cache is not None and _agree(actual, expected, plain))
 
 
 def _find_rotation(tuned: Backend, tokens: list[int], capabilities: Capabilities) -> Capabilities:
@@ -76,7 +76,7 @@ def _find_rotation(tuned: Backend, tokens: list[int], capabilities: Capabilities
     shift = min(FAR_POSITION, capabilities.tuned_length - len(tokens))
     near, far = _kv_at(tuned, tokens, 0), _kv_at(tuned, tokens, shift)
     tables = frequency_tables(tuned.model)
-    if not tables or not _agree(far[:, 1], near[:, 1], tuned.model.dtype):
+    if not tables or not _agree(far[:, 1], near[:, 1], tuned.model):
         capabilities.fixed_reason = "it does not use rotary positions"
         return capabilities
 
@@ -91,7 +91,7 @@ def _find_rotation(tuned: Backend, tokens: list[int], capabilities: Capabilities
                 torch.stack([error_of(*pair) for pair in zip(turned, far[:, 0], strict=True)])
             )
         best = torch.stack(errors).min(dim=0)
-        if best.values.max() < _tolerance(tuned.model.dtype):
+        if best.values.max() < _tolerance(tuned.model):
             capabilities.table_of_layer = [choices[index] for index in best.indices.tolist()]
             return capabilities
     capabilities.fixed_reason = "its keys turn in a way that is not known"
@@ -110,9 +110,11 @@ def error_of(actual: Tensor, expected: Tensor) -> Tensor:
     return error
 
 
-def _tolerance(dtype: torch.dtype) -> float:
-    return 1e-3 if dtype == torch.float32 else 0.1
+def _tolerance(model: Any) -> float:
+    """A quantiser may round a row by what the rows beside it hold."""
+    is_precise = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
+    return 1e-3 if is_precise else 0.1
 
 
-def _agree(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    return bool(error_of(actual, expected) < _tolerance(dtype))
+def _agree(actual: Tensor, expected: Tensor, model: Any) -> bool:
+    return bool(error_of(actual, expected) < _tolerance(model))

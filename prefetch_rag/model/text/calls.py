@@ -109,7 +109,9 @@ class TemplateCalls(CallSyntax):
         closed = regex.compile(self._pattern("close") or r"\Z").search(text, start.end())
         end = closed.end() if closed else len(text)  # its last token may end the answer too
         template = {"start_anchor": "\0", "fields": {"tool_calls": dict(self.field)}}
-        message = parse_response(text[start.start() : end], template, prefix="", tools=list(tools))
+        message = parse_response(
+            text[start.start() : end], template, prefix="", tools=[dict(it) for it in tools]
+        )
         calls = [call for it in _flat(message.get("tool_calls")) if (call := as_call(it))]
         return Found(calls, end) if calls else None
 
@@ -157,8 +159,9 @@ def as_call(value: Any) -> ToolCall | None:
     name, arguments = value.get("name", inner), value.get("arguments", value.get("parameters"))
     if isinstance(arguments, str):
         arguments = json.loads(arguments)
-    is_call = isinstance(name, str) and isinstance(arguments, dict)
-    return ToolCall(name, arguments) if is_call else None
+    if isinstance(name, str) and isinstance(arguments, dict):
+        return ToolCall(name, arguments)
+    return None
 
 
 def read_calls(

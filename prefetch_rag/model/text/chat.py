@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import cache
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -80,7 +79,7 @@ def render(tokenizer: Any, chat: Chat, today: datetime | None = None, is_open: b
         return chat.layout(chat.messages)
     if not tokenizer.chat_template:
         return _transcript(_fold_system(chat.messages))
-    if own := sorted(chat.template_kwargs.keys() & _reserved(type(tokenizer))):
+    if chat.template_kwargs and (own := sorted(chat.template_kwargs.keys() & _reserved(tokenizer))):
         raise PrefetchRagError(f"chat_template_kwargs cannot set {', '.join(own)}")
     template = _dated(tokenizer.get_chat_template(None, list(chat.tools) or None), today)
 
@@ -110,11 +109,10 @@ def with_kwargs(chat: Chat, template_kwargs: Mapping[str, Any] | None) -> Chat:
     return replace(chat, template_kwargs={**chat.template_kwargs, **(template_kwargs or {})})
 
 
-@cache
-def _reserved(kind: Any) -> set[str]:
+def _reserved(tokenizer: Any) -> set[str]:
     """What would steer the rendering itself, and not the template."""
-    own = {*inspect.signature(kind.apply_chat_template).parameters} - {"documents"}
-    return own | {"messages", "conversations", "strftime_now"}
+    own = {*inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
+    return own | {"self", "messages", "conversations", "strftime_now"}
 
 
 def _dated(template: str, today: datetime | None) -> str:

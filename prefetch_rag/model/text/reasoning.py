@@ -16,8 +16,9 @@ class ReasoningStyle(NamedTuple):
         return prompt_end.rstrip().endswith(self.opening.strip())
 
     def may_follow(self, prompt_end: str) -> bool:
-        """A template switches thinking off by writing an empty thought."""
-        return self.is_expected and not prompt_end.rstrip().endswith(self.closing)
+        """A template switches thinking off by writing an empty thought. GPT-OSS's cannot."""
+        is_off = prompt_end.rstrip().endswith(self.closing) and not self.answer_opening
+        return self.is_expected and not is_off
 
 
 STYLES = (

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from prefetch_rag.reuse.calibration.drift import place_features
-from prefetch_rag.reuse.matching.spans import StoredRun
 from prefetch_rag.reuse.repair.policy import token_rarity
+
+if TYPE_CHECKING:
+    from prefetch_rag.reuse.matching.spans import StoredRun
 
 # Lengths of the phrases, ending at a token, that are looked for in front of its chunk.
 ECHO_TOKENS = (1, 2, 3, 6)
@@ -34,7 +36,7 @@ class StoredTokens(NamedTuple):
 
 
 def describe_tokens(
-    ids: list[int], runs: Sequence[StoredRun], question_first: bool
+    ids: list[int], runs: Sequence["StoredRun"], question_first: bool
 ) -> StoredTokens:
     """A chunk that was read alone could not know which of its words had come up before."""
     starts = {at: run.position - run.row for run in runs for at in run.positions}

@@ -20,7 +20,8 @@ def boundaries_of(match: Match, closed_length: int) -> list[int]:
     for at in sorted(bisect_right(prompt.ends, it) for it in (*starts, *(c.stop for c in chunks))):
         if at - boundaries[-1] >= MIN_TOKENS:
             boundaries.append(at)
-    return sorted({*boundaries, bisect_right(prompt.ends, closed_length)} - {0})
+    closed = min(bisect_right(prompt.ends, closed_length), len(prompt.ids) - 1)
+    return sorted({*boundaries, closed} - {0})
 
 
 class KeptStates:

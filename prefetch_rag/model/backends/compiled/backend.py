@@ -22,11 +22,12 @@ from prefetch_rag.model.backends.cpu import cpu_identity
 from prefetch_rag.model.backends.selfcheck import check, error_of
 from prefetch_rag.model.copying import copy_modules
 from prefetch_rag.model.kv_transfer import KVTransfer
+from prefetch_rag.model.loading import DTYPES
 from prefetch_rag.model.measurements import measured_once
 from prefetch_rag.model.plain_sequence import PlainSequence
 from prefetch_rag.model.sequence import TunedSequence
 
-FORMATS = {torch.int8: Format.INT8, torch.int4: Format.INT4}
+FORMATS = {DTYPES["int8"]: Format.INT8, DTYPES["int4"]: Format.INT4}
 # Rounding to 4 bits moves the scores by less than this, and a fault by more.
 QUANTISED_TOLERANCE = 0.6
 TIMED_ROWS, TIMED_POSITION = 8, 256

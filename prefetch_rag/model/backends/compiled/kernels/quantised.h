@@ -68,6 +68,7 @@ INLINE void add_rows(const int rows, const int are_raised, ivec weights[QUADS][H
 INLINE void add_group(const int format, const char *group, ivec levels, const InputGroup *inputs,
                       int rows, float *out) {
     const int are_raised = format == INT4 || RAISES_INT8, lines = GROUP_BYTES(format) / 64;
+    const int stored_quads = format == INT4 ? QUADS / 2 : QUADS;
     const char *fetch = group + LOOKAHEAD_BYTES;
     // Evenly over the rows: a burst would stall until the first lines have come.
     const int passes = PANEL / (HELD_VECTORS * LANES), turns = passes * (rows / 2 + 1);
@@ -77,7 +78,7 @@ INLINE void add_group(const int format, const char *group, ivec levels, const In
         vec scales[HELD_VECTORS];
         EACH(v, HELD_VECTORS) {
             scales[v] = load_bf16((const bf16 *)group + first + v * LANES);
-            EACH(quad, QUADS >> (format == INT4)) {
+            EACH(quad, stored_quads) {
                 uvec codes =
                     (uvec)load(group + SCALE_BYTES + 4 * (quad * PANEL + first + v * LANES));
                 if (format == INT4) {

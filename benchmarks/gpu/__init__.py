@@ -1,0 +1,1 @@
+"""The CUDA path, checked and timed with no network and none of our other dependencies."""
