@@ -19,19 +19,22 @@ typedef struct {
 } Tile;
 
 // out[o] = out[o] * kept + the sum over t of scalars[o, t] * terms[t].
+// Meanwhile, as many values as there are scalars are read into the cache from `fetch`.
 INLINE void mix(const int vectors, vec *out, int outs, const vec *kept, const float *scalars,
-                long out_stride, long term_stride, const vec *terms, int count) {
+                long out_stride, long term_stride, const vec *terms, int count, const bf16 *fetch) {
     const int at_once = vectors == 1 || REGISTERS == 32 ? 8 : 4;
     for (int first = 0; first < outs; first += at_once, out += at_once * vectors) {
         vec sums[8][TILE_VECTORS];
         EACH(o, at_once)
             EACH(v, vectors) sums[o][v] = kept ? out[o * vectors + v] * kept[v] : splat(0);
         const float *scalar = scalars + first * out_stride;
-        for (int t = 0; t < count; t++, scalar += term_stride)
+        for (int t = 0; t < count; t++, scalar += term_stride) {
+            __builtin_prefetch(fetch += at_once, 0, 2);
             EACH(o, at_once)
                 EACH(v, vectors)
                     sums[o][v] = multiply_add(splat(scalar[o * out_stride]), terms[t * vectors + v],
                                               sums[o][v]);
+        }
         EACH(o, at_once)
             EACH(v, vectors) out[o * vectors + v] = sums[o][v];
     }
@@ -40,7 +43,6 @@ INLINE void mix(const int vectors, vec *out, int outs, const vec *kept, const fl
 // What lies behind the last key was never written, and may hold anything.
 INLINE void widen_block(const bf16 *from, int keys, int width, float *block) {
     for (int at = 0; at < keys * width; at += WIDTH_UNIT) {
-        __builtin_prefetch(from + BLOCK_KEYS * width + at, 0, 2);
         EACH(part, WIDTH_UNIT / LANES)
             store(block + at + part * LANES, load_bf16(from + at + part * LANES));
     }
@@ -70,7 +72,8 @@ INLINE void attend_with(const int vectors, const Tile *tile) {
          first += BLOCK_KEYS) {
         int keys = MIN(BLOCK_KEYS, highest + 1 - first);
         widen_block(tile->keys + (long)first * width, keys, width, block);
-        mix(vectors, weights, BLOCK_KEYS, NULL, block, width, 1, queries, width);
+        mix(vectors, weights, BLOCK_KEYS, NULL, block, width, 1, queries, width,
+            tile->keys + (long)(first + BLOCK_KEYS) * width);
         if (first + BLOCK_KEYS - 1 > lowest || highest - first >= window)
             for (int key = 0; key < BLOCK_KEYS; key++)
                 EACH(v, vectors) {
@@ -90,7 +93,8 @@ INLINE void attend_with(const int vectors, const Tile *tile) {
             peak[v] = top;
         }
         widen_block(tile->values + (long)first * width, keys, width, block);
-        mix(vectors, sums, width, kept, block, 1, width, weights, BLOCK_KEYS);
+        mix(vectors, sums, width, kept, block, 1, width, weights, BLOCK_KEYS,
+            tile->values + (long)(first + BLOCK_KEYS) * width);
     }
     for (int at = 0; at < width; at++)
         EACH(v, vectors) sums[at * vectors + v] /= total[v];
