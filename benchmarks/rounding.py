@@ -21,7 +21,7 @@ from prefetch_rag.cli import DEFAULT_MODEL
 def main(data: Path, model: str = DEFAULT_MODEL, questions: int = 12) -> None:
     plain: Any = AutoModelForCausalLM.from_pretrained(model, dtype="float32")
     cases, rows = make_cases(data, "test", questions), []
-    for dtype in (None, "int8"):
+    for dtype in (None, "int8", "int4"):
         engine = open_engine(model, dtype=dtype, reuse="off")
         kls, agreed, golds = [], [], []
         for case in cases:

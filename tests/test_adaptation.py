@@ -9,7 +9,7 @@ from prefetch_rag import PrefetchRagError, Report
 from prefetch_rag.prefetch import adaptation
 from prefetch_rag.prefetch.bandit import Bandit, Episode, reward_of
 from prefetch_rag.prefetch.forecast import Forecast
-from prefetch_rag.prefetch.policy import Action, Moment, Policy, Rules
+from prefetch_rag.prefetch.policy import Action, Policy, Rules, TokenState
 from prefetch_rag.reporting.report import RetrievalReport
 from tests.helpers import ask, documents, retriever_of
 from tests.tiny import A, tiny_model
@@ -39,7 +39,7 @@ def play(bandit, need_at, chance):
     episode, report = Episode(bandit, lambda rewarded, _: bandit.learn(rewarded)), Report()
     policy = Policy(Rules(3, 4), judge=episode.judge)
     for index in range(11):
-        action = policy.decide(Moment(index, 5 * (index == need_at), Forecast(chance)))
+        action = policy.decide(TokenState(index, 5 * (index == need_at), Forecast(chance)))
         episode.actions[index] = action
         if action is Action.PREFETCH:
             report.retrievals.append(RetrievalReport(query="", fired_at=index, needed_at=need_at))

@@ -9,7 +9,10 @@ import pytest
 from ray.exceptions import ActorDiedError
 from ray.serve.exceptions import BackPressureError
 
+from prefetch_rag import Report
+from prefetch_rag.scheduling.events import Reasoning
 from prefetch_rag.serving.gateway import Gateway, hashed
+from prefetch_rag.serving.protocol import Ending
 
 CHAT = {"messages": [{"role": "user", "content": "Why?"}]}
 FULL = BackPressureError(num_queued_requests=1, max_queued_requests=1)
@@ -36,8 +39,8 @@ class Replies:
             raise FULL
 
 
-def client_of(*events, host="localhost", key=None):
-    answer = SimpleNamespace(remote=lambda _: Replies(*events))
+def client_of(*events, host="localhost", key=None, replies=Replies):
+    answer = SimpleNamespace(remote=lambda _: replies(*events))
     replicas = SimpleNamespace(options=lambda stream: SimpleNamespace(answer=answer))
     app = Gateway(replicas, "model", key and hashed(key), timeout_s=0.05).make_app()
     return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url=f"http://{host}")
@@ -94,3 +97,18 @@ async def test_without_the_key_only_the_health_is_told(method, path, with_key, w
     assert response.status_code == with_key
     assert with_key != 404 or response.json()["error"]["message"] == f"there is no {method} {path}"
     assert (await client.request(method, path)).status_code == without
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_reasoning_has_a_field_of_its_own(stream):
+    class Ended(Replies):
+        async def __anext__(self):
+            if not self._events:
+                raise StopAsyncIteration
+            return await super().__anext__()
+
+    ending = Ending(report=Report(finish_reason="stop"), sources=[], retrieval_s=0)
+    client = client_of("taken", Reasoning("Hm."), "Because", ending, replies=Ended)
+    text = (await client.post("/v1/chat/completions", json=CHAT | {"stream": stream})).text
+    assert '"reasoning_content":"Hm."' in text.replace(" ", "")
+    assert '"content":"Because"' in text.replace(" ", "")

@@ -6,9 +6,12 @@ import pytest
 import torch
 from langchain_core.exceptions import ContextOverflowError
 from pydantic import ValidationError
+from transformers import GenerationConfig
 
 from langchain_prefetch_rag import PredictivePrefetchLLM
 from prefetch_rag import ContextWindowError, PrefetchRagError
+from prefetch_rag.config import ServerDecoding
+from prefetch_rag.model.sampling import Sampler
 from tests.helpers import ask, documents, rag_prompt
 from tests.tiny import (
     BOS,
@@ -196,3 +199,11 @@ def test_a_folder_without_a_model_is_named(tmp_path):
 def test_sampling_keeps_to_generates_default_top_k(make_llm):
     llm = make_llm(temperature=50.0, max_new_tokens=1)
     assert 25 < len({llm.invoke("Why?", seed=seed).text for seed in range(150)}) <= 50
+
+
+def test_openais_penalties_count_the_answers_tokens_alone():
+    decoding = ServerDecoding(presence_penalty=0.5, frequency_penalty=1, logit_bias={2: -1.2})
+    sampler, ids = Sampler(decoding, GenerationConfig(), None), [0, 0, 0]
+    for _ in range(5):
+        ids.append(sampler.pick(torch.tensor([3.0, 1.0, 1.5]), ids))
+    assert ids[3:] == [0, 0, 1, 0, 2]

@@ -202,7 +202,7 @@ def test_fp16_and_lora_run_on_the_kernels(make_llm, scores, make):
 
 
 @pytest.mark.parametrize("format", [None, Format.INT8, Format.INT4])
-@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "wide heads, yarn"])
 def test_a_rows_scores_do_not_depend_on_the_rows_beside_it_or_the_threads(name, format):
     model, threads = bf16_model(name), torch.get_num_threads()
     together, alone = step(sequence_on(model, format), range(90)), sequence_on(model, format)

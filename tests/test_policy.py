@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from prefetch_rag.prefetch.fetch import interleave
 from prefetch_rag.prefetch.forecast import EntropyTrend, Forecast
 from prefetch_rag.prefetch.needs import NeedCurve, needs_in
-from prefetch_rag.prefetch.policy import Action, Moment, Policy, Rules
+from prefetch_rag.prefetch.policy import Action, Policy, Rules, TokenState
 from prefetch_rag.prefetch.query import open_part, queries_around
 
 RISING = [0.1, 0.1, 0.9, 1.8, 2.4, 3.5, 3.6, 0.2]
@@ -18,8 +18,10 @@ LATE_NEED = [0.1] * 10 + [5.0]
 
 def decisions(entropies, forecasts=None, budget=4, **rules):
     policy = Policy(Rules(3, budget, **rules))
-    moments = map(Moment, range(len(entropies)), entropies, forecasts or [None] * len(entropies))
-    actions = {moment.index: policy.decide(moment) for moment in moments}
+    moments = map(
+        TokenState, range(len(entropies)), entropies, forecasts or [None] * len(entropies)
+    )
+    actions = {state.index: policy.decide(state) for state in moments}
     return {index: action.name for index, action in actions.items() if action != Action.GENERATE}
 
 
@@ -78,7 +80,7 @@ tokens = st.tuples(st.floats(0, 5), st.builds(Forecast, *[chances] * 3, st.integ
 @given(st.lists(tokens, max_size=80), st.integers(0, 6), st.booleans())
 def test_any_answer_keeps_the_budget_and_joins_only_at_needs(answer, budget, waits):
     policy = Policy(Rules(3, budget, reuse_threshold=0.8, waits=waits))
-    actions = [policy.decide(Moment(index, *token)) for index, token in enumerate(answer)]
+    actions = [policy.decide(TokenState(index, *token)) for index, token in enumerate(answer)]
     assert policy.needs == needs_in([entropy for entropy, _ in answer], 3)
     assert actions.count(Action.PREFETCH) + actions.count(Action.FETCH_NOW) <= budget
     is_pending = False

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.helpers import until
 from tests.servers import BIN, HOST, chroma_server, free_port, outside_world, running, workers_of
-from tests.tiny import ROWS
+from tests.tiny import ROWS, ids_of
 
 KEY = "a key"
 QUESTION = [{"role": "user", "content": "What was Verrin Tidal Power's total revenue?"}]
@@ -93,6 +93,7 @@ def use(server, url, chroma):
     assert figures["reused_tokens_total"] >= whole.usage.prompt_tokens_details.cached_tokens
     assert figures["first_token_seconds_count"] == figures["retrieval_wait_seconds_count"] == 2
 
+    use_what_clients_send(chat, text)
     assert_nothing_is_open_to_other_hosts(server)
     victim, _ = workers_of(server, "Answerer")
     text = chat(max_tokens=150).choices[0].message.content
@@ -108,6 +109,36 @@ def use(server, url, chroma):
     with pytest.raises(openai.InternalServerError, match="Chroma server"):
         chat()
     assert httpx.get(f"{url}/health", timeout=60).status_code == 503
+
+
+def use_what_clients_send(chat, greedy):
+    hints = {
+        "prompt_cache_key": "k",
+        "chat_id": "7",
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
+    reply = chat(top_p=0, temperature=1.9, presence_penalty=0, extra_body=hints)
+    assert reply.choices[0].message.content == greedy
+    assert "these fields were ignored: chat_id" in reply.prefetch_rag["notes"]
+    assert chat(logit_bias={str(ids_of("z")[0]): 100}).choices[0].message.content == "z" * 12
+
+    schema = {"type": "object", "properties": {"sure": {"type": "boolean"}}, "required": ["sure"]}
+    shape = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
+    assert json.loads(
+        chat(response_format=shape, max_tokens=40).choices[0].message.content
+    ).keys() == {"sure"}
+
+    tools = [{"type": "function", "function": {"name": "note", "parameters": schema}}]
+    forced = {"tools": tools, "tool_choice": {"type": "function", "function": {"name": "note"}}}
+    (choice,) = chat(**forced, max_tokens=80).choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    *_, piece, last = chat(**forced, max_tokens=80, stream=True)
+    assert piece.choices[0].delta.tool_calls[0].function.arguments == call.function.arguments
+    assert last.choices[0].finish_reason == "tool_calls"
+    result = {"role": "tool", "tool_call_id": call.id, "content": "Noted."}
+    later = chat([*QUESTION, choice.message, result], tools=tools)
+    assert later.usage.prompt_tokens - later.usage.prompt_tokens_details.cached_tokens < 100
 
 
 def assert_nothing_is_open_to_other_hosts(server):

@@ -17,7 +17,7 @@ from prefetch_rag.prefetch.parts import Parts, Predictor
 from prefetch_rag.training.prefetch import fit, run, traces
 from prefetch_rag.training.prefetch.figures import HeldOut
 from prefetch_rag.training.prefetch.labels import UNKNOWN, labels_of
-from prefetch_rag.training.prefetch.traces import Account, Pair, Trace
+from prefetch_rag.training.prefetch.traces import Pair, Trace, TraceRecord
 from tests.helpers import ask, documents, rag_prompt, retriever_of
 from tests.seams import foresee
 from tests.tiny import ROWS, A, B, chat_ids, tiny_model, tiny_tokenizer
@@ -194,7 +194,7 @@ def test_generated_queries_without_trained_parts_are_refused(tiny_folder):
 
 def account_of(entropies, **fields):
     fields = {"pieces": [" x"] * len(entropies), "is_cut": False, "missing": {}} | fields
-    return Account(question="", top_k=1, has_gold=True, entropies=entropies, **fields)
+    return TraceRecord(question="", top_k=1, has_gold=True, entropies=entropies, **fields)
 
 
 def test_labels_follow_the_paired_run():
@@ -223,5 +223,5 @@ def test_it_learns_a_sign_that_comes_before_the_doubt(trained, monkeypatch):
     label = Parts.load(trained).label.model_copy(update={"levels": [3.0]})
     label.curve = run.NeedCurve(thresholds=[3.0], rates=[10])
     network = fit.fit([planted() for _ in range(96)], label.levels, None)
-    contest = HeldOut(Parts(trained, label, network), [planted() for _ in range(20)]).need(10)[0]
-    assert contest.trained > 0.9 > 0.6 > contest.stand_in
+    part_score = HeldOut(Parts(trained, label, network), [planted() for _ in range(20)]).need(10)[0]
+    assert part_score.trained > 0.9 > 0.6 > part_score.stand_in

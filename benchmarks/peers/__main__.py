@@ -4,6 +4,7 @@ import json
 import random
 import time
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Annotated
@@ -11,10 +12,11 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks.data import SAMPLE, Split, read_corpus, read_questions
+from benchmarks.data import SAMPLE, Split, read_questions
 from benchmarks.output import print_table, run
+from benchmarks.peers.fidelity import divergences
 from benchmarks.peers.job import Job
-from benchmarks.peers.lineup import LIMIT, Lineup
+from benchmarks.peers.lineup import LIMIT, STOCK, Lineup
 from benchmarks.peers.plots import draw
 from benchmarks.peers.processes import Process, serve
 from benchmarks.peers.summary import Round
@@ -25,7 +27,8 @@ from prefetch_rag.model.backends.cpu import cpu_name
 from prefetch_rag.util.openmp import release_openmp_threads
 from prefetch_rag.util.progress import progress
 
-QUICK_QUESTIONS = 3
+QUICK_QUESTIONS, SCORED_QUESTIONS = 3, 8
+APPROXIMATE = ("ours", "llama_cpp_native", "openvino_native")
 
 
 def main(
@@ -48,13 +51,14 @@ def main(
     ]
     if not all(each.questions for each in rounds):
         raise typer.BadParameter(f"{data} has too few {split} questions for that")
-    trials = [each.text for each in read_questions(data, "tune")[:2]]
+    trials = [each.text for each in read_questions(data, "tune")[: 2 if quick else 3]]
     threads, capability = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
     title = f"{model}, {data.name}; {cpu_name()} ({capability}), {threads} threads"
-    vectors, corpus = open_chroma(data), read_corpus(data)
-    if quick:  # what a fetch finds beyond these is a miss
-        texts = trials + [question.text for each in rounds for question in each.questions]
-        corpus = [it for text in texts for it in vectors.similarity_search(text, 2 * TOP_K)]
+    vectors = open_chroma(data)
+    # Only what the questions retrieve is stored. What a fetch finds beyond that is a miss.
+    wanted = [(text, TOP_K) for text in trials]
+    wanted += [(question.text, each.chunks) for each in rounds for question in each.questions]
+    corpus = [it for text, count in wanted for it in vectors.similarity_search(text, count)]
     with serve(vectors) as port, ExitStack() as stack:
         base = Job("", model, port, threads, max_new_tokens)
         arms = Lineup(base, corpus, trials, quick).arms()
@@ -69,10 +73,15 @@ def main(
             if job.options.get("compile"):
                 processes[arm].answer(trials[1], 2 * max(each.chunks for each in rounds))
         print(title)
-        rows = ([arm, f"{starts[arm]:.1f}", jobs[arm].options] for arm in jobs if arm != LIMIT)
+        rows = ([arm, f"{starts[arm]:.1f}", jobs[arm].options] for arm in jobs if LIMIT not in arm)
         print_table(["", "From starting to the first answer, s", "Settings"], rows)
         for each in rounds:
             _take_turns(processes, each)
+            if STOCK in jobs:
+                pairs = zip(each.questions[:SCORED_QUESTIONS], each.samples[STOCK], strict=False)
+                answers = {question.text: sample.text for question, sample in pairs}
+                scored = {arm: processes[arm] for arm in jobs if jobs[arm].module in APPROXIMATE}
+                each.kl = divergences(replace(base, chunks=each.chunks), scored, answers)
             each.print_tables()
 
     out.mkdir(parents=True, exist_ok=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import llama_cpp
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.pipeline import WORK
@@ -12,8 +13,15 @@ from prefetch_rag.chunk import content_hash
 
 
 def gguf_of(name: str, kind: str) -> Path:
-    """`kind` is F16, BF16 or Q8_0. The file is kept between runs."""
+    """`kind` is one of llama.cpp's file types. The file is kept between runs."""
     path = WORK / "gguf" / f"{content_hash(name)}-{kind}.gguf"
+    if not path.exists() and kind.startswith("Q"):
+        settings = llama_cpp.llama_model_quantize_default_params()
+        settings.ftype = gguf.LlamaFileType[f"MOSTLY_{kind}"]
+        files = gguf_of(name, "F16"), path.with_suffix(".unfinished")
+        if llama_cpp.llama_model_quantize(*map(bytes, files), settings):
+            raise RuntimeError(f"llama.cpp could not write {path}")
+        files[1].replace(path)
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         model = AutoModelForCausalLM.from_pretrained(name)

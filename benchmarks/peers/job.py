@@ -36,3 +36,6 @@ class Job:
 
 class Answerer(Protocol):
     def answer(self, question: str) -> Result: ...
+
+    def scores(self, question: str, answer: list[int]) -> Any:
+        """The logits before each token of a given answer. Only arms that approximate have this."""

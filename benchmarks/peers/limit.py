@@ -1,5 +1,6 @@
 """A bound on the arms: memory bandwidth and matrix rate, measured in turn with them."""
 
+import math
 import timeit
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,10 +12,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.peers.job import Job
 from benchmarks.task import Result
+from prefetch_rag.model.backends.compiled.backend import FORMATS
 from prefetch_rag.model.backends.compiled.binding import load_kernels
 from prefetch_rag.model.backends.compiled.build import KernelError
-from prefetch_rag.model.backends.compiled.families import Linear
-from prefetch_rag.model.backends.compiled.weights import wide_matrix
+from prefetch_rag.model.backends.compiled.families import Linear, linears_of
+from prefetch_rag.model.backends.compiled.weights import format_of, panel_bytes, wide_matrix
+from prefetch_rag.model.loading import DTYPES
 
 WIDTH, STREAMED_ROWS, PRODUCT_ROWS = 1024, 2**18, 384
 BYTES_A_VALUE = 2
@@ -30,7 +33,16 @@ class Arm:
         with torch.device("meta"):
             model: Any = AutoModelForCausalLM.from_config(self._config)
         self._body = model.num_parameters(exclude_embeddings=True)
-        self._head = model.lm_head.weight.numel() * self._config.tie_word_embeddings
+        parts = [
+            it for layer in model.model.layers for it in linears_of(layer, model.config).items()
+        ]
+        format = FORMATS.get(DTYPES.get(job.options.get("dtype", ""), model.dtype))
+        self._weight_bytes = sum(
+            panel_bytes(*it.shape, format_of(name, format))
+            if format
+            else BYTES_A_VALUE * math.prod(it.shape)
+            for name, it in [*parts, ("head", Linear(model.lm_head))]
+        )
 
         # Whichever code is fastest sets each rate, ours included.
         streamed = torch.ones(STREAMED_ROWS, WIDTH, dtype=torch.bfloat16)
@@ -53,9 +65,11 @@ class Arm:
         tokens = len(prompt["input_ids"])
         head = config.num_hidden_layers * config.head_dim
         prefill_s = 2 * tokens * (self._body + tokens * head * config.num_attention_heads) / rate
-        values = self._body + self._head + 2 * tokens * head * config.num_key_value_heads
-        text = f"{tokens} tokens, {bandwidth / 1e9:.1f} GB/s, {rate / 1e9:.0f} GFLOP/s"
-        return Result(text, prefill_s, prefill_s + BYTES_A_VALUE * values / bandwidth, tokens=2)
+        kv_bytes = BYTES_A_VALUE * 2 * tokens * head * config.num_key_value_heads
+        text = f"{bandwidth / 1e9:.1f} GB/s, {rate / 1e9:.0f} GFLOP/s"
+        return Result(
+            text, prefill_s, prefill_s + (self._weight_bytes + kv_bytes) / bandwidth, tokens=2
+        )
 
 
 def _linear(weights: torch.Tensor) -> torch.nn.Linear:

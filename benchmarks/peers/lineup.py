@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from statistics import fmean
 from typing import Any
 
 from langchain_core.documents import Document
@@ -17,7 +18,9 @@ from prefetch_rag.model.backends.cpu import cpu_identity
 from prefetch_rag.model.measurements import measured_once
 
 Options = dict[str, Any]
-STOCK, OURS, LIMIT = "ChatHuggingFace", "Ours: the default", "The limit"
+STOCK, OURS, ALONE, LIMIT = "ChatHuggingFace", "Ours", "Ours, no store or drafts", "The limit"
+QUANTISED = ("Q8_0", "Q4_K_M", "Q4_0")
+WIDTHS: dict[str, Options] = {"16-bit": {}, "int8": {"dtype": "int8"}, "int4": {"dtype": "int4"}}
 # Trials are scored as if each answer were this long.
 TRIAL_TOKENS = 36
 
@@ -31,25 +34,25 @@ class Lineup:
     base: Job
     corpus: list[Document]
     trials: list[str]
-    """Two questions: one to warm up, and one to time."""
+    """Questions: one to warm up, and the others to time."""
     is_quick: bool
 
     def arms(self) -> dict[str, Callable[[], Job]]:
-        off, nothing = {"prefetch": {"mode": "off"}}, {"store": str(WORK / "kv-empty")}
-        return {
+        off = {"prefetch": {"mode": "off"}}
+        alone = off | {"store": str(WORK / "kv-empty"), "drafts": False}
+        arms: dict[str, Callable[[], Job]] = {
             STOCK: lambda: self._job("langchain_stock", self._dtype),
             "HuggingFaceLLM": lambda: self._job("llama_index_stock", self._dtype),
             "transformers, tuned": self._tuned_transformers,
             "llama.cpp, 16-bit": partial(self._llama_cpp, "F16", "BF16"),
-            "llama.cpp, Q8_0": partial(self._llama_cpp, "Q8_0"),
-            "Ours: the loop alone": partial(self._job, "ours", nothing | off | {"drafts": False}),
-            "Ours: with drafts": partial(self._job, "ours", nothing | off),
-            "Ours: drafts, prefetching": partial(self._job, "ours", nothing),
-            "Ours: drafts, stored KV": partial(self._stored, off),
-            OURS: partial(self._stored, {}),
-            "Ours: the default, int8": partial(self._stored, {"dtype": "int8"}),
-            LIMIT: partial(self._job, "limit", {}),
+            **{f"llama.cpp, {it}": partial(self._llama_cpp, it) for it in QUANTISED},
+            "OpenVINO, Q4_0": self._openvino,
         }
+        for width, options in WIDTHS.items():
+            arms[f"{OURS}, {width}"] = partial(self._stored, options)
+            arms[f"{ALONE}, {width}"] = partial(self._job, "ours", alone | options)
+            arms[f"{LIMIT}, {width}"] = partial(self._job, "limit", options)
+        return arms
 
     def _job(self, module: str, options: Options) -> Job:
         return replace(self.base, module=module, options=options)
@@ -74,8 +77,21 @@ class Lineup:
         from benchmarks.peers.gguf_file import gguf_of
 
         files = [str(gguf_of(self.base.model, kind)) for kind in kinds]
-        rivals = [{"model_path": file, "flash_attn": on} for file in files for on in (False, True)]
-        return self._fastest("llama_cpp_native", rivals)
+        rivals = [
+            {"model_path": it, "flash_attn": on, "drafts": 0}
+            for it in files
+            for on in (False, True)
+        ]
+        return self._with_drafts(self._fastest("llama_cpp_native", rivals))
+
+    def _openvino(self) -> Job:
+        from benchmarks.peers.gguf_file import gguf_of
+
+        path = str(gguf_of(self.base.model, "Q4_0"))
+        return self._with_drafts(self._job("openvino_native", {"model_path": path, "drafts": 0}))
+
+    def _with_drafts(self, job: Job) -> Job:
+        return self._fastest(job.module, [job.options | {"drafts": it} for it in (0, 3, 7)])
 
     def _stored(self, options: Options) -> Job:
         llm = PredictivePrefetchLLM(model=self.base.model, store=WORK / "kv", **options)
@@ -93,7 +109,7 @@ class Lineup:
         with closing(Process(job)) as process:
             # A compiled step must have met its longest cache before it is timed.
             process.answer(self.trials[0], 2 * TOP_K if job.options.get("compile") else 1)
-            result = process.answer(self.trials[1], TOP_K)
-        seconds = result.first_token_s + TRIAL_TOKENS * result.token_s
+            results = [process.answer(each, TOP_K) for each in self.trials[1:]]
+        seconds = fmean(it.first_token_s + TRIAL_TOKENS * it.token_s for it in results)
         print(f"Trial of {job.module} {job.options}: {seconds:.1f} s", flush=True)
         return Trial(seconds=seconds)

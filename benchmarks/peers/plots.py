@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.peers.lineup import LIMIT, OURS
+from benchmarks.peers.lineup import ALONE, LIMIT, OURS
 from benchmarks.peers.summary import TIMES_MS
 
 
@@ -34,6 +34,6 @@ def draw(rounds: dict[int, dict[str, Any]], title: str, path: Path) -> None:
 
 
 def _colour(arm: str) -> str:
-    if arm.startswith("Ours"):
-        return "#08519c" if arm == OURS else "#9ecae1"
-    return "#fdae6b" if arm == LIMIT else "#969696"
+    if arm.startswith(OURS):
+        return "#9ecae1" if arm.startswith(ALONE) else "#08519c"
+    return "#fdae6b" if arm.startswith(LIMIT) else "#969696"

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 from typing import Any
 
 from langchain_core.vectorstores import VectorStore
@@ -37,12 +38,18 @@ class Process:
         )
 
     def answer(self, question: str, chunks: int) -> Sample:
+        reply = self._ask(question, chunks)
+        return Sample(**reply | {"report": reply["report"] and Report(**reply["report"])})
+
+    def save_scores(self, question: str, chunks: int, answer: list[int], path: Path) -> None:
+        self._ask(question, chunks, answer, str(path))
+
+    def _ask(self, *request: object) -> Any:
         assert self._process.stdin and self._process.stdout
-        print(json.dumps([question, chunks]), file=self._process.stdin, flush=True)
+        print(json.dumps(request), file=self._process.stdin, flush=True)
         if not (line := self._process.stdout.readline()):
             raise RuntimeError(f"the arm {self._job.module} {self._job.options} failed")
-        reply = json.loads(line)
-        return Sample(**reply | {"report": reply["report"] and Report(**reply["report"])})
+        return json.loads(line)
 
     def close(self) -> None:
         self._process.kill()

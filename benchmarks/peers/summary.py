@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from benchmarks.data import Question
 from benchmarks.output import print_table
-from benchmarks.peers.lineup import LIMIT, OURS
+from benchmarks.peers.lineup import LIMIT, OURS, WIDTHS
 from benchmarks.peers.processes import Sample
 from benchmarks.scoring import contains_gold, f1, ratio_text
 
@@ -27,9 +28,10 @@ class Round:
     chunks: int
     questions: list[Question]
     samples: dict[str, list[Sample]] = field(default_factory=dict)
+    kl: dict[str, list[float]] = field(default_factory=dict)
 
     def times_ms(self, arm: str) -> dict[str, list[float]]:
-        titles = list(TIMES_MS)[: 2 if arm == LIMIT else None]
+        titles = list(TIMES_MS)[: 2 if arm.startswith(LIMIT) else None]
         return {title: list(map(TIMES_MS[title], self.samples[arm])) for title in titles}
 
     def figures(self, arm: str) -> dict[str, Any]:
@@ -43,6 +45,7 @@ class Round:
             "gold": fmean(contains_gold(*each) for each in answers),
             "f1": fmean(f1(*each) for each in answers),
             "tokens": fmean(each.tokens for each in samples),
+            "kl": fmean(self.kl[arm]) if arm in self.kl else None,
             "peak_mb": samples[-1].peak_mb,
             "libraries_mb": samples[-1].libraries_mb,
             "answers": [each.text for each in samples],
@@ -51,20 +54,30 @@ class Round:
 
     def print_tables(self) -> None:
         print(f"\nTop {self.chunks}, {len(self.questions)} questions. Median, 95th percentile:")
-        headings = [*(f"{title}, ms" for title in TIMES_MS), "Tokens", "Gold", "F1"]
+        headings = [*(f"{title}, ms" for title in TIMES_MS), "Tokens", "KL", "Gold", "F1"]
         print_table(["", *headings, "Peak MB; above libraries"], map(self._row, self.samples))
-        if OURS in self.samples:
-            others = (arm for arm in self.samples if arm != OURS)
-            print_table(["Mean, over our default's", *TIMES_MS], map(self._ratios, others))
+        for own in (f"{OURS}, {width}" for width in WIDTHS):
+            if own in self.samples:
+                rows = map(partial(self._ratios, own), (arm for arm in self.samples if arm != own))
+                print_table([f"Mean, over that of {own}", *TIMES_MS], rows)
 
     def _row(self, arm: str) -> list[str]:
         it = self.figures(arm)
         times = [f"{it[t]['median_ms']:,.0f}, {it[t]['p95_ms']:,.0f}" for t in TIMES_MS if t in it]
-        if arm == LIMIT:
-            return [arm, *times, *"-----"]
+        if arm.startswith(LIMIT):
+            return [arm, *times, *"------"]
         memory = f"{it['peak_mb']:,.0f}; {it['peak_mb'] - it['libraries_mb']:,.0f}"
-        return [arm, *times, f"{it['tokens']:.0f}", f"{it['gold']:.2f}", f"{it['f1']:.2f}", memory]
+        divergence = "-" if it["kl"] is None else f"{it['kl']:.4f}"
+        return [
+            arm,
+            *times,
+            f"{it['tokens']:.0f}",
+            divergence,
+            f"{it['gold']:.2f}",
+            f"{it['f1']:.2f}",
+            memory,
+        ]
 
-    def _ratios(self, arm: str) -> list[str]:
-        ours, theirs = self.times_ms(OURS), self.times_ms(arm)
+    def _ratios(self, own: str, arm: str) -> list[str]:
+        ours, theirs = self.times_ms(own), self.times_ms(arm)
         return [arm, *(ratio_text(theirs[t], ours[t]) if t in theirs else "-" for t in TIMES_MS)]

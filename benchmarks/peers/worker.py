@@ -6,6 +6,8 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.peers.job import Answerer, Job
 
 
@@ -22,7 +24,12 @@ def main() -> None:
     libraries_mb = memory_mb("VmRSS")
     arm: Answerer = module.Arm(job)
     for line in sys.stdin:
-        question, job.chunks = json.loads(line)
+        question, job.chunks, *scoring = json.loads(line)
+        if scoring:
+            answer, path = scoring
+            np.save(path, arm.scores(question, answer))
+            print("{}", file=replies, flush=True)
+            continue
         result = arm.answer(question)
         report = result.report and result.report.model_dump()
         memory = {"peak_mb": memory_mb("VmHWM"), "libraries_mb": libraries_mb}

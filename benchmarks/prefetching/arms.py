@@ -10,7 +10,7 @@ from prefetch_rag.engine.components import Components
 from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.prefetch.factory import PrefetcherFactory
 from prefetch_rag.prefetch.forecast import Forecast
-from prefetch_rag.prefetch.policy import Action, Moment, Policy, Rules
+from prefetch_rag.prefetch.policy import Action, Policy, Rules, TokenState
 from prefetch_rag.prefetch.prefetcher import Prefetcher
 
 DEFAULT_RATE = PrefetchConfig().need_rate
@@ -37,10 +37,10 @@ class Setup(NamedTuple):
 
 
 class _EveryInterval(Policy):
-    def decide(self, moment: Moment) -> Action:
-        action = super().decide(replace(moment, forecast=None))
-        if action is Action.GENERATE and moment.index % INTERVAL_TOKENS == 1 and self.budget:
-            self.budget, self._fired_at = self.budget - 1, moment.index
+    def decide(self, state: TokenState) -> Action:
+        action = super().decide(replace(state, forecast=None))
+        if action is Action.GENERATE and state.index % INTERVAL_TOKENS == 1 and self.budget:
+            self.budget, self._fired_at = self.budget - 1, state.index
             return Action.PREFETCH
         return action
 

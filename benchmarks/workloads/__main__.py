@@ -46,11 +46,12 @@ def main(
     data: Annotated[Path, typer.Argument(help="The folder that holds the question sets.")],
     out: Annotated[Path, typer.Option(help="JSONL, with a line for each dialogue.")],
     model: str = DEFAULT_MODEL,
-    rounds: Annotated[int, typer.Option(help="Of 75 prompts. 0 prints what --out holds.")] = 4,
+    rounds: Annotated[int, typer.Option(help="Of 79 prompts. 0 prints what --out holds.")] = 4,
     only: Annotated[list[str] | None, typer.Option(help="A workload. May be repeated.")] = None,
     at_most: Annotated[int, typer.Option(help="Dialogues of a workload in a round.")] = 100,
     rival: Annotated[str | None, typer.Option(help="A second arm's settings, as JSON.")] = None,
     rival_every: int = 1,
+    more: Annotated[str, typer.Option("--settings", help="Of every arm, as JSON.")] = "{}",
     stock_every: Annotated[int, typer.Option(help="Time stock on every n-th dialogue.")] = 5,
     split: Split = "test",
 ) -> None:
@@ -58,6 +59,7 @@ def main(
     if rounds:
         settings = {"model": model, "store": WORK / "kv", "prefetch": {"mode": "off"}}
         settings |= {"max_new_tokens": DECODING.max_new_tokens, "build_misses": False}
+        settings |= json.loads(more)
         arms = {"default": Llms.of(**settings)}
         both = arms | ({rival: Llms.of(**settings | json.loads(rival))} if rival else {})
         engine = arms["default"].langchain._engine

@@ -1,5 +1,6 @@
 """One dialogue through each of our arms, and its prompts through the peers."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -59,7 +60,7 @@ class Peers:
     def full_prefill(self, chat: Chat, calls: list[Call]) -> tuple[str, Times, list[float]]:
         """The answer with `reuse="off"`, and the KL of each of our calls along its own answer."""
         with recorded() as own:
-            text = "".join(self.off.answer(chat, self.decoding).stream())
+            text = "".join(self.off.answer(chat, self.decoding, None, calls[0].shape).stream())
         ids, kls = self.model.encoder.encode(chat).ids, []
         for call in calls:
             logits = self.model.runtime.worker.run(self._scores(ids, call.tokens))
@@ -75,8 +76,14 @@ class Peers:
                 yield from last_used.compute(whole, range(len(ids) - 1, len(whole)), len(answer))
             )
 
-    def stock_times(self, chat: Chat) -> Times:
-        timed = self.stock.answer(list(chat.messages), self.decoding.max_new_tokens)
+    def stock_times(self, call: Call) -> Times:
+        """Stock cannot be made to call a tool, so there it writes as many tokens as we did."""
+        limit = (
+            len(call.tokens) if call.shape and call.shape.forced else self.decoding.max_new_tokens
+        )
+        timed = self.stock.go_on(
+            self.model.encoder.encode(call.chat).ids, limit, time.perf_counter()
+        )
         return Times(timed.first_token_s or 0, timed.total_s)
 
 
@@ -98,7 +105,7 @@ def measure(
             full[key], off[key], found = peers.full_prefill(chat, alike)
             kls |= dict(zip(map(id, alike), found, strict=True))
         if times_stock:
-            stock = {repr(it.chat): peers.stock_times(it.chat) for it in next(iter(calls.values()))}
+            stock = {repr(it.chat): peers.stock_times(it) for it in next(iter(calls.values()))}
         for name, own in calls.items():
             keys, reports = [repr(it.chat) for it in own], [it.answer.report for it in own]
             lead_s, full_text = sum(call.lead_s for call in own), full[keys[-1]].strip()

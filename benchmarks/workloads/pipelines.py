@@ -7,15 +7,19 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Annotated, Any
 
 import llama_index.core as llama
+from langchain.agents import create_agent
+from langchain.agents.middleware import wrap_model_call
 from langchain_core.documents import Document
 from langchain_core.runnables import RunnableLambda
+from langchain_core.tools import tool
 from langchain_text_splitters import RecursiveCharacterTextSplitter
 from llama_index.core.chat_engine import CondensePlusContextChatEngine
 from llama_index.core.query_engine import RetrieverQueryEngine
 from llama_index.embeddings.huggingface import HuggingFaceEmbedding
+from pydantic import Field
 
 import langchain_prefetch_rag
 import llama_index_prefetch_rag
@@ -174,6 +178,32 @@ def _chats(keeps_context: bool, data: Path, split: Split) -> Iterator[Dialogue]:
     return (Dialogue(start, turns, False) for turns in _conversations(data, split))
 
 
+@wrap_model_call
+def _search_once(request: Any, call: Any) -> Any:
+    """A small model would not search unless it had to, nor know when to stop."""
+    searches = sum(each.type == "tool" for each in request.messages)
+    return call(request.override(tool_choice=["required", "auto", "none"][min(searches, 2)]))
+
+
+def _agent(search: Search, llms: Llms) -> Ask:
+    retriever, llm = llms.searching(search)
+
+    @tool
+    def search_wikipedia(query: Annotated[str, Field(max_length=120)]) -> str:
+        """Find passages that answer a question."""
+        return "\n\n".join(each.page_content for each in retriever.invoke(query))
+
+    agent = create_agent(llm, [search_wikipedia], middleware=[_search_once])
+    return lambda question: str(
+        agent.invoke({"messages": [("user", question)]})["messages"][-1].text
+    )
+
+
+def _agents(data: Path, split: Split) -> Iterator[Dialogue]:
+    start = partial(_agent, partial(open_chroma(data / "squad").similarity_search, k=TOP_K))
+    return (Dialogue(start, [question]) for question in read_questions(data / "squad", split))
+
+
 @cache
 def _embedder() -> HuggingFaceEmbedding:
     return HuggingFaceEmbedding(EMBEDDER)
@@ -227,4 +257,5 @@ WORKLOADS = {
     "chat-dropped": Workload(partial(_chats, False), 1),
     "llama-query": Workload(_llama_queries, 2),
     "llama-chat": Workload(_llama_chats, 1),
+    "agent": Workload(_agents, 4),
 }

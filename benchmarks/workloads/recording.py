@@ -14,12 +14,14 @@ from prefetch_rag.engine.answer import Answer
 from prefetch_rag.engine.facade import Engine
 from prefetch_rag.engine.request import Source
 from prefetch_rag.model.sampling import Sampler
-from prefetch_rag.model.text.chat import Chat
+from prefetch_rag.model.text.chat import Chat, with_kwargs
+from prefetch_rag.model.text.shape import Shape
 
 
 @dataclass
 class Call:
     chat: Chat
+    shape: Shape | None
     lead_s: float
     """What the pipeline spent before it, on retrieval and the prompt."""
     chunks: list[Chunk]
@@ -39,13 +41,16 @@ def recorded() -> Iterator[list[Call]]:
     answer, pick, since = Engine.answer, Sampler.pick, time.perf_counter()
 
     def answering(
-        engine: Engine, chat: Chat, decoding: Any, source: Source | None = None, *rest: Any
+        engine: Engine, chat: Chat, decoding: Any, source: Source | None, shape: Shape | None = None
     ) -> Answer:
         lead_s = time.perf_counter() - since
+        chat = with_kwargs(chat, decoding.chat_template_kwargs)
         if chunks := source.retrieved.latest() if source and source.retrieved else []:
             engine.prebuild(chunks)
             engine.unload_chunks()
-        calls.append(Call(chat, lead_s, chunks, answer(engine, chat, decoding, source, *rest)))
+        calls.append(
+            Call(chat, shape, lead_s, chunks, answer(engine, chat, decoding, source, shape))
+        )
         return calls[-1].answer
 
     def picking(sampler: Sampler, logits: Tensor, ids: list[int]) -> int:

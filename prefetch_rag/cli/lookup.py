@@ -1,4 +1,4 @@
-"""Looking an answer up in located passages, and again while the verifier doubts it."""
+"""Looking an answer up in located passages, and again while the verifier rejects it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

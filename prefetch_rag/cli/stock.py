@@ -27,16 +27,15 @@ class Stock:
         self.model = min(trials, key=lambda timed: timed[0])[1]
 
     def answer(self, messages: list[Message], max_new_tokens: int) -> Timed:
-        start, clock = time.perf_counter(), Clock()
-        inputs = self._tokenizer.apply_chat_template(
-            [message.as_dict() for message in messages],
-            add_generation_prompt=True,
-            return_tensors="pt",
-        ).to(self.model.device)
-        output = self.model.generate(
-            **inputs, max_new_tokens=max_new_tokens, do_sample=False, streamer=clock
-        )
-        answer = output[0, inputs["input_ids"].shape[1] :]
+        start, chat = time.perf_counter(), [message.as_dict() for message in messages]
+        ids = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        return self.go_on(ids, max_new_tokens, start)
+
+    def go_on(self, ids: list[int], max_new_tokens: int, start: float) -> Timed:
+        clock, prompt = Clock(), torch.tensor([ids], device=self.model.device)
+        options = {"max_new_tokens": max_new_tokens, "do_sample": False, "streamer": clock}
+        output = self.model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+        answer = output[0, len(ids) :]
         text = self._tokenizer.decode(answer, skip_special_tokens=True)
         # The streamer is handed the prompt first, then each token.
         return Timed(text, clock.ticks[1] - start, time.perf_counter() - start)

@@ -6,7 +6,7 @@ from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from prefetch_rag.errors import PrefetchRagError, describe
-from prefetch_rag.prefetch.bandit import Bandit, Draw, Episode
+from prefetch_rag.prefetch.bandit import Bandit, Episode, SampledChoice
 from prefetch_rag.reporting.report import Report
 from prefetch_rag.util.files import make_private_dir, write_atomically
 
@@ -45,7 +45,7 @@ class Adaptation:
         except OSError as error:
             raise PrefetchRagError(f"cannot delete {self._path}: {describe(error)}") from error
 
-    def _keep(self, rewarded: list[tuple[Draw, float]], report: Report) -> None:
+    def _keep(self, rewarded: list[tuple[SampledChoice, float]], report: Report) -> None:
         try:
             with self._lock():
                 bandit = self._read()  # again: another answer may have ended meanwhile

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from pydantic import BaseModel, Field, FiniteFloat
 
 from prefetch_rag.prefetch.needs import NEED_GAP_TOKENS, is_near
-from prefetch_rag.prefetch.policy import Action, Choice, Moment
+from prefetch_rag.prefetch.policy import Action, Choice, TokenState
 from prefetch_rag.reporting.report import Report
 
 # Turned out right, turned out wrong.
@@ -32,7 +32,7 @@ BASELINE_RATE = 0.02
 MAX_WEIGHT = 8.0
 
 
-class Lean(BaseModel):
+class LinearPolicy(BaseModel):
     """What has been learnt about one choice."""
 
     weights: list[FiniteFloat] = Field(
@@ -41,7 +41,7 @@ class Lean(BaseModel):
     baseline: FiniteFloat = 0.0
 
 
-class Draw(NamedTuple):
+class SampledChoice(NamedTuple):
     choice: Choice
     at: int
     features: list[float]
@@ -51,12 +51,12 @@ class Draw(NamedTuple):
 
 class Bandit(BaseModel):
     answers: int = 0
-    leans: dict[Choice, Lean] = {}
+    leans: dict[Choice, LinearPolicy] = {}
 
-    def learn(self, rewarded: list[tuple[Draw, float]]) -> None:
+    def learn(self, rewarded: list[tuple[SampledChoice, float]]) -> None:
         self.answers += 1
         for draw, reward in rewarded:
-            lean = self.leans.setdefault(draw.choice, Lean())
+            lean = self.leans.setdefault(draw.choice, LinearPolicy())
             step = LEARNING_RATE * (reward - lean.baseline) * draw.surprise
             pairs = zip(lean.weights, draw.features, strict=True)
             lean.weights = [_clip(weight + step * value, MAX_WEIGHT) for weight, value in pairs]
@@ -67,23 +67,23 @@ class Episode:
     """The bandit's part in one answer. `keep` gets its draws and their rewards at the end."""
 
     def __init__(
-        self, bandit: Bandit, keep: Callable[[list[tuple[Draw, float]], Report], None]
+        self, bandit: Bandit, keep: Callable[[list[tuple[SampledChoice, float]], Report], None]
     ) -> None:
         self.actions: dict[int, Action] = {}
         self._bandit = bandit
         self._keep = keep
         self.draw: Callable[[], float] = random.Random(bandit.answers).random
-        self._draws: list[Draw] = []
+        self._draws: list[SampledChoice] = []
 
-    def judge(self, choice: Choice, chance: float, threshold: float, moment: Moment) -> bool:
+    def judge(self, choice: Choice, chance: float, threshold: float, state: TokenState) -> bool:
         if not 0 < threshold < 1:  # the user has ruled one side out
             return chance > threshold
-        features, margin = _features(moment), _logit(chance) - _logit(threshold)
-        weights = self._bandit.leans.get(choice, Lean()).weights
+        features, margin = _features(state), _logit(chance) - _logit(threshold)
+        weights = self._bandit.leans.get(choice, LinearPolicy()).weights
         lean = sum(weight * value for weight, value in zip(weights, features, strict=True))
         likelihood = 1 / (1 + math.exp(-_clip(SHARPNESS * margin + lean, 30)))
         outcome = self.draw() < likelihood
-        self._draws.append(Draw(choice, moment.index, features, outcome - likelihood))
+        self._draws.append(SampledChoice(choice, state.index, features, outcome - likelihood))
         return outcome
 
     def finish(self, report: Report) -> None:
@@ -97,7 +97,7 @@ def reward_of(action: Action, index: int, report: Report) -> float:
     right, wrong = REWARDS[action]
     if action is Action.GENERATE:
         return wrong if is_near(report.needs, index) else right
-    # Right if the doubt does not come back. A fetch at the need always blocks, but its lateness
+    # Right if high entropy does not come back. A fetch at the need always blocks, but its lateness
     # was charged to the tokens before it: charging it again would teach never to fall back.
     if action in (Action.REUSE, Action.FETCH_NOW):
         return wrong if is_near(report.needs, index + NEED_GAP_TOKENS - 1) else right
@@ -110,10 +110,10 @@ def reward_of(action: Action, index: int, report: Report) -> float:
     return wrong if fetch.needed_at is None or fetch.error else right
 
 
-def _features(moment: Moment) -> list[float]:
-    forecast = moment.forecast
+def _features(state: TokenState) -> list[float]:
+    forecast = state.forecast
     assert forecast
-    entropy, progress = math.tanh(moment.entropy / 2), math.tanh(moment.index / 32)
+    entropy, progress = math.tanh(state.entropy / 2), math.tanh(state.index / 32)
     return [1.0, entropy, progress, forecast.need, forecast.sufficiency, 1 - forecast.clarity]
 
 

@@ -9,10 +9,10 @@ from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.prefetch import parts
 from prefetch_rag.prefetch.adaptation import Adaptation
-from prefetch_rag.prefetch.cues import Cues
 from prefetch_rag.prefetch.fetch import Searcher
 from prefetch_rag.prefetch.forecast import EntropyTrend
 from prefetch_rag.prefetch.generator import QueryGenerator
+from prefetch_rag.prefetch.lexical import LexicalFeatures
 from prefetch_rag.prefetch.needs import NEED_GAP_TOKENS
 from prefetch_rag.prefetch.parts import GENERATOR, PREDICTOR, Parts, Predictor
 from prefetch_rag.prefetch.policy import Policy, Rules, by_threshold
@@ -100,9 +100,12 @@ class PrefetcherFactory:
         if not trained:
             trend = EntropyTrend(threshold)
             return lambda decoder, _: trend.forecast(decoder.entropy)
-        predictor, cues = Predictor(trained, threshold), Cues(self._model.encoder, question)
+        predictor, lexical = (
+            Predictor(trained, threshold),
+            LexicalFeatures(self._model.encoder, question),
+        )
         return lambda decoder, index: (
-            predictor.forecast(read_signals(decoder, index, cues)) if index else None
+            predictor.forecast(read_signals(decoder, index, lexical)) if index else None
         )
 
     def _rules(self, trained: Parts | None, threshold: float) -> Rules:

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel
 
-# Doubt comes in bursts. One burst is one need.
+# High entropy comes in bursts. One burst is one need.
 NEED_GAP_TOKENS = 8
 # How far ahead a need is predicted.
 HORIZON_TOKENS = 10

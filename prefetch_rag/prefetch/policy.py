@@ -32,7 +32,7 @@ class Choice(StrEnum):
 
 
 @dataclass(frozen=True)
-class Moment:
+class TokenState:
     """The model's state just before it picks the answer's token number `index`."""
 
     index: int
@@ -41,10 +41,10 @@ class Moment:
     """`None` makes the policy synchronous."""
 
 
-Judge = Callable[[Choice, float, float, Moment], bool]
+Judge = Callable[[Choice, float, float, TokenState], bool]
 
 
-def by_threshold(_choice: Choice, chance: float, threshold: float, _moment: Moment) -> bool:
+def by_threshold(_choice: Choice, chance: float, threshold: float, _state: TokenState) -> bool:
     return chance > threshold
 
 
@@ -69,45 +69,45 @@ class Policy:
         self._fired_at: int | None = None
         self._expected: tuple[int, int] | None = None  # since when, and the wait asked for then
 
-    def decide(self, moment: Moment) -> Action:
-        if moment.entropy > self._rules.entropy_threshold and moment.index >= self._next_need:
-            return self._meet_need(moment)
-        if moment.forecast and moment.index >= self._first_index and self._may_fetch(moment):
-            return self._look_ahead(moment, moment.forecast)
+    def decide(self, state: TokenState) -> Action:
+        if state.entropy > self._rules.entropy_threshold and state.index >= self._next_need:
+            return self._meet_need(state)
+        if state.forecast and state.index >= self._first_index and self._may_fetch(state):
+            return self._look_ahead(state, state.forecast)
         return Action.GENERATE
 
-    def _may_fetch(self, moment: Moment) -> bool:
-        is_fresh = self._fired_at is not None and moment.index - self._fired_at <= STALE_TOKENS
+    def _may_fetch(self, state: TokenState) -> bool:
+        is_fresh = self._fired_at is not None and state.index - self._fired_at <= STALE_TOKENS
         return self.budget > 0 and not is_fresh
 
-    def _meet_need(self, moment: Moment) -> Action:
-        may_fetch, has_prefetch = self._may_fetch(moment), self._fired_at is not None
-        self.needs.append(moment.index)
-        self._next_need, self._fired_at, self._expected = moment.index + NEED_GAP_TOKENS, None, None
-        if may_fetch and not self._is_sufficient(moment):
+    def _meet_need(self, state: TokenState) -> Action:
+        may_fetch, has_prefetch = self._may_fetch(state), self._fired_at is not None
+        self.needs.append(state.index)
+        self._next_need, self._fired_at, self._expected = state.index + NEED_GAP_TOKENS, None, None
+        if may_fetch and not self._is_sufficient(state):
             self.budget -= 1
             return Action.FETCH_NOW
         if has_prefetch:
             return Action.USE_PREFETCHED
         return Action.REUSE if may_fetch else Action.GENERATE
 
-    def _look_ahead(self, moment: Moment, forecast: Forecast) -> Action:
+    def _look_ahead(self, state: TokenState, forecast: Forecast) -> Action:
         if not self._expected:
-            fires = self._judge(Choice.FIRE, forecast.need, self._rules.fire_threshold, moment)
-            if not fires or self._is_sufficient(moment):
+            fires = self._judge(Choice.FIRE, forecast.need, self._rules.fire_threshold, state)
+            if not fires or self._is_sufficient(state):
                 return Action.GENERATE
-            self._expected = moment.index, forecast.wait
-        waited, wait = moment.index - self._expected[0], self._expected[1]
+            self._expected = state.index, forecast.wait
+        waited, wait = state.index - self._expected[0], self._expected[1]
         if self._rules.waits and waited < MAX_WAIT_TOKENS + UNCLEAR_WAIT_TOKENS:
             wait += UNCLEAR_WAIT_TOKENS * (forecast.clarity < CLEAR)
-            if self._judge(Choice.WAIT, 0.75 if waited < wait else 0.25, 0.5, moment):
+            if self._judge(Choice.WAIT, 0.75 if waited < wait else 0.25, 0.5, state):
                 return Action.ACCUMULATE
         self.budget -= 1
-        self._fired_at, self._expected = moment.index, None
+        self._fired_at, self._expected = state.index, None
         return Action.PREFETCH
 
-    def _is_sufficient(self, moment: Moment) -> bool:
-        if not (moment.forecast and moment.forecast.sufficiency):
+    def _is_sufficient(self, state: TokenState) -> bool:
+        if not (state.forecast and state.forecast.sufficiency):
             return False
         threshold = self._rules.reuse_threshold
-        return self._judge(Choice.REUSE, moment.forecast.sufficiency, threshold, moment)
+        return self._judge(Choice.REUSE, state.forecast.sufficiency, threshold, state)

@@ -9,7 +9,7 @@ from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.prefetch.bandit import Episode
 from prefetch_rag.prefetch.fetch import Fetch, Searcher
 from prefetch_rag.prefetch.forecast import Forecast
-from prefetch_rag.prefetch.policy import Action, Moment, Policy
+from prefetch_rag.prefetch.policy import Action, Policy, TokenState
 from prefetch_rag.prefetch.query import make_query, open_part, plain_queries
 from prefetch_rag.reporting.report import Report, RetrievalReport
 from prefetch_rag.scheduling.events import Notice, Steps, Wait
@@ -70,7 +70,7 @@ class Prefetcher:
             self.forecaster(decoder, index) if self.forecaster and self.policy.budget else None
         )
         self.need = forecast.need if forecast else None
-        action = self.policy.decide(Moment(index, decoder.entropy, forecast))
+        action = self.policy.decide(TokenState(index, decoder.entropy, forecast))
         self.report.needs = self.policy.needs
         if self.episode:
             self.episode.actions[index] = action

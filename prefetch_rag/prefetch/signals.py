@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 
 from prefetch_rag.model.decoder import Decoder
-from prefetch_rag.prefetch.cues import Cues
+from prefetch_rag.prefetch.lexical import LexicalFeatures
 
-# Entropy, the top-two margin, and the cues. The model's inner state follows them.
+# Entropy, the top-two margin, and the lexical features. The model's inner state follows them.
 OUTER_WIDTH = 19
 
 
-def read_signals(decoder: Decoder, index: int, cues: Cues) -> Tensor:
+def read_signals(decoder: Decoder, index: int, lexical: LexicalFeatures) -> Tensor:
     """From token 1 on: the first token's scores may come from a cache, with no step behind them."""
     best, tokens = decoder.logits.topk(2)
     margin = float(best[0] - best[1])
-    outer = [decoder.entropy, margin, *cues.read(decoder, index, int(tokens[0]))]
+    outer = [decoder.entropy, margin, *lexical.read(decoder, index, int(tokens[0]))]
     return torch.cat([torch.tensor(outer, dtype=torch.float32), decoder.inner_state()])

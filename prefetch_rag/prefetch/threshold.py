@@ -22,7 +22,7 @@ ANSWER_TOKENS = 40
 def calibrated_curve(runtime: Runtime, encoder: PromptEncoder, ends: frozenset[int]) -> NeedCurve:
     def measure() -> NeedCurve:
         answers = []
-        with progress("Measuring this model's doubt (once)", QUESTIONS) as advance:
+        with progress("Measuring this model's entropy (once)", QUESTIONS) as advance:
             for number, topic in enumerate(sample_topics()[:QUESTIONS]):
                 ids = encoder.encode(_messages(topic, number)).ids
                 # As an answer, because a decoder's steps cannot give way.

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from sklearn.metrics import roc_auc_score
 
 from prefetch_rag.corpus.index import Index
-from prefetch_rag.prefetch.cues import OPENERS
 from prefetch_rag.prefetch.fetch import interleave
 from prefetch_rag.prefetch.forecast import EntropyTrend, Forecast
 from prefetch_rag.prefetch.generator import QueryGenerator
+from prefetch_rag.prefetch.lexical import OPENERS
 from prefetch_rag.prefetch.parts import Parts
 from prefetch_rag.prefetch.policy import CLEAR, UNCLEAR_WAIT_TOKENS
 from prefetch_rag.training.prefetch.labels import (
@@ -21,14 +21,14 @@ from prefetch_rag.training.prefetch.labels import (
     need_labels,
     wanted,
 )
-from prefetch_rag.training.prefetch.traces import Account, Pair, Trace
+from prefetch_rag.training.prefetch.traces import Pair, Trace, TraceRecord
 
 # A trained part costs time or lead, so a near tie goes to its stand-in.
 WINNING_MARGIN = 0.02
 WINNING_ERRORS = 2
 
 
-class Contest(NamedTuple):
+class PartScore(NamedTuple):
     """A figure is `None` where the held-out answers have too few cases for it."""
 
     figure: str
@@ -57,14 +57,14 @@ class HeldOut:
     parts: Parts
     traces: Sequence[Trace]
 
-    def forecasts(self, threshold: float = 0) -> Iterator[tuple[Account, list[Forecast]]]:
+    def forecasts(self, threshold: float = 0) -> Iterator[tuple[TraceRecord, list[Forecast]]]:
         """Forecast `n` is for token `n + 1`."""
         network = self.parts.network
         for each in self.traces:
             scores = network(network.windows(each.signals.float()))
             yield each.account, self.parts.forecasts(scores, threshold)
 
-    def need(self, rate: float) -> list[Contest]:
+    def need(self, rate: float) -> list[PartScore]:
         threshold = self.parts.label.curve.threshold(rate)
         labels, trained, entropies, rule = [], [], [], []
         for account, forecasts in self.forecasts(threshold):
@@ -76,28 +76,30 @@ class HeldOut:
         figure = f"AUROC of a need within 10 tokens, at {rate:g} needs in 1,000"
         cases, ours = sum(label != UNKNOWN for label in labels), auroc(labels, trained)
         return [
-            Contest(figure, cases, ours, auroc(labels, entropies), "entropy alone"),
-            Contest(figure, cases, ours, auroc(labels, rule), "the untrained rule"),
+            PartScore(figure, cases, ours, auroc(labels, entropies), "entropy alone"),
+            PartScore(figure, cases, ours, auroc(labels, rule), "the untrained rule"),
         ]
 
-    def sufficiency(self) -> Contest:
+    def sufficiency(self) -> PartScore:
         pairs = list(self._pairs())
         labels = [int(not has_helped(account, pair)) for account, pair, _ in pairs]
         trained = auroc(
             labels, [forecasts[pair.at - 1].sufficiency for _, pair, forecasts in pairs]
         )
-        return Contest("AUROC of a fetch not helping", len(pairs), trained, 0.5, "always fetching")
+        return PartScore(
+            "AUROC of a fetch not helping", len(pairs), trained, 0.5, "always fetching"
+        )
 
-    def clarity(self) -> Contest:
+    def clarity(self) -> PartScore:
         labels, trained, by_word = [], [], []
         for account, forecasts in self.forecasts():
             labels += labels_of(account, [0]).clarity.tolist()
             trained += [each.clarity for each in forecasts]
             by_word += [float(it.strip().lower() not in OPENERS) for it in account.pieces[:-1]]
         scores = auroc(labels, trained), auroc(labels, by_word)
-        return Contest("AUROC of a whole phrase", len(labels), *scores, "a list of words")
+        return PartScore("AUROC of a whole phrase", len(labels), *scores, "a list of words")
 
-    def waiting(self) -> Contest:
+    def waiting(self) -> PartScore:
         waited, at_once = [], []
         for account, pair, forecasts in self._pairs():
             if gold := wanted(account, pair):
@@ -109,7 +111,7 @@ class HeldOut:
                 at_once.append(_recall(gold, pair.rankings[0]))
         return _of_recalls("Recall after the monitor's wait", waited, at_once, "no wait")
 
-    def queries(self, generator: QueryGenerator, index: Index) -> Contest:
+    def queries(self, generator: QueryGenerator, index: Index) -> PartScore:
         generated, plain = [], []
         for account, pair, _ in self._pairs():
             if gold := wanted(account, pair):
@@ -120,7 +122,7 @@ class HeldOut:
         stand_in = "question and last sentence"
         return _of_recalls("Recall of generated queries", generated, plain, stand_in)
 
-    def _pairs(self) -> Iterator[tuple[Account, Pair, list[Forecast]]]:
+    def _pairs(self) -> Iterator[tuple[TraceRecord, Pair, list[Forecast]]]:
         for account, forecasts in self.forecasts():
             yield from ((account, pair, forecasts) for pair in account.pairs)
 
@@ -129,8 +131,8 @@ def _recall(gold: dict[str, str], ranking: list[str]) -> float:
     return len(gold.keys() & ranking) / len(gold)
 
 
-def _of_recalls(figure: str, ours: list[float], theirs: list[float], stand_in: str) -> Contest:
+def _of_recalls(figure: str, ours: list[float], theirs: list[float], stand_in: str) -> PartScore:
     if not ours:
-        return Contest(figure, 0, None, None, stand_in)
+        return PartScore(figure, 0, None, None, stand_in)
     error = pstdev(a - b for a, b in zip(ours, theirs, strict=True)) / len(ours) ** 0.5
-    return Contest(figure, len(ours), fmean(ours), fmean(theirs), stand_in, error)
+    return PartScore(figure, len(ours), fmean(ours), fmean(theirs), stand_in, error)

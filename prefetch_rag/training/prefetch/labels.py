@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from prefetch_rag.prefetch.cues import OPENERS
 from prefetch_rag.prefetch.forecast import MAX_WAIT_TOKENS
+from prefetch_rag.prefetch.lexical import OPENERS
 from prefetch_rag.prefetch.needs import HORIZON_TOKENS, is_near, needs_in
-from prefetch_rag.training.prefetch.traces import Account, Pair
+from prefetch_rag.training.prefetch.traces import Pair, TraceRecord
 
 UNKNOWN = -1
 # A retrieval helped if it left no more than this share of the entropy.
@@ -24,10 +24,10 @@ class Labels(NamedTuple):
     clarity: Tensor
 
 
-def labels_of(account: Account, thresholds: list[float]) -> Labels:
+def labels_of(account: TraceRecord, thresholds: list[float]) -> Labels:
     size = len(account.entropies)
     wait, sufficiency = torch.full((size,), UNKNOWN), torch.full((size,), float(UNKNOWN))
-    for pair in reversed(account.pairs):  # the more doubtful one wins where they overlap
+    for pair in reversed(account.pairs):  # the one with more entropy wins where they overlap
         wait[pair.first : pair.at] = torch.tensor(_best_waits(account, pair), dtype=torch.long)
         sufficiency[pair.first : pair.at + 1] = _sufficiency(account, pair)
     need = torch.tensor([need_labels(account, threshold) for threshold in thresholds]).T
@@ -35,29 +35,29 @@ def labels_of(account: Account, thresholds: list[float]) -> Labels:
     return Labels(need[1:], wait[1:], sufficiency[1:], clarity[1:])
 
 
-def need_labels(account: Account, threshold: float) -> list[int]:
+def need_labels(account: TraceRecord, threshold: float) -> list[int]:
     """For every token. Where the answer was cut off, nobody knows what the last ones led to."""
     needs, size = needs_in(account.entropies, threshold), len(account.entropies)
     known = size - HORIZON_TOKENS * account.is_cut
     return [int(is_near(needs, index)) if index < known else UNKNOWN for index in range(size)]
 
 
-def has_helped(account: Account, pair: Pair) -> bool:
-    """The retrieval brought a gold chunk, or took much of the doubt away."""
+def has_helped(account: TraceRecord, pair: Pair) -> bool:
+    """The retrieval brought a gold chunk, or took much of the entropy away."""
     if pair.entropy_after is None:
         return False
     is_relief = pair.entropy_after < RELIEF * account.entropies[pair.at]
     return is_relief or bool(pair.new.keys() & account.missing.keys())
 
 
-def wanted(account: Account, pair: Pair) -> dict[str, str]:
+def wanted(account: TraceRecord, pair: Pair) -> dict[str, str]:
     """The chunks that a query should find, with their titles."""
     if account.has_gold:
         return account.missing
     return pair.new if has_helped(account, pair) else {}
 
 
-def query_examples(account: Account) -> list[tuple[str, str, str]]:
+def query_examples(account: TraceRecord) -> list[tuple[str, str, str]]:
     return [
         (account.question, account.before((pair.first + pair.at) // 2), title)
         for pair in account.pairs
@@ -65,19 +65,19 @@ def query_examples(account: Account) -> list[tuple[str, str, str]]:
     ]
 
 
-def _sufficiency(account: Account, pair: Pair) -> float:
+def _sufficiency(account: TraceRecord, pair: Pair) -> float:
     """Few retrievals help, too few to learn from. One that at least brought news is half-way."""
     return 0 if has_helped(account, pair) else 0.5 if pair.new else 1
 
 
-def _best_waits(account: Account, pair: Pair) -> list[int]:
+def _best_waits(account: TraceRecord, pair: Pair) -> list[int]:
     final, gold = set(pair.rankings[-1]), wanted(account, pair).keys()
     worth = [len(final & set(ids)) / account.top_k + 2 * len(gold & ids) for ids in pair.rankings]
     choices = (worth[:-1][start : start + MAX_WAIT_TOKENS + 1] for start in range(len(worth) - 1))
     return [max(range(len(it)), key=lambda n: it[n] - COST_OF_A_WAIT * n) for it in choices]
 
 
-def _is_whole(account: Account, index: int) -> bool:
+def _is_whole(account: TraceRecord, index: int) -> bool:
     """Whether the text before a token ends with a whole phrase, judged by that token too."""
     text, following = account.before(index), account.pieces[index]
     if not text.strip() or text.endswith(" ") or following[:1].isalnum():

@@ -21,7 +21,7 @@ from prefetch_rag.prefetch.needs import NeedCurve
 from prefetch_rag.prefetch.parts import GENERATOR, Label, Parts
 from prefetch_rag.store.tensor_file import MissError
 from prefetch_rag.training.prefetch import traces
-from prefetch_rag.training.prefetch.figures import Contest, HeldOut
+from prefetch_rag.training.prefetch.figures import HeldOut, PartScore
 from prefetch_rag.training.prefetch.fit import fit
 from prefetch_rag.training.prefetch.labels import query_examples
 from prefetch_rag.training.prefetch.questions import Question
@@ -44,7 +44,7 @@ class Outcome:
     label: Label
     trained_on: int
     held_out: int
-    contests: list[Contest]
+    part_scores: list[PartScore]
 
 
 def train(
@@ -124,18 +124,18 @@ def _fit_and_save(model: LoadedModel, index: Index, labelled: list[Trace], out: 
     parts = Parts(out, label, fit(fitted, label.levels, generator))
 
     judge = HeldOut(parts, held_out)
-    contests = [*judge.need(PrefetchConfig().need_rate), *judge.need(PUBLISHED_RATE)]
-    if not contests[1].is_won:
+    part_scores = [*judge.need(PrefetchConfig().need_rate), *judge.need(PUBLISHED_RATE)]
+    if not part_scores[1].is_won:
         logger.warning("the predictor did not beat the untrained rule: train on more questions")
     sufficiency, waiting = judge.sufficiency(), judge.waiting()
-    contests += [sufficiency, judge.clarity(), waiting]
+    part_scores += [sufficiency, judge.clarity(), waiting]
     label.reuse_threshold = REUSE_THRESHOLD if sufficiency.is_won else 1
     label.waits = waiting.is_won
     if generator:
-        contests.append(judge.queries(generator, index))
-        label.generates_queries = contests[-1].is_won
+        part_scores.append(judge.queries(generator, index))
+        label.generates_queries = part_scores[-1].is_won
         generator.save(out / GENERATOR)
     else:
         (out / GENERATOR).unlink(missing_ok=True)
     parts.save()
-    return Outcome(label, len(fitted), len(held_out), contests)
+    return Outcome(label, len(fitted), len(held_out), part_scores)

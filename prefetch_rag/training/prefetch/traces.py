@@ -1,4 +1,4 @@
-"""Labelling a question: the model's answer, its signals, and paired runs where it doubted most."""
+"""Labelling a question: the model's answer, its signals, and paired runs at its top entropies."""
 
 import random
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from prefetch_rag.model.decoder import Decoder, decode_greedily, entropy
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.model.text.chat import Message
-from prefetch_rag.prefetch.cues import Cues
+from prefetch_rag.prefetch.lexical import LexicalFeatures
 from prefetch_rag.prefetch.needs import HORIZON_TOKENS, NEED_GAP_TOKENS
 from prefetch_rag.prefetch.query import make_query
 from prefetch_rag.prefetch.signals import read_signals
@@ -54,7 +54,7 @@ class Pair(BaseModel):
         return self.at + 1 - len(self.rankings)
 
 
-class Account(BaseModel):
+class TraceRecord(BaseModel):
     question: str
     top_k: int
     has_gold: bool
@@ -71,14 +71,14 @@ class Account(BaseModel):
 
 @dataclass(frozen=True)
 class Trace:
-    account: Account
+    account: TraceRecord
     signals: Tensor
     """A row for each token from number 1 on."""
 
     @classmethod
     def load(cls, path: Path) -> Self:
         tensors, metadata = read_tensor_file(path)
-        return cls(Account.model_validate_json(metadata["account"]), tensors["signals"])
+        return cls(TraceRecord.model_validate_json(metadata["account"]), tensors["signals"])
 
     def save(self, path: Path) -> None:
         metadata = {"account": self.account.model_dump_json()}
@@ -119,18 +119,18 @@ class _Runs:
 
     def label(self, sequence: TunedSequence, passages: list[Passage]) -> Steps[Trace]:
         model, prompt = self.model, self.prompt(passages)
-        cues = Cues(model.encoder, self.question.text)
+        lexical = LexicalFeatures(model.encoder, self.question.text)
         entropies: list[float] = []
         rows: list[Tensor] = []
 
         def watch(decoder: Decoder) -> None:
-            rows.append(read_signals(decoder, len(entropies), cues))
+            rows.append(read_signals(decoder, len(entropies), lexical))
             entropies.append(decoder.entropy)
 
         ends = model.end_tokens
         answer = yield from decode_greedily(sequence, prompt, ends, ANSWER_TOKENS, watch)
         gold = self.index.passages_of(list(self.question.gold_ids))
-        account = Account(
+        account = TraceRecord(
             question=self.question.text,
             top_k=len(passages),
             has_gold=bool(gold),
@@ -140,7 +140,7 @@ class _Runs:
             is_cut=answer[-1] not in ends,
         )
         in_place = prompt
-        for at in _most_doubtful(entropies):
+        for at in _highest_entropy(entropies):
             tokens = range(max(1, at - HORIZON_TOKENS), at + 1)
             queries = [make_query(account.question, account.before(each)) for each in tokens]
             rankings = self.index.rank(queries, account.top_k)
@@ -157,7 +157,7 @@ class _Runs:
         return Trace(account, torch.stack(rows)[1:].clamp(-limit, limit).half())
 
 
-def _most_doubtful(entropies: list[float]) -> list[int]:
+def _highest_entropy(entropies: list[float]) -> list[int]:
     chosen: list[int] = []
     for at in sorted(range(1, len(entropies)), key=lambda at: -entropies[at]):
         if all(abs(at - other) >= NEED_GAP_TOKENS for other in chosen):

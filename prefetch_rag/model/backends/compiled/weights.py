@@ -52,7 +52,7 @@ def quantised_matrices(
     linears: list[tuple[Linear, Format]], kernels: Kernels, path: Path | None = None
 ) -> Iterator[Matrix]:
     """They lie one behind the other, and are kept so at `path`, with a checksum behind them."""
-    sizes = [_panel_bytes(*each.shape, format) for each, format in linears]
+    sizes = [panel_bytes(*each.shape, format) for each, format in linears]
     memory = mmap.mmap(-1, sum(sizes) + SEAL_BYTES, flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -72,14 +72,14 @@ def _matrix(linear: Linear, format: Format, **tensors: Tensor) -> Matrix:
     return Matrix(bias=linear.bias(), outputs=outputs, inputs=inputs, format=format, **tensors)
 
 
-def _panel_bytes(outputs: int, inputs: int, format: Format) -> int:
+def panel_bytes(outputs: int, inputs: int, format: Format) -> int:
     codes = GROUP // 2 if format == Format.INT4 else GROUP
     return (outputs + -outputs % PANEL) * inputs // GROUP * (codes + torch.bfloat16.itemsize)
 
 
 def _quantise(weights: Tensor, format: Format, panels: Tensor, kernels: Kernels) -> None:
     inputs = weights.shape[1]
-    places = panels.split(_panel_bytes(_OUTPUTS_AT_ONCE, inputs, format))
+    places = panels.split(panel_bytes(_OUTPUTS_AT_ONCE, inputs, format))
     for part, place in zip(weights.split(_OUTPUTS_AT_ONCE), places, strict=True):
         sizes = {"outputs": len(part), "inputs": inputs, "format": format}
         kernels.run(Quantising(weights=part.float().contiguous(), panels=place, **sizes))

@@ -7,6 +7,7 @@
 #define WIDTH_UNIT 16
 #define BLOCK_KEYS 32
 #define TILE_VECTORS 3
+#define FEW_VECTORS 4
 #define TILE_QUERIES (TILE_VECTORS * LANES)
 
 typedef struct {
@@ -40,6 +41,26 @@ INLINE void mix(const int vectors, vec *out, int outs, const vec *kept, const fl
     }
 }
 
+// As `mix` of the values, to the bit, but with a lane for each channel: few queries would leave
+// most of theirs empty. `out` is [queries, width].
+INLINE void mix_few(float *out, int queries, int width, vec kept, const vec *weights,
+                    const float *values, const bf16 *fetch) {
+    for (int query = 0; query < queries; query++)
+        for (int at = 0; at < width; at += FEW_VECTORS * LANES) {
+            vec sums[FEW_VECTORS];
+            float *own = out + query * width + at;
+            EACH(v, FEW_VECTORS) sums[v] = load(own + v * LANES) * kept[query];
+            for (int key = 0; key < BLOCK_KEYS; key++) {
+                __builtin_prefetch(fetch + key * width + at + 32 * (query % 2), 0, 2);
+                if (queries == 1) __builtin_prefetch(fetch + key * width + at + 32, 0, 2);
+                EACH(v, FEW_VECTORS)
+                    sums[v] = multiply_add(load(values + key * width + at + v * LANES),
+                                           splat(weights[key][query]), sums[v]);
+            }
+            EACH(v, FEW_VECTORS) store(own + v * LANES, sums[v]);
+        }
+}
+
 // What lies behind the last key was never written, and may hold anything.
 INLINE void widen_block(const bf16 *from, int keys, int width, float *block) {
     for (int at = 0; at < keys * width; at += WIDTH_UNIT) {
@@ -66,6 +87,7 @@ INLINE void attend_with(const int vectors, const Tile *tile) {
     memset(sums, 0, width * vectors * sizeof(vec));
     EACH(v, vectors) peak[v] = splat(-1e30f), total[v] = splat(0);
 
+    int is_few = vectors == 1 && tile->count <= LANES / 2 && width % (FEW_VECTORS * LANES) == 0;
     int lowest = tile->positions[0], highest = tile->positions[tile->count - 1];
     // Blocks begin at fixed positions, so that a query's result does not depend on the others.
     for (int first = MAX(0, lowest - window + 1) / BLOCK_KEYS * BLOCK_KEYS; first <= highest;
@@ -93,8 +115,18 @@ INLINE void attend_with(const int vectors, const Tile *tile) {
             peak[v] = top;
         }
         widen_block(tile->values + (long)first * width, keys, width, block);
-        mix(vectors, sums, width, kept, block, 1, width, weights, BLOCK_KEYS,
-            tile->values + (long)(first + BLOCK_KEYS) * width);
+        const bf16 *next = tile->values + (long)(first + BLOCK_KEYS) * width;
+        if (is_few)
+            mix_few((float *)sums, tile->count, width, kept[0], weights, block, next);
+        else
+            mix(vectors, sums, width, kept, block, 1, width, weights, BLOCK_KEYS, next);
+    }
+    if (is_few) {
+        for (int query = 0; query < tile->count; query++)
+            for (int at = 0; at < width; at += LANES)
+                store(tile->queries[query] + at,
+                      load((float *)sums + query * width + at) / total[0][query]);
+        return;
     }
     for (int at = 0; at < width; at++)
         EACH(v, vectors) sums[at * vectors + v] /= total[v];

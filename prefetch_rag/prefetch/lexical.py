@@ -1,4 +1,4 @@
-"""What the words say about coming doubt: discourse markers, copying, and what is left to say."""
+"""What the words say about a coming need: discourse markers, copying, and what is left to say."""
 
 import math
 from collections import Counter
@@ -21,7 +21,7 @@ _SENTENCE_ENDS = (".", "?", "!", "\u3002")
 _RECENT_TOKENS = 16
 
 
-class Cues:
+class LexicalFeatures:
     """Of one answer. Drafts play no part, so that they cannot change a decision."""
 
     def __init__(self, encoder: PromptEncoder, question: str) -> None:
