@@ -158,5 +158,5 @@ def llama_index(nodes, embeddings, tmp_path_factory):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"real_llm", "embeddings"} & set(item.fixturenames):
+        if {"real_llm", "embeddings", "trained"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)

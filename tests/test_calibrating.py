@@ -231,9 +231,5 @@ def test_each_shipped_calibration_is_whole_and_small():
     for path in folders:
         signature = read_tensor_file(path / calibration_folder.LEARNED).metadata["signature"]
         folder = calibration_folder.CalibrationFolder.shipped(signature)
-        assert (
-            folder.path == path
-            and folder.calibration_folder()
-            and not folder.quick_fit().absent_reason
-        )
+        assert folder.path == path and folder.learned() and not folder.quick_fit().absent_reason
         assert sum(each.stat().st_size for each in path.iterdir()) < 20e6

@@ -27,6 +27,7 @@ with running_ray():
 """
 
 
+@pytest.mark.slow
 def test_a_build_on_ray_data_survives_the_loss_of_a_worker(make_llm, tiny_folder, store, tmp_path):
     llm = make_llm(model=str(tiny_folder), tokenizer=str(tiny_folder))
     llm.prebuild([])

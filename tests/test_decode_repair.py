@@ -42,7 +42,8 @@ def test_a_rows_attention_weights_are_stocks(make_llm, name):
     model, ids = reference(name), ids_of(A)
     runtime = runtime_of(make_llm(model))
     with torch.no_grad(), runtime.tuned_sequence() as sequence:
-        expected = model(torch.tensor([ids]), output_attentions=True).attentions[1][0, :, -3]
+        layers = model(torch.tensor([ids]), output_attentions=True).attentions
+        expected = torch.cat([each[0, :, -3] for each in layers[len(layers) // 2 :]])
         runtime.worker.run(sequence.compute(ids, range(len(ids)), keep=4))
         actual = sequence.attention_weights(len(ids) - 3)
     torch.testing.assert_close(actual, expected.square().mean(0).sqrt()[:-2], atol=1e-5, rtol=1e-3)

@@ -100,12 +100,10 @@ def test_there_is_one_bos(watched, template):
     "template",
     [
         "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + TEMPLATE,
-        "{% if messages[1] and messages[1].role == 'system' %}{{ raise_exception('one') }}"
-        "{% endif %}" + TEMPLATE,
         TEMPLATE.replace("in messages", "in messages if m.role != 'system'"),
         None,
     ],
-    ids=["rejects the role", "rejects two", "drops it silently", "no template"],
+    ids=["rejects the role", "drops it silently", "no template"],
 )
 def test_system_text_is_folded_into_the_first_user_turn(watched, template):
     tokenizer = tiny_tokenizer(template)

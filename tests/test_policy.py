@@ -29,7 +29,7 @@ def by_rule(entropies):
     return decisions(entropies, list(map(EntropyTrend(3).forecast, entropies)))
 
 
-def test_rising_doubt_is_fetched_for_before_the_need():
+def test_rising_entropy_is_fetched_for_before_the_need():
     assert by_rule(RISING) == {3: "PREFETCH", 5: "USE_PREFETCHED", 6: "PREFETCH"}
 
 

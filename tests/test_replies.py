@@ -143,15 +143,8 @@ def test_a_models_own_response_template_is_preferred(saying):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_forced_call_is_valid_with_random_weights(make_llm, name):
-    family = FAMILIES[name]
-    # Random weights would never end a thought.
-    llm = make_llm(
-        family.model(),
-        family.tokenizer(),
-        max_new_tokens=90,
-        chat_template_kwargs={"enable_thinking": False},
-    )
+def test_a_forced_call_is_valid_with_random_weights(saying, name):
+    llm = saying(name, THOUGHTS.get(name, "").partition("<|channel|>final")[0])
     for chosen in (tide, clock):
         message = llm.bind_tools([tide, clock], tool_choice=chosen.name).invoke("When?")
         (call,) = message.tool_calls

@@ -17,7 +17,7 @@ from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.store import remote_model_store, remote_store, transfers
 from prefetch_rag.store.model_store import DRIFT, write_calibration
 from prefetch_rag.store.tensor_file import TensorFile
-from tests.helpers import ask, documents, entries, hits, rag_prompt, retriever_of, until
+from tests.helpers import ask, documents, entries, faults, hits, rag_prompt, retriever_of, until
 from tests.seams import model_of
 from tests.servers import BIN, HOST, free_port, running
 from tests.tiny import A, B, C
@@ -85,7 +85,7 @@ def test_another_machine_answers_as_from_a_folder_and_builds_nothing(machine, ur
     assert machine("first", url).prebuild(documents(a=A, b=B, c=C)).built == 3
     second = machine("second", url)
     text, report = ask(second, PROMPT)
-    assert (hits(report), report.notes) == ([("b", True), ("a", True)], [])
+    assert (hits(report), faults(report)) == ([("b", True), ("a", True)], [])
     assert text == ask(local, PROMPT)[0]
     assert second.prebuild(documents(a=A, b=B, c=C)).already_stored == 3
     assert len(entries(second._engine.store_path)) == 2  # only what it needed was copied

@@ -180,7 +180,7 @@ def test_background_builds_leave_room_on_the_disk_and_say_so(make_learner, monke
     llm = make_learner()
     llm.invoke(rag_prompt(A))
     llm._engine.wait_for_builds()
-    assert "of the disk is free" in ask(llm, rag_prompt(A))[1].notes[0]
+    assert "of the disk would be free" in ask(llm, rag_prompt(A))[1].notes[0]
     llm._engine.wait_for_builds()
     assert entries(store) == []
 

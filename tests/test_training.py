@@ -175,6 +175,7 @@ def test_queries_are_generated_off_the_models_thread(make_trained, monkeypatch):
     assert [chunk.id for chunk in report.chunks] == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_a_saved_generator_writes_what_it_was_taught(tmp_path):
     generator, example = QueryGenerator("google-t5/t5-small"), ("Who?", "It was", "Ada Verrin")
     optimizer = torch.optim.Adam(generator.adapter().values(), 3e-3)
@@ -211,7 +212,7 @@ def test_labels_follow_the_paired_run():
     assert labels.clarity.tolist() == [1, 0, 0, 1, 1, 0, 0]
 
 
-def test_it_learns_a_sign_that_comes_before_the_doubt(trained, monkeypatch):
+def test_it_learns_a_sign_that_comes_before_the_need(trained, monkeypatch):
     def planted():
         need, signals = int(torch.randint(12, 30, ())), torch.randn(29, 40)
         signals[need - 11, 25:30] += 4  # one token, ten before the need
