@@ -30,6 +30,11 @@ class KernelsHook(BuildHookInterface):  # type: ignore[type-arg]
                 continue
             build_data["force_include"][str(built)] = f"{PACKAGE}/prebuilt/{built.name}"
             # They use no Python API, so one wheel serves every version.
-            name = sysconfig.get_platform().replace("-", "_").replace(".", "_")
             build_data["pure_python"] = False
-            build_data["tag"] = f"py3-none-{name.replace('universal2', platform.machine())}"
+            build_data["tag"] = f"py3-none-{_platform_tag()}"
+
+
+def _platform_tag() -> str:
+    if platform.system() == "Darwin":  # the compiler builds for this machine and this release
+        return f"macosx_{platform.mac_ver()[0].partition('.')[0]}_0_{platform.machine()}"
+    return sysconfig.get_platform().replace("-", "_").replace(".", "_")

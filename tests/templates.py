@@ -68,6 +68,10 @@ _HARMONY = (
     + "{% else %}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>"
     + "{% endif %}{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
+_LLAMA_CONTENT = (
+    "{{ raise_exception('One call at a time') if m.tool_calls | length > 1 }}"
+    "{{ m.content | tojson if m.role == 'tool' else m.content }}"
+)
 _THINK = ("<think>", "</think>")
 
 
@@ -95,7 +99,11 @@ FAMILIES = {
         ("<|im_start|>", "<|im_end|>"),
         (*_THINK, "<tool_call>", "</tool_call>"),
     ),
-    "llama3": Family(_with_calls(f'{{"name": "{_NAME}", "parameters": {_JSON}}}', head=_DATE)),
+    "llama3": Family(
+        _with_calls(f'{{"name": "{_NAME}", "parameters": {_JSON}}}', head=_DATE).replace(
+            "{{ m.content }}", _LLAMA_CONTENT
+        )
+    ),
     "mistral": Family(_with_calls("{{ c.function | tojson }}", "<s>[", ", ", "]")),
     "mistral3": Family(
         _with_calls(f"[TOOL_CALLS]{_NAME}[CALL_ID]{{{{ c.id }}}}[ARGS]{_JSON}", head=_DATE),

@@ -12,7 +12,7 @@ from ray.serve.exceptions import BackPressureError
 from prefetch_rag import Report
 from prefetch_rag.scheduling.events import Reasoning
 from prefetch_rag.serving.gateway import Gateway, hashed
-from prefetch_rag.serving.protocol import Ending
+from prefetch_rag.serving.protocol import ChatRequest, Ending
 
 CHAT = {"messages": [{"role": "user", "content": "Why?"}]}
 FULL = BackPressureError(num_queued_requests=1, max_queued_requests=1)
@@ -112,3 +112,29 @@ async def test_reasoning_has_a_field_of_its_own(stream):
     text = (await client.post("/v1/chat/completions", json=CHAT | {"stream": stream})).text
     assert '"reasoning_content":"Hm."' in text.replace(" ", "")
     assert '"content":"Because"' in text.replace(" ", "")
+
+
+def test_what_the_protocol_allows_is_taken():
+    tools = [{"type": "function", "function": {"name": name}} for name in "ab"]
+    messages = [
+        {"role": "user", "content": "Why?", "tool_call_id": None},
+        {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]},
+        {
+            "role": "assistant",
+            "content": None,
+            "tool_calls": [{"id": "1", "function": {"name": "a", "arguments": "{"}}],
+        },
+        {"role": "tool", "content": "Not JSON.", "tool_call_id": "1"},
+        {"role": "system", "content": "Be brief."},
+    ]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools[1:]}}
+    body = json.dumps({"messages": messages, "tools": tools, "tool_choice": choice})
+    chat, shape = ChatRequest.parse(body.encode()).shaped("The task")
+    assert [each.content for each in chat.messages] == [
+        "The task",
+        "No.",
+        "",
+        "Not JSON.",
+        "Be brief.",
+    ]
+    assert [each["function"]["name"] for each in shape.forced] == ["b"]

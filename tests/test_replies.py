@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.tools import tool
 from llama_index.core.llms import ChatMessage
 
 import llama_index_prefetch_rag
@@ -16,7 +17,7 @@ from tests.helpers import ask
 from tests.seams import script
 from tests.templates import FAMILIES
 from tests.test_structured import Finding, clock, tide
-from tests.tiny import END, A, Steps
+from tests.tiny import END, A, B, Steps
 
 LOOK_UP = {"type": "function", "function": {"name": "look_up", "parameters": {}}}
 ENCODERS = {name: PromptEncoder(each.tokenizer(), 10_000) for name, each in FAMILIES.items()}
@@ -55,7 +56,7 @@ def saying(make_llm, components):
 )
 def test_what_a_template_writes_is_read_back(name, arguments):
     encoder, calls = ENCODERS[name], [ToolCall("look_up", each) for each in arguments]
-    calls = calls[:1] if name == "gpt-oss" else calls
+    calls = calls[:1] if name in ("gpt-oss", "llama3") else calls
     asked = Chat([Message("user", "Hi")], [LOOK_UP])
     reply = Message.reply("" if calls else "As 1 < {2}.", [("a1b2c3d4e", it) for it in calls], None)
     whole = encoder.tokenizer.apply_chat_template(
@@ -108,6 +109,7 @@ def test_a_call_is_found_however_its_model_words_it(saying, name, text):
         '<tool_call>{"name": "tide", "argum',
         f'<tool_call>{{"name": "other", "arguments": {ARGUMENTS}}}</tool_call>',
         '{"name": "Ossel"} is the port.',
+        f'You would send {{"name": "tide", "arguments": {ARGUMENTS}}} but I will not.',
     ],
 )
 def test_what_is_no_whole_call_stays_text(saying, text):
@@ -123,6 +125,83 @@ def test_text_beside_calls_is_kept_and_streams_before_them(saying):
     assert pieces[-1].text == " Done."
     assert len(llm.bind_tools([tide]).invoke("When?").tool_calls) == 2
     assert len(llm.bind_tools([tide], parallel_tool_calls=False).invoke("When?").tool_calls) == 1
+
+
+def test_arguments_in_xml_get_their_types_and_a_cut_call_is_none(saying):
+    @tool
+    def add(a: int, b: list[int], c: str) -> None:
+        """Adds."""
+
+    values = (
+        f"<parameter={key}>\n{it}\n</parameter>\n"
+        for key, it in zip("abc", (2, [3], 4), strict=True)
+    )
+    llm = saying(
+        "qwen3.5",
+        f"</think><tool_call>\n<function=add>\n{''.join(values)}</function>\n</tool_call>",
+    )
+    assert llm.bind_tools([add]).invoke("Sum?").tool_calls[0]["args"] == {
+        "a": 2,
+        "b": [3],
+        "c": "4",
+    }
+    assert not llm.bind_tools([add]).invoke("Sum?", max_new_tokens=30).tool_calls
+
+
+def test_a_tagged_call_needs_no_arguments_and_a_template_may_take_only_one(saying):
+    llm = saying("qwen3", '<tool_call>{"name": "clock"}</tool_call>').bind_tools([clock])
+    assert llm.invoke("When?").tool_calls[0]["args"] == {}
+    llm = saying("llama3", "; ".join(['{"name": "clock", "parameters": {}}'] * 2)).bind_tools(
+        [clock]
+    )
+    assert len(llm.invoke("When?").tool_calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("llama3", f'{{"name": "tide", "parameters": {ARGUMENTS}}}'),
+        ("lfm2", '<|tool_call_start|>[tide(port="Ossel")]<|tool_call_end|>'),
+        ("gemma4", '<|tool_call>call:tide{port:<|"|>Ossel<|"|>}<tool_call|>'),
+        (
+            "qwen3.5",
+            "<tool_call>\n<function=tide>\n<parameter=port>\nOssel\n</parameter>\n</function>",
+        ),
+        (
+            "gpt-oss",
+            f"<|channel|>commentary to=functions.tide <|constrain|>json<|message|>{ARGUMENTS}",
+        ),
+    ],
+)
+def test_with_tools_and_a_schema_a_model_may_call_in_its_own_words_or_answer(saying, name, call):
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    options = {"response_format": {"type": "json_object", "schema": schema}}
+    options["chat_template_kwargs"] = {"enable_thinking": False}
+    message = saying(name, call).bind_tools([tide], **options).invoke("When?")
+    assert [each["args"] for each in message.tool_calls] == [{"port": "Ossel"}]
+    header = "<|channel|>final<|message|>" * (name == "gpt-oss")
+    message = (
+        saying(name, header + '{"city": "Ossel"}').bind_tools([tide], **options).invoke("Where?")
+    )
+    assert (message.text, message.tool_calls) == ('{"city": "Ossel"}', [])
+
+
+def test_a_result_that_the_template_quotes_as_json_is_still_reused(saying):
+    llm = saying("llama3", "Noon.", repair_share=0)
+    llm.prebuild([chunk := f'{A}\n"{B}"'])
+    call = AIMessage("", tool_calls=[{"name": "tide", "args": {}, "id": "1"}])
+    report = ask(
+        llm.bind_tools([tide]), [HumanMessage("When?"), call, ToolMessage(chunk, tool_call_id="1")]
+    )[1]
+    assert report.reused_tokens > 0.9 * llm.get_num_tokens(chunk)
+
+
+def test_no_channel_of_gpt_oss_leaks_into_the_answer(saying):
+    thought = THOUGHTS["gpt-oss"].partition("<|channel|>final")[0]
+    message = saying(
+        "gpt-oss", f"{2 * thought}<|channel|>final <|constrain|>json<|message|>1"
+    ).invoke("?")
+    assert (message.text, message.additional_kwargs["reasoning_content"]) == ("1", 2 * "Hm, noon?")
 
 
 def test_a_models_own_response_template_is_preferred(saying):

@@ -1,5 +1,5 @@
 """Every device path against plain transformers. In fp32 and two layers deep, so that a fault
-cannot hide behind rounding; the timings check the whole depth in bf16."""
+cannot hide behind rounding; at the whole depth and in bf16, only the self-check runs."""
 
 import copy
 import gc
@@ -94,7 +94,8 @@ def stored_kv(model: Any, device: torch.device) -> Errors:
     chunks = [rig.store(make_ids(70, seed), codec) for seed, codec in enumerate(CODECS)]
     places = rig.load(sequence := TunedSequence(rig.backend), chunks)
     sequence.copy_stream.wait_for_all()
-    layer = _stock(model, prompt_of(chunks)).cache.layers[0]
+    output = _stock(model, prompt_of(chunks))
+    layer = (output["cache"] if "cache" in output else output.past_key_values).layers[0]
     expected = torch.cat([layer.keys, layer.values])
     for place in map(list, places):
         yield error_of(sequence.kv[0, :, :, place], expected[:, :, place])

@@ -96,6 +96,8 @@ class Rig:
         return [job.result() for job in jobs]
 
     def _write(self, chunks: Sequence[Stored], tokens: int, share: float) -> Steps[Written]:
+        if self.backend.device.type == "cuda":  # as the runtime does on its thread
+            torch.cuda.set_device(self.backend.device)
         ids, written = prompt_of(chunks), Written([], [])
         with self._pool.borrow(len(ids) + tokens) as sequence:
             places = self.load(sequence, chunks)

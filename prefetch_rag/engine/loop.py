@@ -47,7 +47,7 @@ class Loop:
             if reader.stopped or remaining == 1:
                 break
             report.drafted_tokens += yield from decoder.advance(token, remaining - 1)
-        yield from reader.finish()
+        yield from reader.finish(token if is_end else None)
         if self.prefetcher:
             self.prefetcher.finish()
         return decoder.ids

@@ -19,15 +19,16 @@ class Output(NamedTuple):
 
 
 def output_of(call: Call, prompt: Prompt, model: LoadedModel, report: Report) -> Output:
-    encoder, chat, syntax, calls = model.encoder, call.request, ReplySyntax(), None
+    encoder, chat, syntax, style = model.encoder, call.request, ReplySyntax(), None
     prompt_end = prompt.text[prompt.user_turn.stop :]
     if isinstance(chat, Chat):  # a finished string is continued as it is
         syntax = ReplySyntax(encoder.reasoning, encoder.reasoning.is_open_in(prompt_end))
         if chat.tools:
             style = encoder.tool_style(chat)
-            syntax, calls = syntax._replace(tools=chat.tools, calls=style.syntaxes), style.json
+            most = None if call.shape.is_parallel and style.takes_several else 1
+            syntax = syntax._replace(tools=chat.tools, calls=style.syntaxes, most_calls=most)
     writer = GrammarWriter(encoder.added, syntax.reasoning, prompt_end)
-    grammar = writer.write(call.shape, syntax.tools, calls)
+    grammar = writer.write(call.shape, syntax.tools, style)
 
     stop, stop_ids = call.decoding.stop or (), call.decoding.stopping_ids or ()
     if is_bound := bool(grammar and not grammar.is_free):  # only its grammar ends it

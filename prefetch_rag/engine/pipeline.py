@@ -95,15 +95,14 @@ class Pipeline:
             recorder,
         )
         ids = yield from loop.run(decoding.max_new_tokens)
-        calls = reader.calls if call.shape.is_parallel else reader.calls[:1]
-        context.keep(ids, reply_key(reader.text, calls), call.has_forgotten)
+        context.keep(ids, reply_key(reader.text, reader.calls), call.has_forgotten)
         report.note(context.sequence.note)
         if self.builder and not context.sequence.fallback_reason:
             report.note(self.builder.add(context.match.missed(), call.has_forgotten))
         if constraint:
             constraint.require_whole(decoding.max_new_tokens)
-        if calls:
-            yield Called(calls)
+        if reader.calls:
+            yield Called(reader.calls)
         if reader.is_thinking:
             report.note(UNFINISHED_THOUGHT)
         is_cut_off = report.output_tokens == decoding.max_new_tokens and not reader.stopped

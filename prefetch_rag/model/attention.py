@@ -17,7 +17,7 @@ from prefetch_rag.scheduling.events import Preempted
 
 # Each block of rows sees only the keys up to its last row, which skips the masked triangle.
 CPU_BLOCK_ROWS = 64
-# Fewer stacked rows than this are bound by reading the keys, and one call beats four.
+# On a CPU, fewer stacked rows than this are bound by reading the keys, and one call beats four.
 MIN_MATMUL_ROWS = 32
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float], Tensor]
@@ -179,7 +179,8 @@ def _attend(
         if softcap or s_aux is not None:
             output = _by_matmul(*operands, softcap, s_aux)
         else:
-            output = (kernel if stacked.shape[2] >= MIN_MATMUL_ROWS else _fused)(*operands)
+            is_few = stacked.is_cpu and stacked.shape[2] < MIN_MATMUL_ROWS
+            output = (_fused if is_few else kernel)(*operands)
         outputs.append(output.reshape(1, heads, -1, width).transpose(1, 2))
     return outputs
 

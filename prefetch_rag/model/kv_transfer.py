@@ -25,6 +25,8 @@ class KVTransfer(NamedTuple):
     shifts: Tensor | None
     cos: Tensor
     sin: Tensor
+    codec: str = ""
+    """The name of the one that `decode` is of. A back end may know it."""
 
     def by_torch(self, rotation: Rotation, layers: slice) -> None:
         device = self.target.device

@@ -34,7 +34,9 @@ class PlainSequence:
         self._model = model
         self._device = device_of(model)
         self._implementation = implementation
-        self._can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        arguments = inspect.signature(model.forward).parameters
+        self._can_skip_logits = "logits_to_keep" in arguments
+        self._cache_name = "past_key_values" if "past_key_values" in arguments else "cache"
         self._switch = longrope_switch(model.config)
         self._ids: list[int] = []
         self._cache: Any = None
@@ -67,13 +69,13 @@ class PlainSequence:
         try:
             output = self._model(
                 input_ids=torch.tensor([new], device=self._device),
-                cache=self._cache,
                 use_cache=True,
+                **{self._cache_name: self._cache},
                 **({"logits_to_keep": keep} if self._can_skip_logits else {}),
             )
         finally:
             config._attn_implementation = previous
             reset_dynamic_rope(self._model)
-        self._cache = getattr(output, "cache", None)
+        self._cache = getattr(output, self._cache_name, None)
         logits: Tensor = output.logits[0, -keep:].float()
         return logits

@@ -23,6 +23,7 @@ def assemble(sequence: TunedSequence, plan: PrefillPlan, rotation: Rotation, dri
                 offset_features(range(row, row + length)),
                 drift.shifts(order, plan.question_first),
                 *rotation.tables(torch.arange(at, at + length)),
+                chunk.entry.codec,
             )
             if not sequence.backend.place(transfer):
                 transfers.append(transfer)

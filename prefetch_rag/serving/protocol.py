@@ -5,7 +5,15 @@ import time
 import uuid
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    Json,
+    ValidationError,
+    model_validator,
+)
 
 from prefetch_rag.config import ServerDecoding
 from prefetch_rag.model.text.chat import REASONING_KEY, Chat, Message, ToolCall, new_call_id
@@ -34,13 +42,20 @@ class Refusal(Exception):
 
 
 class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 class CalledFunction(BaseModel):
     name: str
-    arguments: Json[dict[str, Any]] | dict[str, Any] | Literal[""] = ""
+    arguments: Json[dict[str, Any]] | dict[str, Any] | str | None = Field(
+        None, union_mode="left_to_right"
+    )
+
+    def as_call(self) -> ToolCall:
+        """A client may hand back a call that it could not parse."""
+        given = self.arguments or {}
+        return ToolCall(self.name, {"unparsed": given} if isinstance(given, str) else given)
 
 
 class EarlierCall(BaseModel):
@@ -53,7 +68,7 @@ class Turn(BaseModel):
     content: str | list[TextPart] | None = None
     reasoning_content: str | None = None
     tool_calls: list[EarlierCall] | None = None
-    tool_call_id: str = ""
+    tool_call_id: str | None = None
 
     @property
     def text(self) -> str:
@@ -62,10 +77,9 @@ class Turn(BaseModel):
 
     def as_message(self) -> Message:
         if self.role == "assistant":
-            called = ((each.id, each.function) for each in self.tool_calls or ())
-            calls = [(id, ToolCall(it.name, it.arguments or {})) for id, it in called]
+            calls = [(each.id, each.function.as_call()) for each in self.tool_calls or ()]
             return Message.reply(self.text, calls, self.reasoning_content)
-        extras = {"tool_call_id": self.tool_call_id} if self.role == "tool" else {}
+        extras = {"tool_call_id": self.tool_call_id or ""} if self.role == "tool" else {}
         return Message(self.role.replace("developer", "system"), self.text, extras)
 
 
@@ -82,6 +96,15 @@ class FunctionTool(BaseModel):
 
 class FunctionChoice(BaseModel):
     function: Function
+
+
+class AllowedTools(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: list[FunctionChoice]
+
+
+class AllowedChoice(BaseModel):
+    allowed_tools: AllowedTools
 
 
 class ChatRequest(BaseModel):
@@ -102,7 +125,7 @@ class ChatRequest(BaseModel):
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
     stop: str | list[str] | None = None
     tools: list[FunctionTool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | FunctionChoice | None = None
+    tool_choice: Literal["none", "auto", "required"] | FunctionChoice | AllowedChoice | None = None
     parallel_tool_calls: bool | None = None
     response_format: dict[str, Any] | None = None
     reasoning_effort: str | None = None
@@ -113,7 +136,8 @@ class ChatRequest(BaseModel):
         for name, value in (self.model_extra or {}).items():
             if value and name in _REFUSED and value != _REFUSED[name]:
                 raise ValueError(f"{name} is not supported")
-        if self.messages[-1].role not in ("user", "tool") or not self.question:
+        said = [each.role for each in self.messages if each.role not in ("system", "developer")]
+        if not self.question or said[-1] == "assistant":
             raise ValueError("the last message must be a user's question, or a tool's result")
         return self
 
@@ -154,6 +178,11 @@ class ChatRequest(BaseModel):
         turns = [each.as_message() for each in self.messages]
         turns[max(at for at, it in enumerate(turns) if it.role == "user")] = Message("user", task)
         given = self.model_dump(include=set(SHAPE_OPTIONS), exclude_none=True)
+        if isinstance(self.tool_choice, AllowedChoice):
+            allowed = self.tool_choice.allowed_tools
+            names = {each.function.name for each in allowed.tools}
+            tools = [it for it in given.get("tools", ()) if it["function"]["name"] in names]
+            given |= {"tools": tools, "tool_choice": allowed.mode}
         for tool in given.get("tools", ()):  # templates read both without asking
             tool["function"].setdefault("description", "")
             tool["function"].setdefault("parameters", NO_PARAMETERS)

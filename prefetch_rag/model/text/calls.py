@@ -75,8 +75,11 @@ class JsonCalls(CallSyntax):
     def read(self, text: str, start: regex.Match[str], tools: Sequence[Tool]) -> Found | None:
         if self.is_object:
             value, end = json.JSONDecoder().raw_decode(text, start.end())
-            call = as_call(value)
-            return Found([call], end) if call else None
+            is_tagged = bool(start[0].strip())
+            call = as_call({"parameters": {}} | value if is_tagged else value)
+            # Without its tag, one in the middle of a sentence is a quotation.
+            is_quoted = not is_tagged and re.match(r" *\w", text[end : end + 9])
+            return Found([call], end) if call and not is_quoted else None
         names = sorted((each["function"]["name"] for each in tools), key=len, reverse=True)
         header = rf"({'|'.join(map(re.escape, names))})(?![\w.-])[^{{}}]{{0,80}}(?=\{{)"
         if not (named := re.compile(header).match(text, start.end())):
@@ -94,6 +97,8 @@ class TemplateCalls(CallSyntax):
     """transformers parses them, by the `tool_calls` field of a response template."""
 
     field: Mapping[str, Any]
+    opening: str = ""
+    """For a grammar, where it is known."""
 
     @property
     def wording(self) -> str:
@@ -107,7 +112,9 @@ class TemplateCalls(CallSyntax):
         from transformers.utils.chat_parsing import parse_response
 
         closed = regex.compile(self._pattern("close") or r"\Z").search(text, start.end())
-        end = closed.end() if closed else len(text)  # its last token may end the answer too
+        if not closed:  # it was cut off, and may lack arguments
+            return None
+        end = closed.end()
         template = {"start_anchor": "\0", "fields": {"tool_calls": dict(self.field)}}
         message = parse_response(
             text[start.start() : end], template, prefix="", tools=[dict(it) for it in tools]
@@ -121,7 +128,10 @@ class TemplateCalls(CallSyntax):
 
 
 HERMES = JsonCalls('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>")
-_NAMED = {"repeats": True, "transform": {"name": "{name}", "arguments": "{content}"}}
+HARMONY = JsonCalls("<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", "")
+LFM = JsonCalls('<|tool_call_start|>[{"name": "', '", "arguments": ', "}]<|tool_call_end|>")
+# transformers casts the arguments to their schema's types only in this shape.
+_NAMED = {"repeats": True, "transform": {"function": {"name": "{name}", "arguments": "{content}"}}}
 # For templates that write arguments otherwise than as JSON, by a mark in their wording.
 OTHER_SYNTAXES = {
     "<parameter=": TemplateCalls(
@@ -133,10 +143,16 @@ OTHER_SYNTAXES = {
             "content_args": {
                 "tag_pattern": r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>"
             },
-        }
+        },
+        "<tool_call>\n<function=",
     ),
     "<|tool_call_start|>": TemplateCalls(
-        {"open": "<|tool_call_start|>", "close": "<|tool_call_end|>", "content": "python-call-list"}
+        {
+            "open": "<|tool_call_start|>",
+            "close": "<|tool_call_end|>",
+            "content": "python-call-list",
+        },
+        "<|tool_call_start|>",
     ),
     '<|"|>': TemplateCalls(
         _NAMED
@@ -145,9 +161,19 @@ OTHER_SYNTAXES = {
             "close": "<tool_call|>",
             "content": "json",
             "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
-        }
+        },
+        "<|tool_call>call:",
     ),
 }
+
+
+def as_python(call: ToolCall) -> str:
+    """As LFM2 writes it."""
+    arguments = ", ".join(
+        f"{key}={json.dumps(it, ensure_ascii=False) if isinstance(it, str) else repr(it)}"
+        for key, it in call.arguments.items()
+    )
+    return f"<|tool_call_start|>[{call.name}({arguments})]<|tool_call_end|>"
 
 
 def as_call(value: Any) -> ToolCall | None:

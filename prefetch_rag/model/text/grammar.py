@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from prefetch_rag.model.text.calls import ID, JsonCalls
+from prefetch_rag.model.text.calls import ID, CallSyntax, JsonCalls, TemplateCalls
 from prefetch_rag.model.text.chat import Tool
 from prefetch_rag.model.text.reasoning import ReasoningStyle
 from prefetch_rag.model.text.shape import NO_PARAMETERS, Shape
+from prefetch_rag.model.text.tools import ToolStyle
 
 # Free whitespace would let a small model spend its whole budget on it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -30,8 +31,9 @@ class GrammarWriter:
     reasoning: ReasoningStyle | None
     prompt_end: str
 
-    def write(self, shape: Shape, tools: Sequence[Tool], calls: JsonCalls | None) -> Grammar | None:
+    def write(self, shape: Shape, tools: Sequence[Tool], style: ToolStyle | None) -> Grammar | None:
         """A model that knows its tools from the prompt alone is free only until it opens a call."""
+        calls = style and style.json
         is_free = not (shape.forced or shape.schema)
         if is_free and not (tools and calls and calls.needs_opening):
             return None
@@ -48,8 +50,17 @@ class GrammarWriter:
                 answers += ["TEXT", "preface call"]
             else:
                 answers.append("call")
+        if style and shape.schema and not shape.forced:
+            answers += filter(None, map(self._own_syntax, style.syntaxes))
         thought = self._thought(rules)
         return Grammar("\n".join([f"start: {thought} ({' | '.join(answers)})", *rules]), is_free)
+
+    def _own_syntax(self, syntax: CallSyntax) -> str | None:
+        """A call that is not JSON is free once it is opened. Masked, it would never be made."""
+        if not (isinstance(syntax, TemplateCalls) and syntax.opening):
+            return None
+        marks = " | ".join(self._terms(each) for each in self.added if each in syntax.wording)
+        return f"{self._terms(syntax.opening)} TEXT {f'(({marks}) TEXT)*' if marks else ''}"
 
     def _thought(self, rules: list[str]) -> str:
         style = self.reasoning
@@ -74,7 +85,9 @@ class GrammarWriter:
     def _call_rules(self, tools: Sequence[Tool], calls: JsonCalls, written: str) -> list[str]:
         choice = " | ".join(f"call{number}" for number in range(len(tools)))
         closing = json.dumps("}" * calls.opening.count("{")) if calls.is_object else ""
-        rules = [f"call: {self._terms(calls.opening.removeprefix(written))} ({choice}) {closing}"]
+        # In JSON's own pieces, or the lexer would take an answer's opening brace for a call's.
+        pieces = filter(None, re.split(r'(\{|"\w+")', calls.opening.removeprefix(written)))
+        rules = [f"call: {' '.join(map(self._terms, pieces))} ({choice}) {closing}"]
         for number, function in enumerate(tool["function"] for tool in tools):
             rules += [
                 f"call{number}: {self._terms(function['name'] + calls.middle)} arguments{number}",

@@ -42,6 +42,8 @@ class Prompt:
     """The text of the assistant's earlier turns."""
     reply_keys: Sequence[str] = ()
     """The same with their tool calls."""
+    escaped_results: Sequence[str] = ()
+    """Results of tools that the template has rewritten, as by quoting them in JSON."""
 
 
 class PromptEncoder:
@@ -88,7 +90,9 @@ class PromptEncoder:
         own = [each for each in given.messages if each.role == "assistant"]
         replies = [well_formed(each.content).strip() for each in own]
         keys = [reply_key(each.content, each.calls) for each in own]
-        return replace(prompt, replies=replies, reply_keys=keys)
+        results = (well_formed(each.content) for each in given.messages if each.role == "tool")
+        escaped = [each for each in results if each.strip() not in text]
+        return replace(prompt, replies=replies, reply_keys=keys, escaped_results=escaped)
 
     def closed_length(self, chat: Chat) -> int:
         """Where the last message ends. What a template writes behind it, it may later rewrite."""

@@ -26,7 +26,11 @@ STYLES = (
         "<|channel|>analysis<|message|>",
         "<|end|><|start|>assistant",
         "<|channel|>final<|message|>",
-        ("<|channel|>commentary<|message|>", "<|end|><|start|>assistant"),
+        (
+            "<|channel|>commentary<|message|>",
+            "<|end|><|start|>assistant",
+            *(f"<|channel|>final <|constrain|>{it}<|message|>" for it in ("json", "JSON")),
+        ),
     ),
     ReasoningStyle("<|channel>thought\n", "<channel|>"),
     ReasoningStyle("[THINK]", "[/THINK]"),

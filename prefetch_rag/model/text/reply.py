@@ -21,6 +21,7 @@ class ReplySyntax(NamedTuple):
     """The prompt has opened the reasoning."""
     tools: Sequence[Tool] = ()
     calls: Sequence[CallSyntax] = ()
+    most_calls: int | None = None
 
 
 class ReplyReader:
@@ -37,7 +38,9 @@ class ReplyReader:
         self.reasoning = ""
         self.calls: list[ToolCall] = []
         self._syntax, style = syntax, syntax.reasoning
-        marks = [style.opening, style.closing, style.answer_opening] if style else []
+        marks = (
+            [style.opening, style.closing, style.answer_opening, *style.headers] if style else []
+        )
         wording = " ".join([*marks, *(each.wording for each in syntax.calls)])
         self._shown = {id: text for id, text in special.items() if text in wording}
         self._detokenizer = Detokenizer(tokenizer, self._shown)
@@ -66,8 +69,12 @@ class ReplyReader:
     def push(self, token: int) -> list[Text | Reasoning]:
         return self._read(self._detokenizer.push(token), is_last=False)
 
-    def finish(self) -> list[Text | Reasoning]:
-        return [] if self.stopped else self._read(self._detokenizer.finish(), is_last=True)
+    def finish(self, end_token: int | None = None) -> list[Text | Reasoning]:
+        """The token that ended the answer may close a call too."""
+        rest = self._detokenizer.finish() + self._shown.get(
+            -1 if end_token is None else end_token, ""
+        )
+        return [] if self.stopped else self._read(rest, is_last=True)
 
     def _read(self, piece: str, is_last: bool) -> list[Text | Reasoning]:
         thought, piece = self._split_reasoning(piece, is_last)
@@ -94,9 +101,11 @@ class ReplyReader:
         if not self._thought:
             return "", piece
         thought, rest = self._thought.push(piece, is_last), self._thought.rest
-        if rest is not None:
-            self._thought, self._has_thought = None, True
-        return thought, rest or ""
+        if rest is None:
+            return thought, ""
+        self._thought, self._has_thought, self._opening = None, True, ""  # another may follow
+        more, rest = self._split_reasoning(rest, is_last)
+        return thought + more, rest
 
     def _without_headers(self, piece: str, is_last: bool) -> str:
         text = self._header.push(piece, is_last)
@@ -109,7 +118,8 @@ class ReplyReader:
         """From the start of a call on, everything waits for the answer's end."""
         text = self._maybe_call + piece
         if is_last:
-            text, self.calls = read_calls(text, self._syntax.calls, self._syntax.tools)
+            text, calls = read_calls(text, self._syntax.calls, self._syntax.tools)
+            self.calls = calls[: self._syntax.most_calls]
             return text
         cut = 0 if self._is_calling else len(text)
         for pattern in () if self._is_calling else self._call_starts:

@@ -10,12 +10,15 @@ from typing import Any, Self
 
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.model.text.calls import (
+    HARMONY,
     HERMES,
     ID,
+    LFM,
     OTHER_SYNTAXES,
     CallSyntax,
     JsonCalls,
     TemplateCalls,
+    as_python,
 )
 from prefetch_rag.model.text.chat import BLANK, Chat, Message, Tool, ToolCall, render
 
@@ -50,6 +53,8 @@ class ToolStyle:
     lists_tools: bool
     writes_calls: bool
     takes_results: bool
+    takes_several: bool
+    """Calls in one reply."""
     json: JsonCalls
     """The wording of a call that a grammar forces, or that we write into the history."""
     syntaxes: tuple[CallSyntax, ...]
@@ -73,19 +78,25 @@ class ToolStyle:
         if parts := _WORDING.match(call):
             ending = plain.rpartition(BLANK)[2]
             json_calls = JsonCalls(parts[1].lstrip(), parts[2], parts[3].removesuffix(ending))
+            json_calls = HARMONY if "to=functions." in parts[1] else json_calls
         marks = call if writes_calls else "".join(tokenizer.get_added_vocab())
         syntaxes = [it for mark, it in OTHER_SYNTAXES.items() if mark in marks and not parts]
         fields = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
-        brought = [TemplateCalls(fields["tool_calls"])] if "tool_calls" in fields else []
+        brought = [_brought(fields["tool_calls"])] if "tool_calls" in fields else []
+        if "<|tool_call_start|>" in marks and not parts:
+            json_calls = LFM
         if writes_calls and not (parts or syntaxes or brought):  # its calls could not be read
             return cls.by_prompt()
         reply = _CALLING if writes_calls else Message("assistant", "Yes")
         takes_results = _RESULT.content in shown(reply, _RESULT)
-        return cls(True, writes_calls, takes_results, json_calls, (*brought, *syntaxes, json_calls))
+        twice = Message.reply("", [(ID, _CALLING.calls[0])] * 2, None)
+        several = not writes_calls or shown(twice).count("probe_value") == 2
+        read = (*brought, *syntaxes, json_calls)
+        return cls(True, writes_calls, takes_results, several, json_calls, read)
 
     @classmethod
     def by_prompt(cls) -> Self:
-        return cls(False, False, False, _BY_PROMPT, (_BY_PROMPT,))
+        return cls(False, False, False, True, _BY_PROMPT, (_BY_PROMPT,))
 
     def adapt(self, chat: Chat) -> Chat:
         """Put into plain messages whatever the template has no place for."""
@@ -95,7 +106,8 @@ class ToolStyle:
             names |= {it["id"]: it["function"]["name"] for it in each.extras.get("tool_calls", ())}
             is_result = each.role == "tool"
             if each.calls and not self.writes_calls:
-                text = "\n".join(filter(None, [each.content, *map(self.json.write, each.calls)]))
+                write = as_python if self.json is LFM else self.json.write
+                text = "\n".join(filter(None, [each.content, *map(write, each.calls)]))
                 each = Message(each.role, text)
             elif is_result and self.takes_results:
                 name = each.extras.get("name") or names.get(each.extras.get("tool_call_id", ""), "")
@@ -112,6 +124,10 @@ class ToolStyle:
         system = [messages.pop(0).content] if messages[0].role == "system" else []
         instruction = "\n\n".join([*system, _INSTRUCTION.format(tools=listed)])
         return replace(chat, messages=[Message("system", instruction), *messages], tools=())
+
+
+def _brought(field: Mapping[str, Any]) -> TemplateCalls:
+    return TemplateCalls(field, field["open"] if isinstance(field.get("open"), str) else "")
 
 
 def uses_tools(chat: Chat) -> bool:

@@ -25,6 +25,8 @@ def match_chunks(
     ]
     if retrieved:
         chunks += list(_match_rewritten(prompt, retrieved, chunks))
+    if prompt.escaped_results:
+        chunks += list(_match_escaped_results(prompt, store, chunks))
     return sorted(chunks, key=lambda chunk: chunk.start)
 
 
@@ -50,3 +52,13 @@ def _match_rewritten(
     for each in absent:
         if form := haystack.claim(each.text, must_be_whole=each not in own):
             yield ChunkMatch(each.id, ChunkKey.of(each.text), form.start, rewritten=form)
+
+
+def _match_escaped_results(
+    prompt: Prompt, store: ModelStore, known: list[ChunkMatch]
+) -> Iterator[ChunkMatch]:
+    haystack = Haystack(prompt.text, [range(each.start, each.stop) for each in known])
+    for result in prompt.escaped_results:
+        for start, key in sorted(store.find(result), key=lambda hit: (hit[0], -hit[1].length)):
+            if form := haystack.claim(result[start : start + key.length], must_be_whole=True):
+                yield ChunkMatch(key.digest, key, form.start, is_retrieved=False, rewritten=form)

@@ -116,12 +116,14 @@ class CompiledBackend(Backend):
         return is_suited
 
     def plain_sequence(self, reason: str) -> PlainSequence:
+        if DTYPES.get(self.dtype_name) in FORMATS:
+            reason += "; that path reads the unquantised weights"
         return PlainSequence(self._plain, self._source.config._attn_implementation, reason)
 
 
 def why_not(request: LoadRequest) -> str | None:
     if request.device.type != "cpu" or not usable_instruction_sets():
-        return "they run on x86 CPUs with AVX2 and on ARM CPUs, under Linux or macOS"
+        return "they run on x86 Linux with AVX2, and on ARM under Linux or macOS"
     if reason := why_unsuited(request.model):
         return reason
     own = request.model.dtype

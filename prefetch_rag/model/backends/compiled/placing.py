@@ -16,7 +16,7 @@ def suits_kernel(transfer: KVTransfer) -> bool:
         return tensor is not None and (tensor.dtype, tensor.shape) == (dtype, shape)
 
     return (
-        "codes" in transfer.stored
+        transfer.codec == "int8"
         and fits(transfer.stored["codes"][..., transfer.rows, :], torch.uint8, count)
         and all(fits(transfer.stored[name], torch.bfloat16, 1) for name in ("low", "step"))
         and (
