@@ -88,7 +88,7 @@ def test_a_draft_follows_the_models_earlier_predictions_where_the_text_has_no_ma
     successors.learn([1, 2, 3], 4)
     successors.learn([2, 3, 4], 5)
     successors.learn([7, 7, 3], 9)
-    assert Drafter([1, 2, 3], successors).draft(9, [], row_cost=0.05) == [4, 5]
+    assert Drafter([1, 2, 3], successors).draft(9, [], row_cost=0.1) == [4, 5]
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def stored_kv(model: Any, device: torch.device) -> Errors:
     places = rig.load(sequence := TunedSequence(rig.backend), chunks)
     sequence.copy_stream.wait_for_all()
     output = _stock(model, prompt_of(chunks))
-    layer = (output["cache"] if "cache" in output else output.past_key_values).layers[0]
+    layer = (output.get("cache") or output.past_key_values).layers[0]
     expected = torch.cat([layer.keys, layer.values])
     for place in map(list, places):
         yield error_of(sequence.kv[0, :, :, place], expected[:, :, place])

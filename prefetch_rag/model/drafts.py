@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 LOOKUP_SIZES = (4, 3, 2, 1)
 # How often the token behind a match comes next, by the length of the match.
-MATCH_CHANCES = (0, 0.2, 0.45, 0.6, 0.7, 0.78, 0.82, 0.85, 0.9)
+MATCH_CHANCES = (0, 0.28, 0.52, 0.66, 0.7, 0.73, 0.76, 0.8, 0.88)
 # The same for a remembered prediction, by how many tokens it was made behind.
-SUCCESSOR_CHANCES = {3: 0.6, 2: 0.42, 1: 0.2}
+SUCCESSOR_CHANCES = {3: 0.62, 2: 0.32, 1: 0.16}
 # The best token before a repair usually stays the best.
 LIKELY_CHANCE = 0.85
 # A right draft saves this share of a step: without it, the next step would have drafted too.
-SAVING = 0.55
-MAX_DRAFT = 8
+SAVING = 0.5
+MAX_DRAFT = 8  # with its token, the most rows that a CUDA graph takes
 MAX_SUCCESSORS = 200_000
 
 

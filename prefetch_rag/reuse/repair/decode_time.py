@@ -18,7 +18,7 @@ from prefetch_rag.scheduling.events import Steps
 MIN_ENTROPY, FULL_ENTROPY = 0.2, 1.5
 # A token is worth its row where its error, its squared attention and the entropy come to more than
 # this, over the share squared. With learned head weights that product is in nats.
-PRICE, LEARNED_PRICE = 0.0007**2, 2e-5
+PRICE, LEARNED_PRICE = 0.0007**2, 4e-6
 # A step reads all the weights, which costs as much as this many more rows.
 STEP_ROWS = 30
 MAX_ROUND_TOKENS = 48
