@@ -191,7 +191,8 @@ def _agent(search: Search, llms: Llms) -> Ask:
     @tool
     def search_wikipedia(query: Annotated[str, Field(max_length=120)]) -> str:
         """Find passages that answer a question."""
-        return "\n\n".join(each.page_content for each in retriever.invoke(query))
+        passages = [each.page_content for each in retriever.invoke(query)]
+        return "\n\n".join([*passages, f"Now answer in plain words: {query}"])
 
     agent = create_agent(llm, [search_wikipedia], middleware=[_search_once])
     return lambda question: str(
