@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefetch_rag.model.drafts import Drafter, Successors
+from prefetch_rag.model.drafts import Drafter
 from prefetch_rag.model.text.chat import Message
 from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.model.text.reply import ReplyReader, ReplySyntax
@@ -81,14 +81,6 @@ def test_a_draft_is_what_once_followed_the_last_token(ids, limit):
     dearer = Drafter(ids).draft(limit, [], row_cost=0.2)
     assert dearer == draft[: len(dearer)]
     assert not Drafter(ids).draft(limit, [], row_cost=1)
-
-
-def test_a_draft_follows_the_models_earlier_predictions_where_the_text_has_no_match():
-    successors = Successors()
-    successors.learn([1, 2, 3], 4)
-    successors.learn([2, 3, 4], 5)
-    successors.learn([7, 7, 3], 9)
-    assert Drafter([1, 2, 3], successors).draft(9, [], row_cost=0.1) == [4, 5]
 
 
 @pytest.mark.parametrize(

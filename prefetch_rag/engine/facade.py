@@ -147,8 +147,6 @@ class Engine:
         finally:
             self.unload_chunks()
             self._prefixes.clear()
-            if successors := self._model.runtime.successors:
-                successors.clear()
 
     def release(self, ids: Iterable[str], keep: Iterable[Chunk]) -> None:
         """Drop these ids, and their entries that no other id and no chunk in `keep` needs."""

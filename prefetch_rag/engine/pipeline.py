@@ -12,7 +12,6 @@ from prefetch_rag.engine.recorder import Recorder
 from prefetch_rag.engine.request import Call
 from prefetch_rag.errors import ContextWindowError, PrefetchRagError
 from prefetch_rag.model.decoder import Drafting
-from prefetch_rag.model.drafts import Drafter
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.model.text.chat import reply_key
 from prefetch_rag.model.text.prompt import Prompt, is_long
@@ -89,7 +88,7 @@ class Pipeline:
             context,
             self.fetching.prefetcher(call, context, report),
             self.components.sampler(decoding, model.generation_config, constraint),
-            Drafting(decoding.drafts, model.runtime.row_cost, self._drafter),
+            Drafting(decoding.drafts, model.runtime.row_cost, self.components.drafter),
             reader,
             end_tokens,
             recorder,
@@ -107,9 +106,6 @@ class Pipeline:
             report.note(UNFINISHED_THOUGHT)
         is_cut_off = report.output_tokens == decoding.max_new_tokens and not reader.stopped
         return "length" if is_cut_off else "stop"
-
-    def _drafter(self, ids: list[int]) -> Drafter:
-        return self.components.drafter(ids, self.model.runtime.successors)
 
     def _check_length(self, prompt: Prompt, call: Call) -> None:
         budget, window = call.decoding.max_new_tokens, self.model.runtime.window

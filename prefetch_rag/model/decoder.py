@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from prefetch_rag.model.backends.base import Backend
-from prefetch_rag.model.drafts import SUCCESSOR_CHANCES, Drafter
+from prefetch_rag.model.drafts import Drafter
 from prefetch_rag.model.plain_sequence import PlainSequence
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.scheduling.events import Steps
@@ -72,11 +72,7 @@ class Decoder:
         # A wrong draft's KV needs no undoing: the next step overwrites those positions.
         ids = self.ids + draft
         positions = [*earlier, *range(len(self.ids) - 1, len(ids))]
-        scores = yield from self._sequence.compute(ids, positions, 1 + len(draft))
-        if (successors := self.drafter.successors) and self._drafting.is_on:
-            for end, best in enumerate(scores.numpy().argmax(-1).tolist(), start=len(self.ids)):
-                successors.learn(ids[max(0, end - max(SUCCESSOR_CHANCES)) : end], best)
-        self.logits, *later = scores
+        self.logits, *later = yield from self._sequence.compute(ids, positions, 1 + len(draft))
         self._checked = deque(zip(draft, later, strict=True))
 
     def draft(self, limit: int, likely: list[int]) -> list[int]:

@@ -1,51 +1,21 @@
-"""Speculative decoding without a second model. Drafts come from the text so far, since RAG answers
-copy from their context, and from what the model has predicted behind the same tokens before."""
+"""Speculative decoding by looking the last few tokens up: RAG answers copy from their context."""
 
 from collections.abc import Sequence
 
 LOOKUP_SIZES = (4, 3, 2, 1)
 # How often the token behind a match comes next, by the length of the match.
 MATCH_CHANCES = (0, 0.28, 0.52, 0.66, 0.7, 0.73, 0.76, 0.8, 0.88)
-# The same for a remembered prediction, by how many tokens it was made behind.
-SUCCESSOR_CHANCES = {3: 0.62, 2: 0.32, 1: 0.16}
 # The best token before a repair usually stays the best.
 LIKELY_CHANCE = 0.85
 # A right draft saves this share of a step: without it, the next step would have drafted too.
 SAVING = 0.5
 MAX_DRAFT = 8  # with its token, the most rows that a CUDA graph takes
-MAX_SUCCESSORS = 200_000
-
-
-class Successors:
-    """The model's best token behind short runs of tokens, in all its answers so far.
-
-    Rows of drafts that turned out wrong count too: they show where its runners-up lead.
-    """
-
-    def __init__(self) -> None:
-        self._best: dict[tuple[int, ...], int] = {}
-
-    def learn(self, recent: Sequence[int], best: int) -> None:
-        if len(self._best) >= MAX_SUCCESSORS:
-            self.clear()
-        for size in SUCCESSOR_CHANCES:
-            self._best[tuple(recent[-size:])] = best
-
-    def guess(self, recent: Sequence[int]) -> tuple[float, int]:
-        for size, chance in SUCCESSOR_CHANCES.items():
-            if (best := self._best.get(tuple(recent[-size:]))) is not None:
-                return chance, best
-        return 0, 0
-
-    def clear(self) -> None:
-        self._best = {}
 
 
 class Drafter:
     """Drafts for one growing list of tokens."""
 
-    def __init__(self, ids: list[int], successors: Successors | None = None) -> None:
-        self.successors = successors
+    def __init__(self, ids: list[int]) -> None:
         self._ids = ids
         self._follows: dict[tuple[int, ...], int] = {}
         self._indexed = 0
@@ -81,8 +51,4 @@ class Drafter:
         recent, (size, start) = [*self._ids[-longest:], *draft], self.match(draft)
         while 0 < size < min(longest, start) and self._ids[start - size - 1] == recent[-size - 1]:
             size += 1
-        copied = (MATCH_CHANCES[size], self._ids[start]) if size else (0, 0)
-        remembered = self.successors.guess(recent) if self.successors else (0, 0)
-        if copied[1] == remembered[1]:
-            return 1 - (1 - copied[0]) * (1 - remembered[0] / 2), copied[1]
-        return max(copied, remembered)
+        return (MATCH_CHANCES[size], self._ids[start]) if size else (0, 0)

@@ -10,7 +10,6 @@ import torch
 
 from prefetch_rag.model.backends.base import Backend, LoadRequest
 from prefetch_rag.model.backends.selection import load_backend, why_slower
-from prefetch_rag.model.drafts import Successors
 from prefetch_rag.model.kv_pool import SequencePool
 from prefetch_rag.model.loading import addresses
 from prefetch_rag.model.plain_sequence import PlainSequence
@@ -43,8 +42,6 @@ class Runtime:
         self.dtype: torch.dtype = model.dtype
         self.rotation = None if self.why_not_relocatable() else self.capabilities.rotation(model)
         self.why_no_kernels = None if self.note else why_slower(request, self.backend)
-        # Elsewhere the rows of a step move its rounding, so earlier answers must not choose them.
-        self.successors = Successors() if self.backend.are_rows_independent else None
         self._pool = SequencePool(self.backend, self.worker.should_preempt)
 
     def row_cost(self) -> float:

@@ -59,8 +59,6 @@ class Backend(ABC):
     description: str
     row_cost = 0.05
     """What one more row adds to a step of one, as a share of its time. Drafts follow it."""
-    are_rows_independent = False
-    """A row's result is the same, bit for bit, whatever rows share its step."""
 
     def __init__(self, model: Any) -> None:
         self.model = model

@@ -40,7 +40,6 @@ class RowCost:
 
 class CompiledBackend(Backend):
     model: CompiledModel
-    are_rows_independent = True
     _source: Any
 
     @classmethod
