@@ -1,8 +1,12 @@
 """A retrievable piece of text, whichever framework it came from."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
+
+# Where LlamaIndex, and LangChain's loaders and parent retrievers, name a chunk's document.
+SOURCE_KEYS = ("ref_doc_id", "doc_id", "source")
 
 
 def content_hash(text: str) -> str:
@@ -20,9 +24,20 @@ class Chunk:
     text: str
     original: Any = field(default=None, compare=False, repr=False)
     """The framework's own object."""
+    sources: tuple[str, ...] = field(default=(), compare=False)
+    """The ids of the document that it was cut from."""
 
     @classmethod
-    def of(cls, text: str, id: str | None = None, original: Any = None) -> Self:
+    def of(
+        cls,
+        text: str,
+        id: str | None = None,
+        original: Any = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Self:
+        named = ((metadata or {}).get(key) for key in SOURCE_KEYS)
+        # LlamaIndex writes "None" for a node without a document.
+        sources = {str(it): None for it in named if it not in (None, "", "None")}
         # Templates and frameworks trim text, so only the stripped form is sure to be in a prompt.
         text = well_formed(text).strip()
-        return cls(id or content_hash(text), text, original)
+        return cls(id or content_hash(text), text, original, tuple(sources))

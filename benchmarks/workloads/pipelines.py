@@ -194,7 +194,7 @@ def _agent(search: Search, llms: Llms) -> Ask:
         passages = [each.page_content for each in retriever.invoke(query)]
         return "\n\n".join([*passages, f"Now answer in plain words: {query}"])
 
-    agent = create_agent(llm, [search_wikipedia], middleware=[_search_once])
+    agent: Any = create_agent(llm, [search_wikipedia], middleware=[_search_once])
     return lambda question: str(
         agent.invoke({"messages": [("user", question)]})["messages"][-1].text
     )

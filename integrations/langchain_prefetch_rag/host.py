@@ -4,11 +4,11 @@ from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import aclosing, closing, contextmanager
 from typing import Any
 
-from langchain_core.documents import Document
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.vectorstores import InMemoryVectorStore, VectorStore
 
 from langchain_prefetch_rag.notices import Listeners
+from langchain_prefetch_rag.overhearing import watch_retrievers
 from langchain_prefetch_rag.retriever import as_chunk, as_source
 from prefetch_rag import ContextWindowError, Report
 from prefetch_rag.chunk import Chunk
@@ -30,12 +30,15 @@ class LangChainHost(PluginBase):
     def _as_source(self, retriever: Any) -> Source:
         return as_source(retriever)
 
+    def _overhear_retrievers(self) -> None:
+        watch_retrievers()
+
     def _as_chunk(self, document: Any) -> Chunk:
         return as_chunk(document)
 
     def _contents(self, holder: Any) -> Any:
         if isinstance(holder, InMemoryVectorStore):
-            return [Document(each["text"], id=id) for id, each in holder.store.items()]
+            return holder.get_by_ids(list(holder.store))
         return getattr(holder, "_collection", holder) if isinstance(holder, VectorStore) else holder
 
     @property

@@ -87,7 +87,7 @@ def _inner(run_manager: Any, kwargs: dict[str, Any]) -> RunnableConfig:
 def as_chunk(document: Any) -> Chunk:
     if not isinstance(document, Document):
         raise PrefetchRagError(f"expected a LangChain Document, got {type(document).__name__}")
-    return Chunk.of(document.page_content, document.id, document)
+    return Chunk.of(document.page_content, document.id, document, document.metadata)
 
 
 def as_source(retriever: Any) -> Source:
@@ -102,4 +102,9 @@ def as_source(retriever: Any) -> Source:
     search: Any = retriever.invoke
     if isinstance(retriever, AsyncPrefetchRetriever):
         search = retriever._search
-    return Source(lambda query: [as_chunk(each) for each in search(query)], retrieved)
+    store = getattr(getattr(inner, "retriever", inner), "vectorstore", None)
+    return Source(
+        lambda query: [as_chunk(each) for each in search(query)],
+        retrieved,
+        look_up=None if store is None else lambda ids: list(map(as_chunk, store.get_by_ids(ids))),
+    )

@@ -25,6 +25,7 @@ from llama_index.core.vector_stores.types import BasePydanticVectorStore
 from pydantic import ConfigDict, Field, field_validator
 
 from llama_index_prefetch_rag.messages import as_message, selections_in
+from llama_index_prefetch_rag.overhearing import watch_retrievers
 from llama_index_prefetch_rag.responses import Responses
 from llama_index_prefetch_rag.retriever import as_chunk, as_source
 from llama_index_prefetch_rag.sources import watch_responses
@@ -78,6 +79,9 @@ class PredictivePrefetchLLM(PluginBase, FunctionCallingLLM):
     def _as_source(self, retriever: Any) -> Source:
         watch_responses()
         return as_source(retriever)
+
+    def _overhear_retrievers(self) -> None:
+        watch_retrievers()
 
     def _as_chunk(self, document: Any) -> Chunk:
         return as_chunk(document)

@@ -8,6 +8,7 @@ from typing import Any
 
 from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
+from llama_index.core.retrievers import VectorIndexRetriever
 from llama_index.core.schema import BaseNode, MetadataMode, NodeWithScore, QueryBundle
 from llama_index.core.vector_stores.types import BasePydanticVectorStore
 
@@ -79,7 +80,9 @@ def _checked(retriever: Any) -> BaseRetriever:
 def as_chunk(node: Any) -> Chunk:
     if not isinstance(node, BaseNode | NodeWithScore):
         raise PrefetchRagError(f"expected a LlamaIndex node, got {type(node).__name__}")
-    return Chunk.of(node.get_content(MetadataMode.NONE), node.node_id, node)
+    inner = node.node if isinstance(node, NodeWithScore) else node
+    metadata = inner.metadata | {"ref_doc_id": inner.ref_doc_id}
+    return Chunk.of(node.get_content(MetadataMode.NONE), node.node_id, node, metadata)
 
 
 def as_source(retriever: Any) -> Source:
@@ -88,4 +91,14 @@ def as_source(retriever: Any) -> Source:
     return Source(
         lambda query: [as_chunk(node) for node in search(QueryBundle(query))],
         retriever._retrieved if is_ours else None,
+        look_up=partial(_look_up, retriever.retriever if is_ours else retriever),
     )
+
+
+def _look_up(retriever: BaseRetriever, ids: list[str]) -> list[Chunk]:
+    if not isinstance(retriever, VectorIndexRetriever):
+        return []
+    if retriever._vector_store.stores_text:
+        return list(map(as_chunk, retriever._vector_store.get_nodes(ids)))
+    nodes = (retriever._docstore.get_document(id, raise_error=False) for id in ids)
+    return list(map(as_chunk, filter(None, nodes)))

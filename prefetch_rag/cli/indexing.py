@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -19,7 +20,8 @@ from prefetch_rag.corpus.scan import Scan, read_ledger, write_ledger
 from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import PrefetchRagError, require_extra
 from prefetch_rag.reporting.report import BuildReport
-from prefetch_rag.util.files import make_private_dir
+from prefetch_rag.store.keys import ChunkKey
+from prefetch_rag.util.files import free_disk, make_private_dir
 from prefetch_rag.util.urls import is_url
 
 
@@ -47,10 +49,11 @@ def index_files(
         is_whole = name_problems(scan, may_be_empty=bool(held))
         settings = Settings(model=manifest.model, store=manifest.store_for(folder))
         engine = Engine(settings)
+        wanted = scan.passages + scan.others
+        _announce(engine, wanted, is_local=not is_url(settings.store))
         if not old:
             stack.enter_context(_only_indexer(folder))
         index = Index.create(folder, manifest) if index is None else index.saved()
-        wanted = scan.passages + scan.others
         changes = _update(index, engine, held, wanted)
         write_ledger(folder / LEDGER, scan.ledger)
 
@@ -62,6 +65,21 @@ def index_files(
             built = engine.prebuild(lacking, len(lacking))
     print(_summary(scan.passages, changes, built, len(wanted) - len(lacking)))
     return is_whole
+
+
+def _announce(engine: Engine, wanted: list[Passage], is_local: bool) -> None:
+    """Say what the build will take, and refuse one that cannot fit."""
+    stored = engine.stored_keys()
+    if not (new := [it.chunk for it in wanted if ChunkKey.of(it.chunk.text) not in stored]):
+        return
+    size, seconds = engine.estimate(new)
+    needed = f"about {size / 2**20:,.0f} MB"
+    if is_local and size > (free := free_disk(engine.store_path)):
+        raise PrefetchRagError(
+            f"the KV of {len(new):,} chunks takes {needed}, but {engine.store_name} has "
+            f"{free / 2**20:,.0f} MB free: index fewer files, or name another --store"
+        )
+    warn(f"Storing {len(new):,} chunks will take {needed} and {timedelta(seconds=round(seconds))}.")
 
 
 def add_documents(documents: list[Document], folder: Path, engine: Engine) -> str:

@@ -52,7 +52,7 @@ def _summary(outcome: Outcome) -> str:
         "| Figure | Cases | Trained | Stand-in | Which is |",
         "| --- | ---: | ---: | ---: | --- |",
     ]
-    for each in outcome.contests:
+    for each in outcome.part_scores:
         scores = ["-" if it is None else f"{it:.3f}" for it in (each.trained, each.stand_in)]
         scores[0] += f" ± {WINNING_ERRORS * each.error:.3f}" if each.error else ""
         lines.append(

@@ -1,7 +1,9 @@
 """`prebuild` on Ray Data. A batch that is built twice does no harm, so Ray may retry any."""
 
+import json
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from prefetch_rag.util.progress import progress
 from prefetch_rag.util.urls import is_url
 
 BATCH_CHUNKS = 64
+SOURCES = "prefetch_rag_sources"
 
 
 def is_dataset(value: object) -> bool:
@@ -37,7 +40,11 @@ def prebuild_on_ray(
     dataset: Any = chunks
     batches = None
     if not is_dataset(chunks):
-        if not (rows := [{"id": chunk.id, "text": chunk.text} for chunk in chunks]):
+        if not (
+            rows := [
+                {"id": it.id, "text": it.text, SOURCES: json.dumps(it.sources)} for it in chunks
+            ]
+        ):
             return BuildReport()
         batches = -(-len(rows) // BATCH_CHUNKS)
         dataset = ray.data.from_items(rows, override_num_blocks=batches)
@@ -99,5 +106,9 @@ class _Builder:
             )
         if not all(isinstance(row["text"], str | None) for row in rows):
             raise PrefetchRagError('the "text" column does not hold strings')
-        ids = (None if row.get("id") is None else str(row["id"]) for row in rows)
-        return self._engine.prebuild(map(Chunk.of, (row["text"] or "" for row in rows), ids))
+        return self._engine.prebuild(map(_as_chunk, rows))
+
+
+def _as_chunk(row: dict[str, Any]) -> Chunk:
+    chunk = Chunk.of(row["text"] or "", None if row.get("id") is None else str(row["id"]))
+    return replace(chunk, sources=tuple(json.loads(row.get(SOURCES, "[]"))))

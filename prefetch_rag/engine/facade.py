@@ -4,7 +4,8 @@ import contextvars
 import copy
 import logging
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -27,6 +28,8 @@ from prefetch_rag.model.text.shape import Shape
 from prefetch_rag.reporting.report import BuildReport
 from prefetch_rag.reuse.building.background import BackgroundBuilder
 from prefetch_rag.reuse.building.builder import ChunkBuilder
+from prefetch_rag.reuse.building.estimate import Estimate, estimate
+from prefetch_rag.reuse.building.handle import ChunkFeed
 from prefetch_rag.reuse.building.prebuild import not_stored, prebuild
 from prefetch_rag.reuse.calibration.folder import choose_calibration
 from prefetch_rag.reuse.calibration.quick_fit import QuickFit
@@ -45,6 +48,7 @@ class Engine:
         self._model = model = LoadedModel(settings, components.backends)
         self._calibration = choose_calibration(settings.calibration, model.signature, model.name)
         self._prefetchers = components.prefetchers(settings.prefetch, model)
+        self._feeds: weakref.WeakSet[ChunkFeed] = weakref.WeakSet()
         self._wire(settings, components)
         log_path(model)
 
@@ -116,10 +120,20 @@ class Engine:
             reason = str(self._model.runtime.why_not_relocatable())
             logger.warning("nothing was stored: %s", reason)
             return BuildReport(skipped={chunk.id: reason for chunk in chunks})
-        try:
+        with self._store_errors("build"):
             return prebuild(self._builder, chunks, total)
-        except OSError as error:
-            raise PrefetchRagError(f"cannot build {self.store_name}: {describe(error)}") from error
+
+    def feed(self, chunks: Iterable[Chunk], total: int | None) -> ChunkFeed:
+        """For a build that `forget` must reach while it runs."""
+        self._feeds.add(feed := ChunkFeed(chunks, total))
+        return feed
+
+    def estimate(self, chunks: list[Chunk]) -> Estimate:
+        return estimate(self._builder, chunks) if self._builder else Estimate(0, 0)
+
+    def stored_keys(self) -> set[ChunkKey]:
+        with self._store_errors("list"):
+            return self._chunks.model_store.stored_keys()
 
     def needs_quick_fit(self) -> bool:
         """Whether the store lacks it, as it does before the first `prebuild`."""
@@ -137,13 +151,15 @@ class Engine:
         if self._background:
             self._background.wait()
 
-    def forget(self, ids: Iterable[str], source: Source | None = None) -> int:
-        # A chunk may be known to the caller only by the id that its retriever gave it.
-        seen = source.retrieved.keys_by_id() if source and source.retrieved else {}
+    def forget(self, ids: set[str], keys: set[ChunkKey], source: Source | None = None) -> int:
+        """By the ids of chunks or of their documents, and by text."""
+        if source and source.retrieved:  # it may have given a chunk an id that the store lacks
+            keys = keys | source.retrieved.keys_under(ids)
+        for feed in list(self._feeds):
+            feed.leave_out([*ids, *keys])
         try:
-            return self._store.forget(ids, seen)
-        except OSError as error:
-            raise PrefetchRagError(f"cannot delete from the store: {describe(error)}") from error
+            with self._store_errors("delete from"):
+                return self._store.forget(ids, keys)
         finally:
             self.unload_chunks()
             self._prefixes.clear()
@@ -159,6 +175,13 @@ class Engine:
     def store_version(self) -> str:
         """Differs for another model or folder, and once entries may have been deleted."""
         return f"{self._chunks.model_store.stamp()} {self._store.last_forget()}"
+
+    @contextmanager
+    def _store_errors(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise PrefetchRagError(f"cannot {verb} {self.store_name}: {describe(error)}") from error
 
     def reset_adaptation(self) -> None:
         if self._prefetchers.adaptation:

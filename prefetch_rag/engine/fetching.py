@@ -23,7 +23,7 @@ class Fetching:
     def bind(self, source: Source) -> None:
         if source.search:
             self._factory.prepare()
-        if source.retrieved and not self._chunks.why_unused:
+        if source.retrieved and source.is_wrapped and not self._chunks.why_unused:
             source.retrieved.subscribe(self._chunks.start_preload)
 
     def prefetcher(self, call: Call, context: Context, report: Report) -> Prefetcher | None:

@@ -53,7 +53,7 @@ class CallLog:
             )
             causes += [f"a chunk was computed in full: {reason}" for reason in missed]
             is_long = report.prompt_tokens - report.reused_tokens > CONTEXT_TOKENS
-            if is_long and not (report.chunks or report.notes or call.source.retrieved):
+            if is_long and not (report.chunks or report.notes or call.source.is_wrapped):
                 causes.append(NO_CHUNKS)
         for cause in causes:
             _warn_once(self._model, cause)

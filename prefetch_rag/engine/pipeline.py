@@ -59,7 +59,7 @@ class Pipeline:
                 yield Wait(reservation.granted)
                 report.queued_s = recorder.elapsed()
             retrieved = call.source.retrieved
-            report.note((yield from self.chunks.download(chunks, retrieved is not None)))
+            report.note((yield from self.chunks.download(chunks, call.source.is_wrapped)))
             chunks = self.chunks.load(chunks, runtime.why_plain(length))
             match = Match.of(prompt, chunks, retrieved.queries() if retrieved else [])
             report.note(runtime.note)
@@ -97,6 +97,7 @@ class Pipeline:
         context.keep(ids, reply_key(reader.text, reader.calls), call.has_forgotten)
         report.note(context.sequence.note)
         if self.builder and not context.sequence.fallback_reason:
+            self.builder.add_names(context.match.retrieved_hits(), call.has_forgotten)
             report.note(self.builder.add(context.match.missed(), call.has_forgotten))
         if constraint:
             constraint.require_whole(decoding.max_new_tokens)

@@ -4,6 +4,7 @@ import contextvars
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from prefetch_rag.chunk import Chunk
 from prefetch_rag.config import Decoding
 from prefetch_rag.model.text.prompt import Request
 from prefetch_rag.model.text.shape import Shape
@@ -20,6 +21,14 @@ class Source:
     retrieved: RecentRetrievals | None = None
     identity: int = 0
     """The same for every call to one retriever."""
+    look_up: Callable[[list[str]], list[Chunk]] | None = None
+    """The chunks that its vector store holds under these ids."""
+    is_overheard: bool = False
+    """`retrieved` is what the framework showed of any retriever, which may not be all."""
+
+    @property
+    def is_wrapped(self) -> bool:
+        return self.retrieved is not None and not self.is_overheard
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ import uuid
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, Self
+from functools import partial
+from typing import Any, Literal, Self, overload
 
 from pydantic import BaseModel, Field, PrivateAttr, ValidationError
 
@@ -20,8 +21,12 @@ from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.model.text.chat import Chat
 from prefetch_rag.model.text.prompt import Request
 from prefetch_rag.model.text.shape import SHAPE_OPTIONS, Shape, shaped
+from prefetch_rag.plugin import contents
 from prefetch_rag.plugin.collection import CollectionChunks, is_collection
+from prefetch_rag.plugin.overhearing import listen
 from prefetch_rag.reporting.report import BuildReport
+from prefetch_rag.reuse.building.handle import BuildHandle
+from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
 from prefetch_rag.util.urls import without_secrets
 
 REPORT_KEY = "prefetch_rag"
@@ -33,6 +38,7 @@ class PluginBase(Settings):
     retriever: Any = Field(default=None, exclude=True, repr=False)
     _built: tuple[list[Any], Engine] | None = PrivateAttr(default=None)
     _bound: tuple[Any, Engine, str] | None = PrivateAttr(default=None)
+    _overheard: RecentRetrievals = PrivateAttr(default_factory=RecentRetrievals)
 
     @abstractmethod
     def _as_source(self, retriever: Any) -> Source:
@@ -45,6 +51,10 @@ class PluginBase(Settings):
     @abstractmethod
     def _contents(self, holder: Any) -> Any:
         """The documents, or the Chroma collection, of a vector store or an index. Else `holder`."""
+
+    @abstractmethod
+    def _overhear_retrievers(self) -> None:
+        """Have the framework show every retrieval to `overhearing`. It may be called again."""
 
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
@@ -76,35 +86,70 @@ class PluginBase(Settings):
             self._bound = bound = self.retriever, engine, uuid.uuid4().hex
         return bound[2]
 
-    def prebuild(self, documents: Any, workers: int | None = None) -> BuildReport:
+    @overload
+    def prebuild(
+        self,
+        documents: Any,
+        workers: int | None = None,
+        *,
+        wait: Literal[True] = True,
+        prune: bool = False,
+    ) -> BuildReport: ...
+
+    @overload
+    def prebuild(
+        self, documents: Any, *, wait: Literal[False], prune: bool = False
+    ) -> BuildHandle: ...
+
+    def prebuild(
+        self, documents: Any, workers: int | None = None, *, wait: bool = True, prune: bool = False
+    ) -> BuildReport | BuildHandle:
         """Store the KV of documents, nodes or strings, or of all that a vector store, an index or
-        a Chroma collection holds. Returns when all of them are on disk.
+        a Chroma collection holds. `prune` then deletes this model's other chunks from the store.
 
         With `workers`, or for a Ray dataset of `text` and `id`, it runs on Ray Data.
         """
+        engine, settings = self._engine, self._engine_settings()
+        if not wait and (workers is not None or is_dataset(documents)):
+            raise PrefetchRagError("a prebuild on Ray cannot take wait=False")
         if is_dataset(documents):
-            return prebuild_on_ray(self._engine, self._engine_settings(), documents, workers)
-        chunks, total = self._chunks(self._contents(documents))
+            if prune:
+                raise PrefetchRagError("prune cannot list a Ray dataset: pass the vector store")
+            return prebuild_on_ray(engine, settings, documents, workers)
+        items, total = self._items(documents)
+        feed = engine.feed(map(self._chunk_of, items), total)
+        build = partial(engine.prebuild, feed, total)
         if workers is not None:
-            return prebuild_on_ray(self._engine, self._engine_settings(), chunks, workers)
-        return self._engine.prebuild(chunks, total)
+            build = partial(prebuild_on_ray, engine, settings, feed, workers)
+        if prune:
+            build = partial(contents.build_and_prune, engine, feed, build)
+        return build() if wait else BuildHandle(feed, build)
 
-    def _chunks(self, documents: Any) -> tuple[Iterable[Chunk], int | None]:
+    def forget(self, items: Any = (), *, ids: Any = ()) -> int:
+        """Delete what `prebuild` takes, or all that is stored under ids of chunks or of their
+        source documents. Returns how many files that was. `ids` is another name for `items`."""
+        given = [*self._items(items)[0], *self._items(ids)[0]]
+        chunks = (self._chunk_of(it) for it in given if not isinstance(it, str))
+        strings = [it for it in given if isinstance(it, str)]
+        return contents.forget(self._engine, chunks, strings, self._source())
+
+    def _items(self, holder: Any) -> tuple[Iterable[Any], int | None]:
         """With their number, if that is known."""
-        if is_collection(documents):
-            return CollectionChunks(documents), int(documents.count())
-        if isinstance(documents, str) or any(hasattr(documents, it) for it in _DOCUMENT_MARKS):
-            documents = [documents]
-        if isinstance(documents, BaseModel) or not isinstance(documents, Iterable):
+        if is_collection(held := self._contents(holder)):
+            return CollectionChunks(held), int(held.count())
+        if isinstance(held, str) or any(hasattr(held, it) for it in _DOCUMENT_MARKS):
+            held = [held]
+        if isinstance(held, BaseModel) or not isinstance(held, Iterable):
             raise PrefetchRagError(
-                f"cannot list what a {type(documents).__name__} holds: pass its documents"
+                f"cannot list what a {type(held).__name__} holds: pass its documents"
             )
-        each = (Chunk.of(it) if isinstance(it, str) else self._as_chunk(it) for it in documents)
-        return each, operator.length_hint(documents) or None
+        # A copy, because the caller may change a list while it is built in the background.
+        return list(held) if isinstance(held, list) else held, operator.length_hint(held) or None
 
-    def forget(self, ids: Iterable[str]) -> int:
-        """Delete every version stored under these node ids. Returns how many files that was."""
-        return self._engine.forget([ids] if isinstance(ids, str) else ids, self._source())
+    def _chunk_of(self, item: Any) -> Chunk:
+        if isinstance(item, Chunk):
+            return item
+        return Chunk.of(item) if isinstance(item, str) else self._as_chunk(item)
 
     def reset_adaptation(self) -> None:
         """Forget what online adaptation has learnt, by deleting its file."""
@@ -122,15 +167,17 @@ class PluginBase(Settings):
         settings = checked.model_dump(mode="json")
         settings["store"] = settings["store"] and without_secrets(settings["store"])
         if self.retriever is not None and checked.prefetch.mode != "off":
-            settings["retriever"] = (
-                self._binding()
-            )  # its chunks shape the answer, unseen by a cache
+            # Its chunks shape the answer, unseen by a cache.
+            settings["retriever"] = self._binding()
         return {"model": self._engine.name, "weights": self._engine.fingerprint, **settings}
 
-    def _source(self) -> Source | None:
-        if self.retriever is None:
-            return None
-        return replace(self._as_source(self.retriever), identity=id(self.retriever))
+    def _source(self) -> Source:
+        source = Source(None) if self.retriever is None else self._as_source(self.retriever)
+        if not source.retrieved:
+            self._overhear_retrievers()
+            listen(self._overheard)
+            source = replace(source, retrieved=self._overheard, is_overheard=True)
+        return replace(source, identity=id(self.retriever))
 
     def _chat_answer(self, chat: Chat, options: dict[str, Any]) -> Answer:
         """The options for tools and JSON are OpenAI's."""

@@ -18,12 +18,16 @@ class CollectionChunks:
 
     def __iter__(self) -> Iterator[Chunk]:
         for offset in range(0, self.collection.count(), PAGE):
-            page = self.collection.get(include=["documents"], limit=PAGE, offset=offset)
-            for id, text in zip(page["ids"], page["documents"], strict=True):
+            page = self.collection.get(
+                include=["documents", "metadatas"], limit=PAGE, offset=offset
+            )
+            for id, text, metadata in zip(
+                page["ids"], page["documents"], page["metadatas"], strict=True
+            ):
                 if text is None:
                     logger.warning("record %r has no text, and was skipped", id)
                 else:
-                    yield Chunk.of(text, id)
+                    yield Chunk.of(text, id, metadata=metadata)
 
 
 def is_collection(value: Any) -> bool:

@@ -102,6 +102,8 @@ class BuildReport(BaseModel):
     already_stored: int = 0
     evicted: int = 0
     """Entries, old or new, that were deleted to stay under the disk cap."""
+    pruned: int = 0
+    """Chunks that were deleted because the source no longer holds them."""
     skipped: dict[str, str] = {}
     """The reason, by chunk id."""
 

@@ -22,7 +22,9 @@ EXIT_GRACE_S = 10.0
 
 class Priority(IntEnum):
     ANSWER = 0
-    BUILD = 1
+    MISS = 1
+    """Building a chunk that a question needed."""
+    BUILD = 2
 
 
 @dataclass(eq=False)
@@ -44,7 +46,7 @@ class _Job:
 
 
 class Worker:
-    """Serves every ready answer, or with none, the oldest ready build."""
+    """Serves every ready answer, or with none, the most urgent build."""
 
     def __init__(
         self,
@@ -152,7 +154,7 @@ class Worker:
             while not self._stopped:
                 if ready := [job for job in self._jobs if job.is_ready()]:
                     answers = [job for job in ready if job.priority is Priority.ANSWER]
-                    return answers or ready[:1]
+                    return answers or [min(ready, key=lambda job: job.priority)]
                 if not self._jobs:
                     release_openmp_threads()
                 soonest = min((job.wait.deadline for job in self._jobs if job.wait), default=inf)

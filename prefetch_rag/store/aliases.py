@@ -1,4 +1,4 @@
-"""Node ids as durable records beside the entries. Paths hold only hashes, never an id."""
+"""Ids as durable records beside the entries. Paths hold only hashes, never an id."""
 
 import json
 from contextlib import suppress
@@ -16,12 +16,19 @@ class Aliases:
         self._root = root
 
     def add(self, id: str, key: ChunkKey) -> None:
-        for path in self._records(id, key):
+        for path in self._records(content_hash(id), key):
             if not path.exists():
                 write_atomically(path, json.dumps({"id": id}).encode())
 
     def remove(self, id: str, key: ChunkKey) -> None:
-        for path in reversed(self._records(id, key)):
+        self._remove(content_hash(id), key)
+
+    def remove_all(self, key: ChunkKey) -> None:
+        for id_hash in filter(str.isalnum, self._names(self._root / "by-text" / key.digest)):
+            self._remove(id_hash, key)
+
+    def _remove(self, id_hash: str, key: ChunkKey) -> None:
+        for path in reversed(self._records(id_hash, key)):
             path.unlink(missing_ok=True)
             with suppress(OSError):
                 path.parent.rmdir()
@@ -32,7 +39,7 @@ class Aliases:
         return [key for name in names if (key := ChunkKey.parse(name))]
 
     def has(self, id: str, key: ChunkKey) -> bool:
-        return all(path.exists() for path in self._records(id, key))
+        return all(path.exists() for path in self._records(content_hash(id), key))
 
     def is_named_only(self, key: ChunkKey, id_hashes: set[str]) -> bool:
         return self._names(self._root / "by-text" / key.digest) <= id_hashes
@@ -47,6 +54,5 @@ class Aliases:
     def _names(self, folder: Path) -> set[str]:
         return {record.name for record in list_dir(folder)}
 
-    def _records(self, id: str, key: ChunkKey) -> tuple[Path, Path]:
-        name = content_hash(id)
+    def _records(self, name: str, key: ChunkKey) -> tuple[Path, Path]:
         return self._root / "by-id" / name / key.name, self._root / "by-text" / key.digest / name

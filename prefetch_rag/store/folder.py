@@ -1,11 +1,11 @@
 """The store: one folder that any number of models and processes may share."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
-from prefetch_rag.chunk import content_hash
+from prefetch_rag.chunk import Chunk, content_hash
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.store.aliases import Aliases
 from prefetch_rag.store.keys import ChunkKey
@@ -23,11 +23,14 @@ class Store:
         self.path = cache_dir() / "store" if path is None else Path(path).expanduser().resolve()
         if self.path.exists() and not self.path.is_dir():
             raise PrefetchRagError(f"the store must be a folder, but {self.path} is a file")
+        self.is_default = path is None
         self.name = str(self.path)
         self.root = self.path / LAYOUT
         self.aliases = Aliases(self.root / "aliases")
         self.all_aliases = self.aliases
         """The aliases of every machine. Asking them may take a while."""
+        self.sources = self.all_sources = Aliases(self.root / "sources")
+        """The same for the ids of the documents that chunks were cut from."""
         self.last_deletion: bytes | None = None
         self.quota = DiskQuota(self.root / "models", None if cap_mb is None else cap_mb * 2**20)
 
@@ -37,20 +40,29 @@ class Store:
     def model_folders(self) -> list[Path]:
         return sorted(list_dir(self.root / "models"))
 
-    def forget(self, ids: Iterable[str], also: Mapping[str, list[ChunkKey]]) -> int:
-        """Delete every version stored under these ids, for every model. Returns how many files."""
+    def forget(self, ids: Collection[str], keys: Iterable[ChunkKey]) -> int:
+        """Delete these texts, and all under these chunk or source ids, for every model.
+
+        Returns how many files that was.
+        """
         write_atomically(self.root / FORGOT, b"")
-        names = [
-            (id, key) for id in ids for key in [*self.all_aliases.keys_of(id), *also.get(id, ())]
-        ]
-        return self._drop(names, {key for _, key in names})
+        names = [(id, key) for id in ids for key in self.all_aliases.keys_of(id)]
+        parts = (key for id in ids for key in self.all_sources.keys_of(id))
+        return self._drop(names, {*keys, *parts, *(key for _, key in names)})
 
     def follow_deletions(self) -> bytes | None:
         """Apply those of other machines. Returns `last_deletion`, which each of them changes."""
         return None
 
-    def share_name(self, id: str, key: ChunkKey) -> None:
-        """Let other machines know of an alias."""
+    def add_name(self, chunk: Chunk) -> None:
+        """Record a chunk's ids. That comes before its build, so `forget` reaches every entry."""
+        key = ChunkKey.of(chunk.text)
+        for source in chunk.sources:
+            self.sources.add(source, key)
+        self.aliases.add(chunk.id, key)
+
+    def share_name(self, chunk: Chunk) -> None:
+        """Let other machines know of those ids."""
 
     def watch_forgets(self) -> Callable[[], bool]:
         """A check for whether any process has forgotten anything since now."""
@@ -75,6 +87,9 @@ class Store:
         deleted += self.delete_chunks(keys)
         for id, key in names:  # after the files, so that an interrupted call can be repeated
             self.all_aliases.remove(id, key)
+        for key in keys:
+            self.all_aliases.remove_all(key)
+            self.all_sources.remove_all(key)
         # A build that ended in between still saw its id, and so has kept its file.
         return deleted + self.delete_chunks(keys)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from prefetch_rag.store.codecs import CODECS
 from prefetch_rag.store.keys import ChunkKey, KeyIndex
-from prefetch_rag.store.quota import DiskQuota, mark_used
+from prefetch_rag.store.quota import DiskQuota, mark_used, stored_files
 from prefetch_rag.store.tensor_file import (
     SUFFIX,
     MissError,
@@ -55,6 +55,10 @@ class Entry:
 
 def entry_path(model_store: Path, key: ChunkKey) -> Path:
     return model_store / "chunks" / key.digest[:2] / (key.name + SUFFIX)
+
+
+def keys_in(file_names: Iterable[str]) -> set[ChunkKey]:
+    return {key for name in file_names if (key := ChunkKey.parse(name.removesuffix(SUFFIX)))}
 
 
 def read_calibration(path: Path, model_store: str) -> TensorFile:
@@ -107,8 +111,7 @@ class ModelStore:
         if changed == seen:
             return
         is_settled = time.time_ns() - changed > _SETTLE_NS
-        names = (ChunkKey.parse(path.name.removesuffix(SUFFIX)) for path in list_dir(folder))
-        now = {key for key in names if key}
+        now = keys_in(path.name for path in list_dir(folder))
         for key in before - now:
             self._index.discard(key)
         for key in now - before:
@@ -154,6 +157,9 @@ class ModelStore:
     def holds(self, key: ChunkKey) -> bool:
         """Whether there is an entry, which is not read."""
         return entry_path(self.path, key).exists()
+
+    def stored_keys(self) -> set[ChunkKey]:
+        return keys_in(file.path.name for file in stored_files(self.path, "chunks"))
 
     def pull(self, keys: Iterable[ChunkKey], with_ids: bool = False) -> set[Future[None]]:
         """Start copying entries from other machines. Returns the transfers to wait for."""

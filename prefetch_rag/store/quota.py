@@ -38,7 +38,7 @@ def stored_files(model_store: Path, kind: str) -> list[Stored]:
 class DiskQuota:
     def __init__(self, model_folders: Path, cap_bytes: float | None) -> None:
         self.evicted = 0
-        self._shelves = model_folders
+        self._model_folders = model_folders
         self._cap = cap_bytes
         self._until_scan = 0.0
         self._lock = threading.Lock()
@@ -54,7 +54,7 @@ class DiskQuota:
 
     def shrink(self, limit: float, to: float) -> int:
         """Evict down to `to` bytes, if there are more than `limit`. Returns how many are left."""
-        model_folders = list_dir(self._shelves)
+        model_folders = list_dir(self._model_folders)
         files = [
             file
             for model_store in model_folders

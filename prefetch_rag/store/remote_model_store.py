@@ -11,10 +11,9 @@ from pathlib import Path
 from torch import Tensor
 
 from prefetch_rag.store.keys import ChunkKey, KeyIndex
-from prefetch_rag.store.model_store import DRIFT, Entry, ModelStore, entry_path
+from prefetch_rag.store.model_store import DRIFT, Entry, ModelStore, entry_path, keys_in
 from prefetch_rag.store.quota import DiskQuota
 from prefetch_rag.store.tensor_file import (
-    SUFFIX,
     AbsentError,
     LaterFormatError,
     MissError,
@@ -105,6 +104,10 @@ class RemoteModelStore(ModelStore):
     def holds(self, key: ChunkKey) -> bool:
         return key not in self._damaged and self._remote.has(entry_path(self.path, key))
 
+    def stored_keys(self) -> set[ChunkKey]:
+        chunks, names = self.path / "chunks", self._remote.names
+        return keys_in(name for it in names(chunks) for name in names(chunks / it, exists=True))
+
     def agree_on_calibration(self) -> None:
         """The first to arrive in the store stands, because entries are tied to theirs."""
         path = self.path / DRIFT
@@ -146,7 +149,7 @@ class RemoteModelStore(ModelStore):
             self.is_listed = len(found) * len(folders) <= MAX_LISTED
             if not self.is_listed:
                 break
-            for key in filter(None, (ChunkKey.parse(it.removesuffix(SUFFIX)) for it in found)):
+            for key in keys_in(found):
                 names.add(key)
         self._names = names
 

@@ -4,7 +4,7 @@ import json
 import uuid
 from pathlib import Path
 
-from prefetch_rag.chunk import content_hash
+from prefetch_rag.chunk import Chunk, content_hash
 from prefetch_rag.config import Settings
 from prefetch_rag.store.aliases import Aliases
 from prefetch_rag.store.folder import FORGOT, Store
@@ -36,17 +36,17 @@ class RemoteAliases(Aliases):
         self._remote = remote
 
     def add(self, id: str, key: ChunkKey) -> None:
-        for path in self._records(id, key):
+        for path in self._records(content_hash(id), key):
             self._remote.put(path, json.dumps({"id": id}).encode())
 
-    def remove(self, id: str, key: ChunkKey) -> None:
-        for path in reversed(self._records(id, key)):
+    def _remove(self, id_hash: str, key: ChunkKey) -> None:
+        for path in reversed(self._records(id_hash, key)):
             self._remote.delete(path)
-        super().remove(id, key)
+        super()._remove(id_hash, key)
 
     def has(self, id: str, key: ChunkKey) -> bool:
         # The record that is written last and deleted first.
-        return self._remote.has(self._records(id, key)[-1])
+        return self._remote.has(self._records(content_hash(id), key)[-1])
 
     def copy_ids(self, key: ChunkKey) -> None:
         """Into the cache, where a report looks for the id of a chunk that no retriever named."""
@@ -67,6 +67,7 @@ class RemoteStore(Store):
         self.remote = Transfers(url, self.path)
         self.name = self.remote.name
         self.all_aliases = RemoteAliases(self.root / "aliases", self.remote)
+        self.all_sources = RemoteAliases(self.root / "sources", self.remote)
         self._timeout_s = timeout_s
         self._opened: dict[str, RemoteModelStore] = {}
 
@@ -79,9 +80,11 @@ class RemoteStore(Store):
             )
         return self._opened[name]
 
-    def share_name(self, id: str, key: ChunkKey) -> None:
-        if self.aliases.has(id, key):  # else it has been forgotten
-            self.all_aliases.add(id, key)
+    def share_name(self, chunk: Chunk) -> None:
+        if self.aliases.has(chunk.id, key := ChunkKey.of(chunk.text)):  # else it has been forgotten
+            for source in chunk.sources:
+                self.all_sources.add(source, key)
+            self.all_aliases.add(chunk.id, key)
 
     def delete_chunks(self, keys: set[ChunkKey]) -> int:
         super().delete_chunks(keys)

@@ -36,9 +36,12 @@ def write_atomically(path: Path, data: bytes | memoryview) -> None:
         Path(temporary).unlink(missing_ok=True)
 
 
+def free_disk(path: Path) -> int:
+    return shutil.disk_usage(next(it for it in (path, *path.parents) if it.exists())).free
+
+
 def require_free_disk(path: Path, to_write: int = 0) -> None:
-    folder = next(each for each in (path, *path.parents) if each.exists())
-    if shutil.disk_usage(folder).free - to_write < KEEP_FREE_BYTES:
+    if free_disk(path) - to_write < KEEP_FREE_BYTES:
         raise OSError(f"less than {KEEP_FREE_BYTES >> 20} MB of the disk would be free")
 
 

@@ -4,11 +4,13 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
+from contextlib import suppress
 
-from prefetch_rag.chunk import Chunk
+from prefetch_rag.chunk import Chunk, content_hash
 from prefetch_rag.errors import describe
 from prefetch_rag.reuse.building.builder import ChunkBuilder
 from prefetch_rag.reuse.calibration.drift import Drift
+from prefetch_rag.scheduling.worker import Priority
 from prefetch_rag.util.files import require_free_disk
 from prefetch_rag.util.lru import Lru
 from prefetch_rag.util.progress import SHOW_PROGRESS
@@ -42,13 +44,20 @@ class BackgroundBuilder:
         try:
             self._builder.introduce()
             for chunk in missed:  # a chunk whose id has been forgotten is not built
-                self._builder.name(chunk)
+                self._builder.store.add_name(chunk)
             self._enqueue([] if has_forgotten() else missed)
         except OSError as error:
             failure = describe(error)
         if failure:
             return f"missed chunks are not being stored: {failure}"
         return None if self._drift or self._builder.is_quick_fit_at_hand() else FITTING_NOTE
+
+    def add_names(self, hits: list[Chunk], has_forgotten: Callable[[], bool]) -> None:
+        """A document that is ingested again has new ids for texts that are already stored."""
+        with suppress(OSError):  # a store may be read-only
+            for chunk in hits:
+                if (chunk.sources or chunk.id != content_hash(chunk.text)) and not has_forgotten():
+                    self._builder.store.add_name(chunk)
 
     def _enqueue(self, chunks: list[Chunk]) -> None:
         with self._lock:
@@ -101,6 +110,6 @@ class BackgroundBuilder:
         self._drift = self._drift or builder.calibrated()
         if builder.store.follow_deletions() != last_deletion:
             return  # another machine may have forgotten it since it was missed
-        builder.share_name(chunk)
+        builder.store.share_name(chunk)
         if builder.is_wanted(chunk) and not self._stopped.is_set():
-            builder.build([tokenised], self._drift)
+            builder.build([tokenised], self._drift, Priority.MISS)

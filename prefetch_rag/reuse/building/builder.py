@@ -1,5 +1,6 @@
 """Computing the KV of chunks, and writing it to the store."""
 
+import time
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.reuse.chunk_cache import ChunkCache
 from prefetch_rag.reuse.preamble import Preamble
 from prefetch_rag.scheduling.events import Steps
+from prefetch_rag.scheduling.worker import Priority
 from prefetch_rag.store.codecs import CODECS
 from prefetch_rag.store.keys import MIN_CHARACTERS, ChunkKey
 from prefetch_rag.store.model_store import DRIFT, entry_path, write_calibration
@@ -56,33 +58,26 @@ class ChunkBuilder:
                 return TokenisedChunk(chunk, ids, ends)
         return f"it is longer than {limit} tokens"
 
-    def name(self, chunk: Chunk) -> None:
-        """Record a chunk's id. That comes before its build, so `forget` reaches every entry."""
-        self.store.aliases.add(chunk.id, ChunkKey.of(chunk.text))
-
     def holds(self, chunk: Chunk) -> bool:
         """Whether a chunk is stored under its id. That is quick, and does not notice damage."""
         key = ChunkKey.of(chunk.text)
         return self.store.all_aliases.has(chunk.id, key) and self.model_store.holds(key)
 
-    def share_name(self, chunk: Chunk) -> None:
-        self.store.share_name(chunk.id, ChunkKey.of(chunk.text))
-
     def is_wanted(self, chunk: Chunk) -> bool:
         """Whether a named chunk is neither stored nor forgotten."""
         if self.model_store.holds(key := ChunkKey.of(chunk.text)):
-            if not entry_path(
-                self.model_store.path, key
-            ).exists():  # only another machine has read it
+            if not entry_path(self.model_store.path, key).exists():  # it is only at the URL
                 return False
             with suppress(MissError):
                 if self._cache.read(key).codec == self._codec:
                     return False
         return self.store.aliases.has(chunk.id, key)
 
-    def build(self, batch: list[TokenisedChunk], drift: Drift) -> list[int]:
+    def build(
+        self, batch: list[TokenisedChunk], drift: Drift, priority: Priority = Priority.BUILD
+    ) -> list[int]:
         """Store one named chunk, or several that fit one step. Returns the size of each entry."""
-        entries = self._runtime.worker.run(self._compute(batch, drift))
+        entries = self._runtime.worker.run(self._compute(batch, drift), priority)
         label, sizes = {"codec": self._codec, "calibration": drift.name}, []
         for (chunk, _, _), tensors in zip(batch, entries, strict=True):
             # `forget` may have run while the chunk waited, or may run during the write.
@@ -103,6 +98,14 @@ class ChunkBuilder:
             entry["ids"], entry["ends"] = (torch.tensor(x, dtype=torch.int32) for x in (ids, ends))
             entries.append(entry)
         return entries
+
+    def try_out(self, tokenised: TokenisedChunk) -> tuple[int, float]:
+        """The bytes and the seconds that a chunk takes. Nothing is stored."""
+        self._runtime.worker.run(self._preamble.prefill_chunks([tokenised.ids[:1]]))  # warms up
+        began = time.perf_counter()
+        (kv,) = self._runtime.worker.run(self._preamble.prefill_chunks([tokenised.ids]))
+        size = sum(tensor.nbytes for tensor in CODECS[self._codec].encode(kv).values())
+        return size, time.perf_counter() - began
 
     def is_quick_fit_at_hand(self) -> bool:
         """It reads no file."""

@@ -8,6 +8,7 @@ from prefetch_rag.chunk import Chunk
 from prefetch_rag.reporting.report import BuildReport
 from prefetch_rag.reuse.building.builder import ChunkBuilder, TokenisedChunk
 from prefetch_rag.scheduling.scheduler import MAX_STEP_ROWS
+from prefetch_rag.util.files import require_free_disk
 from prefetch_rag.util.progress import progress
 from prefetch_rag.util.threads import in_background
 
@@ -62,8 +63,8 @@ class _Build:
             self.report.skipped[chunk.id] = tokenised
             logger.warning("chunk %r was not stored: %s", chunk.id, tokenised)
             return
-        self._builder.name(chunk)
-        self._builder.share_name(chunk)
+        self._builder.store.add_name(chunk)
+        self._builder.store.share_name(chunk)
         if chunk.text in self._batch or not self._builder.is_wanted(chunk):
             self.report.already_stored += 1
             return
@@ -76,6 +77,8 @@ class _Build:
     def flush(self) -> None:
         batch, self._batch, self._batch_tokens = list(self._batch.values()), {}, 0
         if batch:
+            if self._builder.store.is_default:
+                require_free_disk(self._builder.store.path)
             sizes = self._builder.build(batch, self._drift)
             self._written += sum(sizes)
             self.report.built += len(sizes)

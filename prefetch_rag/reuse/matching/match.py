@@ -44,12 +44,14 @@ class Match:
         return text in self.prompt.text or text in rewritten
 
     def missed(self) -> list[Chunk]:
-        text = self.prompt.text
-        return [
-            Chunk(it.id, it.rewritten.text if it.rewritten else text[it.start : it.stop])
-            for it in self.chunks
-            if not it.entry
-        ]
+        return [self._chunk_of(it) for it in self.chunks if not it.entry]
+
+    def retrieved_hits(self) -> list[Chunk]:
+        return [self._chunk_of(it) for it in self.chunks if it.entry and it.is_retrieved]
+
+    def _chunk_of(self, it: ChunkMatch) -> Chunk:
+        text = it.rewritten.text if it.rewritten else self.prompt.text[it.start : it.stop]
+        return Chunk(it.id, text, sources=it.sources)
 
     def with_chunk(self, chunk: Chunk, encoder: PromptEncoder) -> tuple[Self, ChunkMatch]:
         """Behind the context, or else before the user's turn. Raises `ContextWindowError`."""
@@ -59,6 +61,6 @@ class Match:
         prompt = encoder.insert(self.prompt, at, lead + chunk.text + trail)
         shift = len(prompt.text) - len(self.prompt.text)
         moved = [replace(it, start=it.start + shift * (it.start >= at)) for it in self.chunks]
-        new = ChunkMatch(chunk.id, ChunkKey.of(chunk.text), at + len(lead))
+        new = ChunkMatch(chunk.id, ChunkKey.of(chunk.text), at + len(lead), sources=chunk.sources)
         chunks = sorted([*moved, new], key=lambda each: each.start)
         return replace(self, prompt=prompt, chunks=chunks, context_end=new.stop), new

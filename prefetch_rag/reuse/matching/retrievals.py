@@ -24,6 +24,7 @@ class RecentRetrievals:
 
     def __init__(self) -> None:
         self._ids: Lru[ChunkKey, list[str]] = Lru(RECENT_CHUNKS)
+        self._sources: Lru[str, tuple[str, ...]] = Lru(RECENT_CHUNKS)
         self._queries: Lru[str, None] = Lru(RECENT_QUERIES)
         self._results: Lru[str, list[Chunk]] = Lru(RECENT_CHARACTERS)
         self._index = KeyIndex()
@@ -42,6 +43,8 @@ class RecentRetrievals:
             self._queries.put(query.strip(), None)
             size = sum(len(chunk.text) for chunk in chunks) + RECENT_CHARACTERS // RECENT_QUERIES
             self._results.put(query.strip(), [Chunk(it.id, it.text) for it in chunks], size)
+            for chunk in chunks:
+                self._sources.put(chunk.id, chunk.sources)
             for key in ids:
                 self._index.add(key)
                 for dropped in self._ids.put(key, ids[key]):
@@ -72,9 +75,13 @@ class RecentRetrievals:
     def latest(self) -> list[Chunk]:
         return [chunk for _, chunks in self._results.items()[-1:] for chunk in chunks]
 
-    def keys_by_id(self) -> dict[str, list[ChunkKey]]:
-        keys: dict[str, list[ChunkKey]] = {}
-        for key, ids in self._ids.items():
-            for id in ids:
-                keys.setdefault(id, []).append(key)
-        return keys
+    def sources_of(self, id: str) -> tuple[str, ...]:
+        return self._sources.get(id) or ()
+
+    def keys_under(self, ids: set[str]) -> set[ChunkKey]:
+        """Those of chunks, or of their source documents."""
+        return {
+            key
+            for key, own in self._ids.items()
+            if any(ids.intersection([id, *self.sources_of(id)]) for id in own)
+        }

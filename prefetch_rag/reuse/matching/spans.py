@@ -23,6 +23,7 @@ class ChunkMatch:
     entry: Entry | None = None
     reason: str | None = None
     rewritten: Rewritten | None = None
+    sources: tuple[str, ...] = ()
 
     @property
     def stop(self) -> int:

@@ -1,0 +1,31 @@
+"""Passing on what any retriever returned, to the LLMs that have no `AsyncPrefetchRetriever`."""
+
+import threading
+import weakref
+from collections.abc import Iterable
+
+from prefetch_rag.chunk import Chunk
+from prefetch_rag.prefetch.fetch import IS_FETCHING
+from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
+
+_listeners: weakref.WeakSet[RecentRetrievals] = weakref.WeakSet()
+_lock = threading.Lock()
+
+
+def listen(retrieved: RecentRetrievals) -> None:
+    with _lock:
+        _listeners.add(retrieved)
+
+
+def is_heard() -> bool:
+    """Whether a retrieval here and now is of use to any LLM."""
+    return bool(_listeners) and not IS_FETCHING.get()
+
+
+def overhear(query: str, chunks: Iterable[Chunk]) -> None:
+    """It stays in memory. Only a chunk that then stands in an LLM's prompt is stored."""
+    with _lock:
+        listeners = list(_listeners)
+    found = list(chunks)
+    for listener in listeners:
+        listener.record(query, found)
