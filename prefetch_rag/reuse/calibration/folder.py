@@ -128,7 +128,7 @@ class CalibrationChoice(NamedTuple):
 
 ADVICE = (
     "stored KV had only the quick fit: `prefetch-rag calibrate --model {model}` learns a "
-    "correction that comes as close to a full prefill with about half of the repair"
+    "correction that comes closer to a full prefill"
 )
 
 

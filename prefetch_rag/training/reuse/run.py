@@ -48,8 +48,8 @@ RATE, WARM_UP_STEPS, SAVE_EVERY = 6e-3, 10, 10
 TRAINING_SHARES = (0.04, 0.08, 0.15)
 # The loss is the log of the KL and this, so that no kind of text outweighs the others.
 KL_FLOOR = 0.005
-# The repair share is lowered only if that still leaves the KL this far below the quick fit's.
-LOW_SHARE, MARGIN = 0.1, 0.9
+# The repair share is lowered only if the held-out KL then stays below this.
+LOW_SHARE, LOW_KL = 0.1, 0.015
 
 
 class Outcome(NamedTuple):
@@ -117,7 +117,7 @@ class Run:
         earlier = self._before and self._before.correction
         before = self._divergence(held_out, earlier, FITTED_SHARE) if earlier else fitted
         after = self._divergence(held_out, correction, FITTED_SHARE)
-        is_low_enough = self._divergence(held_out, correction, LOW_SHARE) < MARGIN * fitted
+        is_low_enough = self._divergence(held_out, correction, LOW_SHARE) < LOW_KL
         learned = Learned(correction, repair, LOW_SHARE if is_low_enough else FITTED_SHARE)
         return Outcome(learned, len(training), len(held_out), fitted, before, after)
 
