@@ -1,13 +1,19 @@
 """Settings, checked once and shared by both integrations and the command line."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 
 Reuse = Literal["repair", "exact", "off"]
 CodecName = Literal["int8", "compact", "lossless"]
 Calibration = Literal["auto", "fitted"] | Path
+# Each stop string is compared with the end of the answer at every token.
+MAX_STOPS = MAX_STOP_CHARACTERS = 1000
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]],
+    Field(max_length=MAX_STOPS, fail_fast=True),
+]
 
 
 class PrefetchConfig(BaseModel):
@@ -51,7 +57,7 @@ class Decoding(BaseModel):
     top_k: int | None = Field(default=None, ge=0)
     seed: int | None = None
     repetition_penalty: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    stop: list[str] | None = None
+    stop: Stops | None = None
     stopping_ids: list[int] | None = None
     drafts: bool = True
     chat_template_kwargs: dict[str, Any] | None = None

@@ -138,3 +138,43 @@ def test_what_the_protocol_allows_is_taken():
         "Be brief.",
     ]
     assert [each["function"]["name"] for each in shape.forced] == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "limit"),
+    [
+        ({"messages": [1] * 2_000_000}, "50,000"),
+        ({"messages": [1] * 10_000}, "messages.0"),
+        ({"stop": ["x"] * 2000}, "1000"),
+        ({"stop": "x" * 2000}, "1000"),
+        ({"logit_bias": dict.fromkeys(range(100_000), 1)}, "50,000"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}] * 600}, "512"),
+        ({"response_format": {"json_schema": {"schema": {"enum": [0] * 60_000}}}}, "50,000"),
+    ],
+)
+async def test_every_list_has_a_limit(fields, limit):
+    response = await client_of().post("/v1/chat/completions", json=CHAT | fields)
+    assert (response.status_code, limit in response.json()["error"]["message"]) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("host", "status"),
+    [("a{b.other.test", 403), ("localhost.other.test", 403), ("[::1]:80", 200), ("127.0.0.1", 200)],
+)
+async def test_without_a_key_the_host_must_name_loopback(host, status):
+    assert (await client_of().get("/v1/models", headers={"Host": host})).status_code == status
+
+
+async def test_a_client_that_leaves_within_its_body_raises_nothing():
+    app, sent = client_of()._transport.app, []
+    headers = [(b"host", b"localhost"), (b"content-type", b"application/json")]
+    scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions", "query_string": b""}
+
+    async def receive():
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        sent.append(message)
+
+    await app(scope | {"headers": headers}, receive, send)
+    assert sent[0]["status"] == 400

@@ -13,7 +13,7 @@ from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.model.text.reply import ReplyReader, ReplySyntax
 from prefetch_rag.reuse.matching.spans import matching_runs
 from prefetch_rag.store.codecs import CODECS
-from prefetch_rag.store.keys import MIN_CHARACTERS, ChunkKey, KeyIndex
+from prefetch_rag.store.keys import MIN_CHARACTERS, TRIED_IN_A_RUN, ChunkKey, KeyIndex
 from tests.tiny import SPECIAL, chat_ids, ids_of, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
@@ -32,12 +32,22 @@ def test_the_index_finds_what_a_plain_search_finds(chunks, data):
         index.add(ChunkKey.of(chunk))
     index.discard(ChunkKey.of(chunks[0]))
     text = data.draw(texts([*chunks, "a", "b"], max_size=6))
-    assert index.find(text) == {
+    assert index.find(text, tried_in_a_run=len(text)) == {
         (start, ChunkKey.of(chunk))
         for chunk in set(chunks) - {chunks[0]}
         for start in range(len(text))
         if text.startswith(chunk, start)
     }
+
+
+@given(st.sampled_from(["-", "= ", "_.~"]), st.integers(40, 90), st.integers(100, 5000))
+def test_a_long_rule_costs_few_hits_and_hides_no_chunk(unit, opening, rule):
+    index, chunk = KeyIndex(), unit * opening + "A heading"
+    for text in (unit * 40, chunk):
+        index.add(ChunkKey.of(text))
+    found = index.find(before := f"{unit * rule}\n\n{chunk}")
+    assert (before.index("\n") + 2, ChunkKey.of(chunk)) in found
+    assert len(found) <= 2 * TRIED_IN_A_RUN + 1
 
 
 @given(texts(), texts(min_size=1), texts())

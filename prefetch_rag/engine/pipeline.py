@@ -12,6 +12,7 @@ from prefetch_rag.engine.recorder import Recorder
 from prefetch_rag.engine.request import Call
 from prefetch_rag.errors import ContextWindowError, PrefetchRagError
 from prefetch_rag.model.decoder import Drafting
+from prefetch_rag.model.generation_config import unsupported_note
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.model.text.chat import reply_key
 from prefetch_rag.model.text.prompt import Prompt, is_long
@@ -84,6 +85,7 @@ class Pipeline:
     def _generate(self, call: Call, context: Context, recorder: Recorder) -> Steps[FinishReason]:
         model, decoding, report = self.model, call.decoding, recorder.report
         reader, constraint, end_tokens = output_of(call, context.match.prompt, model, report)
+        report.note(unsupported_note(model.generation_config))
         loop = Loop(
             context,
             self.fetching.prefetcher(call, context, report),

@@ -10,9 +10,9 @@ from prefetch_rag.model import loading
 from prefetch_rag.model.backends.base import Backend, LoadRequest
 from prefetch_rag.model.backends.selection import BACKENDS
 from prefetch_rag.model.fingerprint import checkpoint_stamp, identity_of
+from prefetch_rag.model.generation_config import end_tokens
 from prefetch_rag.model.positions import context_window
 from prefetch_rag.model.runtime import shared_runtime
-from prefetch_rag.model.sampling import end_tokens
 from prefetch_rag.model.text.prompt import PromptEncoder
 
 if TYPE_CHECKING:

@@ -1,6 +1,7 @@
 """A model's back end, thread and scheduler, shared by every LLM object that runs it."""
 
 import math
+import os
 import threading
 import weakref
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from prefetch_rag.model.sequence import TunedSequence, kv_heads, step_together
 from prefetch_rag.scheduling.events import Steps
 from prefetch_rag.scheduling.scheduler import Scheduler
 from prefetch_rag.scheduling.worker import Worker
+from prefetch_rag.util.openmp import release_openmp_threads
 
 
 class Runtime:
@@ -85,6 +87,17 @@ class Runtime:
 
 _runtimes: weakref.WeakValueDictionary[object, Runtime] = weakref.WeakValueDictionary()
 _loading = threading.Lock()
+
+
+def _forget_the_parents() -> None:
+    global _loading
+    _loading = threading.Lock()
+    _runtimes.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    # A child would wait for ever for the OpenMP threads of the thread that forked.
+    os.register_at_fork(before=release_openmp_threads, after_in_child=_forget_the_parents)
 
 
 def shared_runtime(

@@ -1,11 +1,12 @@
 """What `PredictivePrefetchLLM` is in either framework, apart from the framework's types."""
 
 import operator
+import os
 import uuid
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal, Self, overload
 
 from pydantic import BaseModel, Field, PrivateAttr, ValidationError
@@ -18,6 +19,7 @@ from prefetch_rag.engine.components import Components
 from prefetch_rag.engine.facade import Engine
 from prefetch_rag.engine.request import Source
 from prefetch_rag.errors import PrefetchRagError, describe
+from prefetch_rag.model.loading import is_name
 from prefetch_rag.model.text.chat import Chat
 from prefetch_rag.model.text.prompt import Request
 from prefetch_rag.model.text.shape import SHAPE_OPTIONS, Shape, shaped
@@ -32,6 +34,12 @@ from prefetch_rag.util.urls import without_secrets
 REPORT_KEY = "prefetch_rag"
 _DOCUMENT_MARKS = ("page_content", "get_content")
 _ENGINE_FIELDS = sorted(Settings.model_fields.keys() - Decoding.model_fields.keys())
+
+
+@cache
+def _process(id: int) -> object:
+    """One object for each process, since settings are compared by identity."""
+    return object()
 
 
 class PluginBase(Settings):
@@ -64,10 +72,17 @@ class PluginBase(Settings):
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
         return self.__copy__()  # copies share the model, the store and the retriever
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """To another process, it travels as its settings."""
+        if not is_name(self.model):
+            raise TypeError("only an LLM whose model is a hub id or a folder can be pickled")
+        return partial(type(self), **{it: getattr(self, it) for it in self.model_fields_set}), ()
+
     @property
     def _engine(self) -> Engine:
-        """Made again when a setting that it was made from has been assigned or copied over."""
-        values = [getattr(self, name) for name in _ENGINE_FIELDS]
+        """Made again when a setting that it was made from has been assigned or copied over, and
+        after a fork, which takes no threads along."""
+        values = [_process(os.getpid()), *(getattr(self, name) for name in _ENGINE_FIELDS)]
         if not self._built or any(map(operator.is_not, values, self._built[0])):
             self._built = values, Engine(self._engine_settings(), self._components())
         return self._built[1]

@@ -9,7 +9,7 @@ from prefetch_rag.chunk import Chunk
 
 logger = logging.getLogger(__name__)
 
-PAGE = 500
+PAGE = 300  # the most that Chroma Cloud returns
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """The one thread that touches a model. Jobs are generators that yield what they wait for."""
 
 import atexit
+import os
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -61,6 +62,7 @@ class Worker:
         self._jobs: list[_Job] = []
         self._changed = threading.Condition()
         self._stopped = False
+        self._process = os.getpid()
         self._running = Priority.ANSWER
         self._thread = threading.Thread(target=self._run, name="prefetch-rag model", daemon=True)
         self._thread.start()
@@ -69,13 +71,15 @@ class Worker:
 
     def submit(self, steps: Steps[T], priority: Priority, max_jobs: float = inf) -> Future[T]:
         """Queue a job. Cancelling the future ends it after its current step."""
+        if os.getpid() != self._process:  # first, because a fork copies locks that are held
+            raise PrefetchRagError(
+                "the model's thread stayed in the parent process: call the LLM anew"
+            )
         release_openmp_threads()
         job = _Job(steps, priority)
         with self._changed:
-            if not self._thread.is_alive():
-                raise PrefetchRagError(
-                    "the model's thread is gone: create the LLM after a fork, not before it"
-                )
+            if self._stopped:  # the interpreter is ending
+                raise CancelledError
             alike = (each for each in self._jobs if each.priority == priority)
             if sum(not each.outcome.cancelled() for each in alike) >= max_jobs:
                 raise BusyError(
@@ -114,8 +118,9 @@ class Worker:
         self._thread.join(EXIT_GRACE_S)
 
     def _wake(self, _: object = None) -> None:
-        with self._changed:
-            self._changed.notify()
+        if os.getpid() == self._process:
+            with self._changed:
+                self._changed.notify()
 
     def _run(self) -> None:
         with self._mode:

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import json
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -11,6 +12,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from prefetch_rag.model.text.chat import REASONING_KEY
@@ -32,11 +34,20 @@ async def _chat_request(request: Request) -> ChatRequest:
     if not request.headers.get("content-type", "").lower().startswith("application/json"):
         raise Refusal(415, "the Content-Type must be application/json")
     body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > MAX_BODY_MB * 2**20:
-            raise Refusal(413, f"the request is larger than {MAX_BODY_MB} MB")
+    try:
+        async for part in request.stream():
+            body += part
+            if len(body) > MAX_BODY_MB * 2**20:
+                raise Refusal(413, f"the request is larger than {MAX_BODY_MB} MB")
+    except ClientDisconnect:
+        raise Refusal(400, "the body was cut off") from None
     return ChatRequest.parse(bytes(body))
+
+
+def _is_for_loopback(request: Request) -> bool:
+    """By the header itself: `request.url` gives our own address for one that it cannot parse."""
+    host = re.sub(r":\d*$", "", request.headers.get("host", "localhost"))
+    return is_loopback(host.removeprefix("[").removesuffix("]").lower())
 
 
 class Gateway:
@@ -70,7 +81,7 @@ class Gateway:
             scheme, _, key = request.headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(hashed(key), self._key_hash):
                 raise Refusal(401, "the key is missing or wrong", "invalid_api_key")
-        elif not is_loopback(request.url.hostname or ""):  # a web page can point its name here
+        elif not _is_for_loopback(request):  # a web page can point its name here
             raise Refusal(403, "without a key, this server answers only to localhost")
 
     async def _refuse(self, request: Request, refusal: Refusal) -> Response:

@@ -12,10 +12,11 @@ from pydantic import (
     Field,
     Json,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
-from prefetch_rag.config import ServerDecoding
+from prefetch_rag.config import ServerDecoding, Stops
 from prefetch_rag.model.text.chat import REASONING_KEY, Chat, Message, ToolCall, new_call_id
 from prefetch_rag.model.text.shape import NO_PARAMETERS, SHAPE_OPTIONS, Shape, shaped
 from prefetch_rag.reporting.report import Report
@@ -23,6 +24,9 @@ from prefetch_rag.scheduling.events import Reasoning
 
 Piece = str | Reasoning
 
+# Checked before anything is built from them. A tool's schema has some dozens of values.
+MAX_VALUES = 50_000
+MAX_TOOLS = 512
 # Hints that change no answer.
 _HARMLESS = {
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
@@ -110,7 +114,7 @@ class AllowedChoice(BaseModel):
 class ChatRequest(BaseModel):
     model_config = ConfigDict(extra="allow")
 
-    messages: list[Turn] = Field(min_length=1)
+    messages: list[Turn] = Field(min_length=1, fail_fast=True)
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
     max_tokens: int | None = Field(default=None, gt=0)
@@ -123,13 +127,29 @@ class ChatRequest(BaseModel):
     frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
-    stop: str | list[str] | None = None
-    tools: list[FunctionTool] | None = None
+    stop: Stops | None = None
+    tools: Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["none", "auto", "required"] | FunctionChoice | AllowedChoice | None = None
     parallel_tool_calls: bool | None = None
     response_format: dict[str, Any] | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_bounded(cls, body: Any) -> Any:
+        values = [body]
+        for value in values:
+            if isinstance(value, dict | list):
+                if len(values) + len(value) > MAX_VALUES:
+                    raise ValueError(f"it holds more than {MAX_VALUES:,} JSON values")
+                values += value.values() if isinstance(value, dict) else value
+        return body
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _listed(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
 
     @model_validator(mode="after")
     def _is_supported(self) -> Self:
@@ -156,7 +176,7 @@ class ChatRequest(BaseModel):
         try:
             return cls.model_validate_json(body)
         except ValidationError as error:
-            first = error.errors()[0]
+            first = error.errors(include_url=False, include_input=False)[0]
             where = ".".join(map(str, first["loc"][:3]))
             raise Refusal(400, f"{where or 'the request'}: {first['msg']}") from None
 

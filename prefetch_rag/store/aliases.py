@@ -8,6 +8,8 @@ from prefetch_rag.chunk import content_hash
 from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.util.files import list_dir, write_atomically
 
+WRITE_TRIES = 5
+
 
 class Aliases:
     """Each pair of id and text is recorded in both directions, so neither look-up scans."""
@@ -17,8 +19,12 @@ class Aliases:
 
     def add(self, id: str, key: ChunkKey) -> None:
         for path in self._records(content_hash(id), key):
-            if not path.exists():
-                write_atomically(path, json.dumps({"id": id}).encode())
+            # A removal in another process may take the empty folder away before the write.
+            for tries_left in reversed(range(WRITE_TRIES)):
+                with suppress(*[FileNotFoundError] if tries_left else []):
+                    if not path.exists():
+                        write_atomically(path, json.dumps({"id": id}).encode())
+                    break
 
     def remove(self, id: str, key: ChunkKey) -> None:
         self._remove(content_hash(id), key)

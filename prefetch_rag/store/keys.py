@@ -12,6 +12,8 @@ from prefetch_rag.chunk import content_hash
 # A chunk is anchored by the longest of these openings that it has. Part of the stored format.
 ANCHOR_WIDTHS = (32, 8)
 MIN_CHARACTERS = min(ANCHOR_WIDTHS)
+# In a run such as a rule of dashes, an anchor stands at every offset. Only its first are tried.
+TRIED_IN_A_RUN = 4
 _WEIGHTS = np.array([pow(0x9E3779B97F4A7C15, n + 1, 2**64) for n in range(32)], dtype=np.uint64)
 _NAME = re.compile(r"([0-9a-f]{32})-([0-9a-f]{8})-([0-9]+)")
 
@@ -66,13 +68,19 @@ class KeyIndex:
             if not by_length:
                 del self._digests[key.anchor]
 
-    def find(self, text: str) -> set[tuple[int, ChunkKey]]:
-        """Every offset at which a member stands."""
+    def find(self, text: str, tried_in_a_run: int = TRIED_IN_A_RUN) -> set[tuple[int, ChunkKey]]:
+        """The offsets at which members stand."""
         found = set()
         with self._lock:
             for width in ANCHOR_WIDTHS:
+                runs: dict[int, tuple[int, int]] = {}
                 for start, anchor in enumerate(_anchors(text, width)):
                     if anchor not in self._digests:
+                        continue
+                    last, count = runs.get(anchor, (0, 0))
+                    count = count + 1 if start - last < width else 1
+                    runs[anchor] = start, count
+                    if count > tried_in_a_run:
                         continue
                     for length, digests in self._digests[anchor].items():
                         if (digest := content_hash(text[start : start + length])) in digests:

@@ -81,7 +81,8 @@ def forget_segments(model_store: Path, keys: Collection[ChunkKey]) -> int:
             texts[file.path] = text = metadata["text"]
             if digests.intersection(json.loads(metadata["chunks"])):
                 doomed.add(file.path)
-            through_chunk.update((at, text[: at + key.length]) for at, key in index.find(text))
+            found = index.find(text, tried_in_a_run=len(text))
+            through_chunk.update((at, text[: at + key.length]) for at, key in found)
         except (MissError, KeyError, ValueError):
             doomed.add(file.path)  # it may hold anything
     # A chunk that had no id when its prompt was saved is known only by its text.

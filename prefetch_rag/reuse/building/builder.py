@@ -82,7 +82,10 @@ class ChunkBuilder:
         for (chunk, _, _), tensors in zip(batch, entries, strict=True):
             # `forget` may have run while the chunk waited, or may run during the write.
             if self.store.all_aliases.has(chunk.id, key := ChunkKey.of(chunk.text)):
-                self.model_store.write(chunk.text, tensors, label)
+                try:
+                    self.model_store.write(chunk.text, tensors, label)
+                except FileNotFoundError:  # it has deleted the unfinished file
+                    continue
                 if self.store.all_aliases.has(chunk.id, key):
                     sizes.append(sum(tensor.nbytes for tensor in tensors.values()))
                 else:

@@ -34,6 +34,9 @@ class RecentRetrievals:
     def __deepcopy__(self, _: object) -> Self:
         return self
 
+    def __reduce__(self) -> tuple[type[Self], tuple[()]]:
+        return type(self), ()
+
     def record(self, query: str, chunks: list[Chunk]) -> None:
         release_openmp_threads()  # this thread has probably just run an embedding model
         ids: dict[ChunkKey, list[str]] = {}

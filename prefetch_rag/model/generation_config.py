@@ -1,0 +1,113 @@
+"""What a model's generation config means here, by transformers' own logits processors."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import transformers
+from torch import Tensor
+
+from prefetch_rag.config import Decoding
+
+Processor = Callable[[Any, Any], Any]
+
+GENERATE_TOP_K = 50
+# Fields that change what `generate` writes and do nothing here, with the value that is off.
+_UNSUPPORTED = dict.fromkeys(
+    ("num_beams", "guidance_scale", "encoder_repetition_penalty"), 1
+) | dict.fromkeys(
+    (
+        "penalty_alpha",
+        "dola_layers",
+        "encoder_no_repeat_ngram_size",
+        "forced_bos_token_id",
+        "watermarking_config",
+        "max_time",
+        "token_healing",
+        "stop_strings",
+        "top_h",
+        "constraints",
+        "force_words_ids",
+    ),
+    0,
+)
+
+
+def unsupported_note(config: Any) -> str | None:
+    names = [
+        it for it, off in _UNSUPPORTED.items() if getattr(config, it, None) not in (None, off, [])
+    ]
+    return (
+        f"the model's generation config sets {', '.join(names)}, which is not applied"
+        if names
+        else None
+    )
+
+
+class OnAnswer:
+    """Shows a processor the answer alone. Chunks that join make the prompt longer meanwhile."""
+
+    def __init__(self, processor: Processor) -> None:
+        self._processor = processor
+        self._picked = -1
+
+    def __call__(self, history: Tensor, scores: Tensor) -> Any:
+        self._picked += 1
+        return self._processor(history[:, history.shape[1] - self._picked :], scores)
+
+
+def penalties(config: Any, decoding: Decoding) -> Iterator[Processor]:
+    if config.sequence_bias:
+        yield transformers.SequenceBiasLogitsProcessor(config.sequence_bias)
+    if (penalty := decoding.repetition_penalty or config.repetition_penalty or 1) != 1:
+        yield transformers.RepetitionPenaltyLogitsProcessor(float(penalty))
+    if config.no_repeat_ngram_size:
+        yield transformers.NoRepeatNGramLogitsProcessor(config.no_repeat_ngram_size)
+    if config.bad_words_ids:
+        yield transformers.NoBadWordsLogitsProcessor(config.bad_words_ids, config.eos_token_id)
+    if config.suppress_tokens:
+        yield transformers.SuppressTokensLogitsProcessor(config.suppress_tokens)
+
+
+def length_rules(config: Any, decoding: Decoding) -> Iterator[Processor]:
+    """How an answer may begin and end. A grammar decides that in their place."""
+    if (ends := config.eos_token_id) is not None:
+        if config.min_new_tokens:
+            yield OnAnswer(
+                transformers.MinNewTokensLengthLogitsProcessor(0, config.min_new_tokens, ends)
+            )
+        elif config.min_length:
+            yield transformers.MinLengthLogitsProcessor(config.min_length, ends)
+        if decay := config.exponential_decay_length_penalty:
+            yield OnAnswer(transformers.ExponentialDecayLengthPenalty(decay, ends, 0))
+    if (forced := config.forced_eos_token_id) is not None:
+        yield OnAnswer(transformers.ForcedEOSTokenLogitsProcessor(decoding.max_new_tokens, forced))
+    if config.begin_suppress_tokens:
+        yield OnAnswer(
+            transformers.SuppressTokensAtBeginLogitsProcessor(config.begin_suppress_tokens, 0)
+        )
+
+
+def warpers(config: Any, decoding: Decoding) -> Iterator[Processor]:
+    """For sampling, behind the temperature."""
+    if top_k := next(k for k in (decoding.top_k, config.top_k, GENERATE_TOP_K) if k is not None):
+        yield transformers.TopKLogitsWarper(top_k)
+    if top_p := decoding.top_p or config.top_p:
+        yield transformers.TopPLogitsWarper(top_p)
+    for value, warper in (
+        (config.min_p, transformers.MinPLogitsWarper),
+        (config.typical_p != 1 and config.typical_p, transformers.TypicalLogitsWarper),
+        (config.epsilon_cutoff, transformers.EpsilonLogitsWarper),
+        (config.eta_cutoff, transformers.EtaLogitsWarper),
+    ):
+        if value:
+            yield warper(value)
+
+
+def end_tokens(config: Any, tokenizer: Any) -> frozenset[int]:
+    ends = tokenizer.eos_token_id if config.eos_token_id is None else config.eos_token_id
+    found = frozenset([ends] if isinstance(ends, int) else ends or [])
+    # A fine-tune often keeps its base model's config, and ends its turns with another token.
+    template, own = str(tokenizer.chat_template), tokenizer.eos_token
+    if own and (own in template or "eos_token" in template):
+        return found | {tokenizer.eos_token_id}
+    return found
