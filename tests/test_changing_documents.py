@@ -83,8 +83,8 @@ def test_langchain_forgets_by_source_document_and_text(make_llm, store, tmp_path
     vectors = Chroma.from_documents(
         parts, DeterministicFakeEmbedding(size=4), persist_directory=str(tmp_path / "db")
     )
-    llm = make_llm()
-    for items, count in [("x", 2), (parts[0], 1), ([C], 1), (vectors, 3)]:
+    llm, whole = make_llm(), Document(A + B, metadata={"source": "x"})
+    for items, count in [("x", 2), (whole, 2), (parts[0], 1), ([C], 1), (vectors, 3)]:
         llm.prebuild(vectors)
         assert (llm.forget(items), len(entries(store))) == (count, 3 - count)
     assert "found nothing" not in caplog.text
@@ -171,6 +171,16 @@ def test_langchain_stores_what_an_unwrapped_retriever_put_in_the_prompt(make_llm
     llm._engine.wait_for_builds()
     assert hits(ask(chain, "Why?")[1]) == [("a", True)]
     assert len(entries(store)) == make_llm().forget("x") == 1
+
+
+def test_another_pipelines_retrieval_lends_no_text_and_no_name(make_llm, store):
+    llm = make_llm(build_misses=True)
+    for found in (documents(ours=B), documents(theirs=B, secret=f"{LONG} It pays 9,000.")):
+        retriever_of(lambda _, found=found: found).invoke("What was the total?")
+    report = ask(llm, rag_prompt(B, LONG))[1]
+    llm._engine.wait_for_builds()
+    assert hits(report) == [(Chunk.of(B).id, False)]
+    assert [holds(store, it) for it in (B[:40], "It pays", "theirs")] == [True, False, False]
 
 
 def test_an_id_that_was_only_retrieved_can_be_forgotten_by_another_process(make_llm):

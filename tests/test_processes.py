@@ -43,8 +43,3 @@ def test_an_llm_made_by_name_travels_as_its_settings(package, tiny_folder, store
     ]
     assert answers[0] == answers[1] != ""
     assert (copy.store, copy.max_new_tokens) == (store, 5)
-
-
-def test_one_with_a_loaded_model_says_why_it_cannot(make_llm):
-    with pytest.raises(TypeError, match="hub id or a folder"):
-        pickle.dumps(make_llm())

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
-from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.documents import Document
@@ -12,26 +11,15 @@ from langchain_core.tracers.context import register_configure_hook
 
 from langchain_prefetch_rag.retriever import as_chunk
 from prefetch_rag.plugin.overhearing import is_heard, overhear
-from prefetch_rag.util.lru import Lru
-
-MAX_RUNNING = 10_000
 
 
 class _Handler(BaseCallbackHandler):
     run_inline = True
     ignore_llm = ignore_chat_model = ignore_chain = ignore_agent = ignore_custom_event = True
 
-    def __init__(self) -> None:
-        self._queries: Lru[UUID, str] = Lru(MAX_RUNNING)
-
-    def on_retriever_start(self, serialized: Any, query: str, *, run_id: UUID, **_: Any) -> None:
+    def on_retriever_end(self, documents: Sequence[Document], **_: Any) -> None:
         if is_heard():
-            self._queries.put(run_id, str(query))
-
-    def on_retriever_end(self, documents: Sequence[Document], *, run_id: UUID, **_: Any) -> None:
-        if (query := self._queries.get(run_id)) is not None:
-            self._queries.discard(run_id)
-            overhear(query, (as_chunk(it) for it in documents if isinstance(it, Document)))
+            overhear(as_chunk(it) for it in documents if isinstance(it, Document))
 
 
 @cache

@@ -15,10 +15,7 @@ from prefetch_rag.plugin.overhearing import is_heard, overhear
 class _Handler(BaseEventHandler):
     def handle(self, event: BaseEvent, **_: Any) -> None:
         if isinstance(event, RetrievalEndEvent) and is_heard():
-            query = event.str_or_query_bundle
-            overhear(
-                query if isinstance(query, str) else query.query_str, map(as_chunk, event.nodes)
-            )
+            overhear(map(as_chunk, event.nodes))
 
 
 @cache

@@ -125,11 +125,16 @@ class Engine:
 
     def feed(self, chunks: Iterable[Chunk], total: int | None) -> ChunkFeed:
         """For a build that `forget` must reach while it runs."""
-        self._feeds.add(feed := ChunkFeed(chunks, total))
+        self._feeds.add(feed := ChunkFeed(chunks, total, lambda key: self.forget(set(), {key})))
         return feed
 
     def estimate(self, chunks: list[Chunk]) -> Estimate:
         return estimate(self._builder, chunks) if self._builder else Estimate(0, 0)
+
+    def is_named(self, key: ChunkKey) -> bool:
+        """Whether the store has an id for this text."""
+        with self._store_errors("list"):
+            return not self._store.all_aliases.is_named_only(key, set())
 
     def stored_keys(self) -> set[ChunkKey]:
         with self._store_errors("list"):

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, Self, SupportsIndex, overload
 
 from pydantic import BaseModel, Field, PrivateAttr, ValidationError
 
@@ -72,10 +72,10 @@ class PluginBase(Settings):
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
         return self.__copy__()  # copies share the model, the store and the retriever
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """To another process, it travels as its settings."""
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """With a model that is a name, it travels to another process as its settings."""
         if not is_name(self.model):
-            raise TypeError("only an LLM whose model is a hub id or a folder can be pickled")
+            return super().__reduce_ex__(protocol)
         return partial(type(self), **{it: getattr(self, it) for it in self.model_fields_set}), ()
 
     @property
@@ -172,6 +172,7 @@ class PluginBase(Settings):
 
     def with_retriever(self, retriever: Any) -> Self:
         """A copy that shares the model and the store, and looks things up in `retriever`."""
+        self._binding()  # or after a fork, each copy would load the model
         copy = self.model_copy(update={"retriever": retriever})
         copy._binding()
         return copy

@@ -17,10 +17,11 @@ class CollectionChunks:
     collection: Any
 
     def __iter__(self) -> Iterator[Chunk]:
-        for offset in range(0, self.collection.count(), PAGE):
-            page = self.collection.get(
-                include=["documents", "metadatas"], limit=PAGE, offset=offset
-            )
+        # The ids first: a slow reader's offsets would skip records once others were deleted.
+        offsets = range(0, self.collection.count(), PAGE)
+        pages = [self.collection.get(include=[], limit=PAGE, offset=at)["ids"] for at in offsets]
+        for ids in filter(None, pages):
+            page = self.collection.get(ids, include=["documents", "metadatas"])
             for id, text, metadata in zip(
                 page["ids"], page["documents"], page["metadatas"], strict=True
             ):

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 
-from prefetch_rag.chunk import Chunk
+from prefetch_rag.chunk import Chunk, well_formed
 from prefetch_rag.engine.facade import Engine
 from prefetch_rag.engine.request import Source
 from prefetch_rag.errors import describe
@@ -36,7 +36,16 @@ def forget(
     """A string may be the id of a chunk or of a document, or a text as `prebuild` takes it."""
     given = list(chunks)
     ids = {*strings, *(chunk.id for chunk in given)}
-    given += [*map(Chunk.of, strings), *_looked_up(strings, source)]
+    for chunk in given:  # what a LangChain loader returned has no id, and was stored in parts
+        key = ChunkKey.of(chunk.text)
+        if chunk.sources and chunk.id == key.digest and not engine.is_named(key):
+            ids.update(chunk.sources)
+    given += [
+        Chunk.of(it)
+        for it in strings
+        if " " in it or engine.is_named(ChunkKey.of(well_formed(it).strip()))
+    ]
+    given += _looked_up(strings, source)
     deleted = engine.forget(ids, {ChunkKey.of(chunk.text) for chunk in given}, source)
     if ids and not deleted:
         logger.warning(NOTHING_FORGOTTEN)

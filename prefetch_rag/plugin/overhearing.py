@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.prefetch.fetch import IS_FETCHING
 from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
+from prefetch_rag.util.openmp import release_openmp_threads
 
 _listeners: weakref.WeakSet[RecentRetrievals] = weakref.WeakSet()
 _lock = threading.Lock()
@@ -22,10 +23,11 @@ def is_heard() -> bool:
     return bool(_listeners) and not IS_FETCHING.get()
 
 
-def overhear(query: str, chunks: Iterable[Chunk]) -> None:
+def overhear(chunks: Iterable[Chunk]) -> None:
     """It stays in memory. Only a chunk that then stands in an LLM's prompt is stored."""
     with _lock:
         listeners = list(_listeners)
     found = list(chunks)
+    release_openmp_threads()  # this thread has probably just run an embedding model
     for listener in listeners:
-        listener.record(query, found)
+        listener.overhear(found)

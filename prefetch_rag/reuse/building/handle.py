@@ -23,7 +23,10 @@ class Progress(NamedTuple):
 class ChunkFeed:
     """The chunks of a build, less those that are forgotten before it reaches them."""
 
-    def __init__(self, chunks: Iterable[Chunk], total: int | None) -> None:
+    def __init__(
+        self, chunks: Iterable[Chunk], total: int | None, delete: Callable[[ChunkKey], object]
+    ) -> None:
+        self._delete = delete
         self.progress = Progress(0, total)
         self.is_cancelled = False
         self.unseen: set[ChunkKey] = set()
@@ -39,8 +42,10 @@ class ChunkFeed:
             if self.is_cancelled:
                 return
             self.unseen.discard(key := ChunkKey.of(chunk.text))
-            if self._forgotten.isdisjoint([key, chunk.id, *chunk.sources]):
+            if self._forgotten.isdisjoint(names := [key, chunk.id, *chunk.sources]):
                 yield chunk
+                if not self._forgotten.isdisjoint(names):  # the build may have named it since
+                    self._delete(key)
             self.progress = self.progress._replace(done=done)
 
 

@@ -26,7 +26,7 @@ def match_chunks(
     if retrieved:
         chunks += list(_match_rewritten(prompt, retrieved, chunks))
         for chunk in chunks:
-            chunk.sources = retrieved.sources_of(chunk.id)
+            chunk.sources = retrieved.sources_of(chunk.id, chunk.key)
     if prompt.escaped_results:
         chunks += list(_match_escaped_results(prompt, store, chunks))
     return sorted(chunks, key=lambda chunk: chunk.start)

@@ -24,7 +24,7 @@ class RecentRetrievals:
 
     def __init__(self) -> None:
         self._ids: Lru[ChunkKey, list[str]] = Lru(RECENT_CHUNKS)
-        self._sources: Lru[str, tuple[str, ...]] = Lru(RECENT_CHUNKS)
+        self._sources: Lru[tuple[str, ChunkKey], tuple[str, ...]] = Lru(RECENT_CHUNKS)
         self._queries: Lru[str, None] = Lru(RECENT_QUERIES)
         self._results: Lru[str, list[Chunk]] = Lru(RECENT_CHARACTERS)
         self._index = KeyIndex()
@@ -39,23 +39,36 @@ class RecentRetrievals:
 
     def record(self, query: str, chunks: list[Chunk]) -> None:
         release_openmp_threads()  # this thread has probably just run an embedding model
-        ids: dict[ChunkKey, list[str]] = {}
-        for chunk in chunks:
-            ids.setdefault(ChunkKey.of(chunk.text), []).append(chunk.id)
         with self._lock:
             self._queries.put(query.strip(), None)
             size = sum(len(chunk.text) for chunk in chunks) + RECENT_CHARACTERS // RECENT_QUERIES
             self._results.put(query.strip(), [Chunk(it.id, it.text) for it in chunks], size)
-            for chunk in chunks:
-                self._sources.put(chunk.id, chunk.sources)
-            for key in ids:
-                self._index.add(key)
-                for dropped in self._ids.put(key, ids[key]):
-                    self._index.discard(dropped)
+            keys = self._note(chunks)
             self._listeners = {reference for reference in self._listeners if reference()}
             listeners = [reference() for reference in self._listeners]
         for listener in filter(None, listeners):
-            listener(list(ids))
+            listener(keys)
+
+    def overhear(self, chunks: list[Chunk]) -> None:
+        """Of any pipeline, so perhaps another tenant's. Such a chunk counts only where a prompt
+        holds all of its text, and a text that comes under several names keeps none of them."""
+        with self._lock:
+            self._note([it if self._is_undisputed(it) else Chunk.of(it.text) for it in chunks])
+
+    def _is_undisputed(self, chunk: Chunk) -> bool:
+        ids = self._ids.get(key := ChunkKey.of(chunk.text))
+        return not ids or (chunk.id in ids and self.sources_of(chunk.id, key) == chunk.sources)
+
+    def _note(self, chunks: list[Chunk]) -> list[ChunkKey]:
+        ids: dict[ChunkKey, list[str]] = {}
+        for chunk in chunks:
+            ids.setdefault(key := ChunkKey.of(chunk.text), []).append(chunk.id)
+            self._sources.put((chunk.id, key), chunk.sources)
+        for key in ids:
+            self._index.add(key)
+            for dropped in self._ids.put(key, ids[key]):
+                self._index.discard(dropped)
+        return list(ids)
 
     def subscribe(self, method: Listener) -> None:
         with self._lock:
@@ -78,13 +91,13 @@ class RecentRetrievals:
     def latest(self) -> list[Chunk]:
         return [chunk for _, chunks in self._results.items()[-1:] for chunk in chunks]
 
-    def sources_of(self, id: str) -> tuple[str, ...]:
-        return self._sources.get(id) or ()
+    def sources_of(self, id: str, key: ChunkKey) -> tuple[str, ...]:
+        return self._sources.get((id, key)) or ()
 
     def keys_under(self, ids: set[str]) -> set[ChunkKey]:
         """Those of chunks, or of their source documents."""
         return {
             key
             for key, own in self._ids.items()
-            if any(ids.intersection([id, *self.sources_of(id)]) for id in own)
+            if any(ids.intersection([id, *self.sources_of(id, key)]) for id in own)
         }
