@@ -14,7 +14,7 @@ from prefetch_rag.plugin.overhearing import is_heard, overhear
 
 
 class _Handler(BaseCallbackHandler):
-    run_inline = True
+    # Not `run_inline`: with any inline handler, LangChain's async LLM runs skip the others' start.
     ignore_llm = ignore_chat_model = ignore_chain = ignore_agent = ignore_custom_event = True
 
     def on_retriever_end(self, documents: Sequence[Document], **_: Any) -> None:
