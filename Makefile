@@ -26,10 +26,11 @@ lint: $(INSTALLED)
 floors: $(FLOORS)/.installed
 	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest --numprocesses 2 --dist loadfile -rsfE -m "not slow"
 
+# Copies, because NLTK refuses data files that are hard links.
 $(FLOORS)/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(FLOORS)
 	$(FLOORS)/bin/python -m pip install -q -c constraints.txt uv
-	$(FLOORS)/bin/uv pip install --python $(FLOORS) --resolution lowest-direct \
+	$(FLOORS)/bin/uv pip install --python $(FLOORS) --link-mode copy --resolution lowest-direct \
 	-e ".[langchain,llama-index,s3,ray,serve,dev]"
 	touch $@
 

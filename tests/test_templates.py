@@ -41,6 +41,7 @@ def test_our_prompt_is_stocks_or_holds_what_stock_would_lose(name, chat):
     if chat.tools and not (FAMILIES[name].has_tools or is_listed_only):
         wanted = ["Tides.", *(['"port": "Ossel"', "At noon."] if len(chat.messages) > 1 else [])]
         assert all(each in prompt.text for each in wanted)
+        assert len(wanted) == 1 or "At noon.\n</tool_response>" in prompt.text
         return
     messages = [each.as_dict() for each in chat.messages]
     options = {"tools": list(chat.tools) or None, "add_generation_prompt": True}

@@ -45,6 +45,11 @@ To call one, reply with this and nothing else:
 {{"name": "the tool's name", "arguments": {{"an argument": "its value"}}}}
 </tool_call>
 Its result then comes in a <tool_response>. Once you have what you need, answer in plain words."""
+_RESPONSE = "<tool_response>\n{}\n</tool_response>"
+# SmolLM3 would take a bare result for the user's words, and repeat its call for ever.
+_GO_ON = (
+    "Do not repeat this call. Now answer the question in plain words, unless you need another call."
+)
 _BY_PROMPT = replace(HERMES, needs_opening=True)
 
 
@@ -109,11 +114,13 @@ class ToolStyle:
                 write = as_python if self.json is LFM else self.json.write
                 text = "\n".join(filter(None, [each.content, *map(write, each.calls)]))
                 each = Message(each.role, text)
+            elif is_result and self.lists_tools and not self.writes_calls:
+                each = Message("user", f"{_RESPONSE.format(each.content)}\n{_GO_ON}")
             elif is_result and self.takes_results:
                 name = each.extras.get("name") or names.get(each.extras.get("tool_call_id", ""), "")
                 each = each._replace(extras={**each.extras, "name": name})
             elif is_result:
-                each = Message("user", f"<tool_response>\n{each.content}\n</tool_response>")
+                each = Message("user", _RESPONSE.format(each.content))
             if follows_result and each.role == messages[-1].role == "user":  # roles must alternate
                 each = Message("user", f"{messages.pop().content}\n{each.content}")
             messages.append(each)
