@@ -7,11 +7,15 @@ import sys
 from itertools import count
 
 import pytest
+from xxhash import xxh3_128_hexdigest
 
+from prefetch_rag.chunk import Chunk
 from prefetch_rag.corpus import scan
 from prefetch_rag.corpus.chroma import Collection
+from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.keywords import Keywords
+from prefetch_rag.corpus.manifest import EMBEDDER, read_manifest
 from prefetch_rag.store.aliases import Aliases
 from prefetch_rag.store.folder import Store
 from prefetch_rag.store.model_store import ModelStore
@@ -147,3 +151,47 @@ Index.open(Path({str(tmp_path / "index")!r})).update([], [Passage(Chunk("new", "
 """
     subprocess.run([sys.executable, "-c", program], check=True)
     assert "new" in [passage.chunk.id for passage in reader.search(B, 5)]
+
+
+def test_only_a_file_that_was_named_or_that_failed_is_an_error(index, docs, tmp_path):
+    (docs / "a.jsonl").write_text(f'{records(a=A)}\n{{"text": null}}')
+    for name in ("a.png", "b.PNG", "program"):
+        (docs / name).write_bytes(bytes(range(256)))
+    status, _, err = index()
+    assert (status, "Skipped 3 files" in err, "2 .png, 1 with no" in err) == (0, True, True)
+    assert contents(tmp_path / "index") == {A}
+    for name in ("a.png", "program"):
+        assert index(docs / name, docs)[0] == 1
+    (docs / "a.pdf").write_text(A)
+    assert index()[0] == 1
+
+
+def test_the_end_of_a_long_document_is_embedded(index, docs, tmp_path):
+    start = "Row 17: 4.25, 9.5; " * 75
+    (docs / "a.jsonl").write_text(records(a=f"{start}Cats purr.", b=f"{start}Taxes rose."))
+    index()
+    opened = Index.open(tmp_path / "index")
+    cats, taxes = opened._embed([opened.search(it, 1)[0].titled_text for it in ("Cats", "Taxes")])
+    assert cats @ taxes < 0.999
+
+
+def test_an_index_of_the_first_release_opens_and_is_cut_anew(index, docs, tmp_path, tiny_folder):
+    """Its files are written here as that release wrote them."""
+    folder, long = tmp_path / "index", ("Row 17: 4.25, 9.5; " * 75).strip()
+    folder.mkdir()
+    manifest = {"format": 1, "model": str(tiny_folder), "embedder": EMBEDDER, "chroma": None}
+    (folder / "index.json").write_text(json.dumps(manifest | {"collection": "chunks"}))
+    seals, passages = {}, []
+    for path, text in {docs / "long.txt": long, tmp_path / "other.txt": A}.items():
+        path.write_text(text)
+        sealed = [xxh3_128_hexdigest(text.encode()), [[str(path), "", text]]]
+        seals[str(path)] = xxh3_128_hexdigest(json.dumps(sealed).encode())
+        passages.append(Passage(Chunk(str(path), text), "", str(path), str(path)))
+    (folder / "files.json").write_text(json.dumps({"format": 1, "files": seals}))
+    Index(folder, read_manifest(folder), creates=True).update([], passages)
+
+    assert Index.open(folder).search("Row 17", 1)[0].chunk.text == long
+    assert index()[0] == 0
+    texts = contents(folder)
+    assert A in texts and long not in texts and len(texts) > 2
+    assert "0 added, 0 removed" in index()[1]

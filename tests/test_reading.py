@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import docx
 import pytest
@@ -33,12 +34,15 @@ def test_encodings_and_line_ends_change_nothing(tmp_path, encoding, newline):
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [("{oops", "not JSON"), ('{"id": 1}', '"text" string'), ("[1]", "expected an object")],
+    [("{oops", "not JSON"), ('{"text": null}', '"text" string'), ("[1]", "expected an object")],
 )
-def test_a_bad_record_is_named_by_its_line(tmp_path, line, cause):
+def test_a_bad_record_is_skipped_and_named_by_its_line(tmp_path, caplog, line, cause):
     path = tmp_path / "corpus.jsonl"
-    path.write_text(f'{{"text": "fine"}}\n{line}\n')
-    with pytest.raises(PrefetchRagError, match=f"corpus.jsonl, line 2: .*{cause}"):
+    path.write_text(f'{{"text": "fine"}}\n{line}\n{{"text": "too"}}')
+    assert [document.text for document in read_file(path)] == ["fine", "too"]
+    assert re.search(f"corpus.jsonl, line 2: .*{cause}.*skipped", caplog.text)
+    path.write_text(line)
+    with pytest.raises(PrefetchRagError, match=f"corpus.jsonl, line 1: .*{cause}"):
         read_file(path)
 
 
@@ -110,7 +114,7 @@ def text_of(path):
 def test_html_is_read_as_it_is_shown(tmp_path, encoding):
     (path := tmp_path / "PAGE.HTM").write_text(
         """<meta charset="iso-8859-1"><title>Café</title><style>p {}</style><script>x()</script>
-        <header>Menu</header><main>One<!-- unseen --></main><h2>Prices</h2>
+        <header>Top</header><aside>One<!-- unseen --></aside><h2>Prices</h2>
         <p>It took €1,200
         on <b>mar</b>ket_day &amp; <a href="x">more</a><p>Next
         <table><tr><td>Tea<td>3<tr><td>Milk<td>4</table>""",
@@ -119,7 +123,7 @@ def test_html_is_read_as_it_is_shown(tmp_path, encoding):
     (document,) = read_file(path)
     assert document.title == "Café"
     assert document.text.split("\n\n") == [
-        *("Menu", "One", "## Prices", "It took €1,200 on market_day & more", "Next"),
+        *("Top", "One", "## Prices", "It took €1,200 on market_day & more", "Next"),
         "| Tea | 3 |\n| --- | --- |\n| Milk | 4 |",
     ]
 
@@ -206,3 +210,70 @@ def test_a_table_of_id_title_and_text_is_read_as_records_are(tmp_path):
     assert read_file(path) == [Document("7", "Café", TEXT), Document("b", "", "x" * 200_000)]
     path.write_text('text\n"One, two"\nThree; four\n')
     assert [document.text for document in read_file(path)] == ["One, two", "Three; four"]
+
+
+@pytest.mark.parametrize(
+    ("header", "names"),
+    [
+        ("Town,Heat,Rain\n,°C,mm", ["Town", "Heat °C", "Rain mm"]),
+        ("Town,Heat,Rain\nname,kelvin,inches", ["Town name", "Heat kelvin", "Rain inches"]),
+        ("Town,Heat,Days\n-,(mean),-", ["Town -", "Heat (mean)", "Days -"]),
+        ("Town,Sales,\n,2023,2024", ["Town", "Sales 2023", "Sales 2024"]),
+        (",Sales,\nTown,Q1,Q2", ["Town", "Sales Q1", "Sales Q2"]),
+        ("Town,Sales,Sales\nTown,Q1,Q2", ["Town", "Sales Q1", "Sales Q2"]),
+        ("Report\nTown,Sales,\n,Q1,Q2\n,EUR,EUR", ["Town", "Sales Q1 EUR", "Sales Q2 EUR"]),
+        (",2023,,2024,\nTown,A,B,A,B", ["Town", "2023 A", "2023 B", "2024 A", "2024 B"]),
+        ("Town,In,,Out,\n,A,B,A,B", ["Town", "In A", "In B", "Out A", "Out B"]),
+        ("Made,today,,,\nTown,A,B,C,D", ["Town", "A", "B", "C", "D"]),
+    ],
+)
+def test_a_header_may_have_several_rows(tmp_path, header, names):
+    rows = [[town, *map(str, range(1, len(names)))] for town in ("Ash", "Elm", "Oak")]
+    (path := tmp_path / "a.csv").write_text("\n".join([header, *map(",".join, rows)]), "utf-8")
+    expected = ["\n".join(map("{}: {}".format, names, row)) for row in rows]
+    assert [document.text for document in read_file(path)] == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "is_doubtful"),
+    [("Ash,n/a,n/a", False), ("Ash,,", False), (",1,2", False), ("Ash,closed,", True)],
+)
+def test_an_odd_first_row_is_still_data(tmp_path, caplog, row, is_doubtful):
+    (path := tmp_path / "a.csv").write_text(f"Town,A,B\n{row}\nElm,1,2\nOak,3,4")
+    documents = read_file(path)
+    assert (len(documents), documents[-1].text) == (3, "Town: Oak\nA: 3\nB: 4")
+    assert ("read as data" in caplog.text) == is_doubtful
+
+
+MENU = "<ul>" + "<li><a href='/'>Menu</a>" * 4 + "</ul>"
+PROSE = "The town lies on a river, and has had a market since the Middle Ages."
+ARTICLE = f"<p>{PROSE}<h2>See also</h2><ul>{'<li><a href=/>Elm</a>' * 3}</ul>"
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        f"<header>Logo</header>{MENU}<main><h1>Ash</h1>{ARTICLE}</main><p>Legal",
+        f"<main><header><h1>Ash</h1><div class=a-dropdown>{MENU}</div></header>{ARTICLE}</main>",
+        f"<div>{MENU}</div><div><h1>Ash</h1>{ARTICLE}</div><div id=footer>Legal</div>",
+        f"<div class=has-sidebar><h1>Ash</h1>{ARTICLE}<div class=sidebar>{MENU}</div></div>",
+        f"<form><nav>Go</nav><div id=cookie-banner>OK?</div><h1>Ash</h1>{ARTICLE}</form>",
+    ],
+    ids=["main", "languages", "plain", "sidebar", "form"],
+)
+def test_a_saved_page_is_read_without_its_menus(tmp_path, page):
+    (path := tmp_path / "a.html").write_text(page)
+    assert text_of(path) == f"# Ash\n\n{PROSE}\n\n## See also\n\n* Elm\n* Elm\n* Elm"
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('{"a": {"b": [1.50, true, null]}, "c": "\\u00e9"}', ["a.b.1: 1.50\na.b.2: true\nc: é"]),
+        ('[{"id": 1, "text": "One"}, {"town": "Ash", "n": 0}]', ["One", "town: Ash\nn: 0"]),
+        ('{"text": "One"}\n{"text": "Two"}', ["One", "Two"]),
+    ],
+)
+def test_json_keeps_each_value_behind_its_name(tmp_path, content, expected):
+    (path := tmp_path / "a.json").write_text(content)
+    assert [document.text for document in read_file(path)] == expected

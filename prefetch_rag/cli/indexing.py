@@ -14,8 +14,9 @@ from prefetch_rag.cli.terminal import warn
 from prefetch_rag.cluster.building import prebuild_on_ray
 from prefetch_rag.config import Settings
 from prefetch_rag.corpus.chunking import Document, Passage, split
+from prefetch_rag.corpus.cutting import cutter_for
 from prefetch_rag.corpus.index import Index
-from prefetch_rag.corpus.manifest import LEDGER, PARTS, Manifest, read_manifest
+from prefetch_rag.corpus.manifest import EMBEDDER, LEDGER, PARTS, Manifest, read_manifest
 from prefetch_rag.corpus.scan import Scan, read_ledger, write_ledger
 from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import PrefetchRagError, require_extra
@@ -45,7 +46,7 @@ def index_files(
         index = Index(folder, manifest, creates=True) if old else None
         held = list(index.everything()) if index is not None else []
         leave_out = [*(folder / part for part in PARTS), Path(manifest.store_for(folder))]
-        scan = Scan(paths, leave_out, held, read_ledger(folder / LEDGER))
+        scan = Scan(paths, leave_out, held, read_ledger(folder / LEDGER), manifest.embedder)
         is_whole = name_problems(scan, may_be_empty=bool(held))
         settings = Settings(model=manifest.model, store=manifest.store_for(folder))
         engine = Engine(settings)
@@ -84,7 +85,8 @@ def _announce(engine: Engine, wanted: list[Passage], is_local: bool) -> None:
 
 def add_documents(documents: list[Document], folder: Path, engine: Engine) -> str:
     """Make an index hold these documents alone. Returns a line that sums it up."""
-    passages = [passage for document in documents for passage in split(document)]
+    cutter = cutter_for(EMBEDDER)
+    passages = [passage for document in documents for passage in split(document, cutter)]
     with _only_indexer(folder):
         index = Index.create(folder, Manifest(model=engine.name))
         changes = _update(index, engine, list(index.everything()), passages)
@@ -94,6 +96,9 @@ def add_documents(documents: list[Document], folder: Path, engine: Engine) -> st
 
 def name_problems(scan: Scan, may_be_empty: bool = False) -> bool:
     """Says whether there was none."""
+    if count := scan.skipped.total():
+        kinds = ", ".join(f"{number} {kind}" for kind, number in scan.skipped.most_common(10))
+        warn(f"Skipped {count} file{'s' * (count > 1)} of a kind that is not read: {kinds}.")
     cannot_fit = not (scan.passages or may_be_empty)
     *first, last = scan.problems or ["there is no text in these paths"]
     for problem in first if cannot_fit else scan.problems:

@@ -41,7 +41,8 @@ def demo(
 @app.command()
 def index(
     paths: Annotated[
-        list[Path], typer.Argument(help="Text, Markdown, HTML, PDF, DOCX, CSV, JSONL; or folders.")
+        list[Path],
+        typer.Argument(help="Text, HTML, PDF, Office, EPUB, CSV, JSON(L), notebooks; or folders."),
     ],
     folder: IndexFolder,
     model: Annotated[

@@ -2,13 +2,9 @@
 
 from dataclasses import dataclass
 
-from semantic_text_splitter import TextSplitter
-
 from prefetch_rag.chunk import Chunk
+from prefetch_rag.corpus.cutting import Cutter
 
-CHUNK_CHARACTERS = 1000
-# A document that is nearly one chunk is better kept whole, under its own id.
-WHOLE_CHARACTERS = 1600
 # A title stands before each of its chunks in a prompt.
 TITLE_CHARACTERS = 300
 
@@ -33,14 +29,16 @@ class Passage:
         return f"{self.title}\n{self.chunk.text}"
 
 
-def split(document: Document, source: str = "") -> list[Passage]:
-    text = document.text.strip()
-    if len(text) <= WHOLE_CHARACTERS:
+def split(document: Document, cutter: Cutter, source: str = "") -> list[Passage]:
+    text, title = document.text.strip(), document.title[:TITLE_CHARACTERS]
+    if cutter.count(title) > cutter.tokens // 3:
+        title = cutter.plain_parts(title, cutter.tokens // 3)[0]
+    room = cutter.tokens - cutter.count(title)  # the title is embedded with each chunk
+    if cutter.size(text) <= room:
         chunks = [Chunk.of(text, document.id)] if text else []
     else:
-        parts = enumerate(TextSplitter(CHUNK_CHARACTERS).chunks(text), start=1)
+        parts = enumerate(cutter.parts(text, room), start=1)
         chunks = [Chunk.of(part, f"{document.id}#{number}") for number, part in parts]
-    title = document.title[:TITLE_CHARACTERS]
     return [Passage(chunk, title, document.id, source) for chunk in chunks]
 
 

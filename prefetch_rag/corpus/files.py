@@ -11,6 +11,12 @@ from prefetch_rag.errors import PrefetchRagError
 logger = logging.getLogger(__name__)
 
 MAX_FILE_MB = 512
+# A parsed tree takes tens of times the memory of its markup.
+MAX_MARKUP_MB = 64
+
+
+class NotTextError(PrefetchRagError):
+    pass
 
 
 def read_bytes(path: Path, max_mb: int = MAX_FILE_MB) -> bytes:
@@ -33,7 +39,7 @@ def read_text(
         data, encoding_era=encodings, max_bytes=max_mb * 2**20, prefer_superset=True
     )
     if not (encoding := found["encoding"]):
-        raise PrefetchRagError(f"{path}: not a text file")
+        raise NotTextError(f"{path}: not a text file")
     if data and found["confidence"] < chardet.MINIMUM_THRESHOLD:
         logger.warning("%s: read as %s; if that is wrong, save it as UTF-8", path, encoding)
     text = data.decode(encoding, "replace").replace("\0", "")

@@ -1,123 +1,101 @@
-"""The title and text of HTML, DOCX and PDF files. Headings, lists and tables become Markdown."""
+"""The title and main content of a saved web page."""
 
-import copy
-import io
-import logging
 import re
-import unicodedata
-import warnings
-import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
-import mammoth
-from bs4 import BeautifulSoup, Tag, XMLParsedAsHTMLWarning
+from bs4 import Tag
 from chardet import EncodingEra
-from markdownify import MarkdownConverter
-from pypdf import PdfReader
 
-from prefetch_rag.corpus.files import read_bytes, read_text, unix_lines
+from prefetch_rag.corpus.files import MAX_MARKUP_MB, read_text
+from prefetch_rag.corpus.markup import as_markdown, parse
 from prefetch_rag.errors import PrefetchRagError
 
-logger = logging.getLogger(__name__)
-
-# A parsed tree takes tens of times the memory of its markup.
-MAX_MARKUP_MB = 64
-# markdownify counts the items before each one anew.
-MAX_NUMBERED = 2000
-MAX_COLUMNS = 1000
-_OLD_OFFICE = b"\xd0\xcf\x11\xe0"
-_TEXT_PARTS = {"oMath": "equations", "fldSimple": "fields"}
-_UNSEEN = ("title", "script", "style", "template", "noscript", "svg")
-_BLOCKS = ("address", "aside", "center", "details", "figure", "footer", "form", "header", "main")
-_AS_MARKDOWN = MarkdownConverter(
-    heading_style="atx",
-    strip=["a", "img", "video", "b", "strong", "i", "em"],
-    escape_asterisks=False,
-    escape_underscores=False,
-    table_infer_header=True,
-    sub_symbol="~",  # else 10<sup>6</sup> would read as 106
-    sup_symbol="^",
-    wrap=True,
-    wrap_width=None,
+_ROLES = {"navigation", "banner", "contentinfo", "search", "menu", "menubar", "dialog"}
+# Words of a class or an id.
+_MENUS = re.compile(
+    r"\b(nav(bar|box|igation)?|(main|top|side|sub)?menu|side(bar)?|dropdown|portlet|breadcrumbs?"
+    r"|toc|editsection|footer|header|masthead|share|social|related|catlinks|skip|jump)\b"
 )
+_NOTICES = re.compile(r"\b(cookies?|consent) (banner|bar|notice|popup)\b|^(site |page )?footer$")
+_BOXES = {"div", "ul", "ol", "section", "aside", "table", "header", "footer", "form"}
+MIN_MENU_LINKS = 3
+MIN_PROSE = 60
 
 
 def read_html(path: Path) -> tuple[str, str]:
     # A page may name any encoding, however rare.
-    title, text = _as_text(read_text(path, MAX_MARKUP_MB, EncodingEra.ALL))
-    if not (text or title):
+    title, page = parse(read_text(path, MAX_MARKUP_MB, EncodingEra.ALL))
+    for tag in list(_Page(page).furniture()):
+        tag.decompose()
+    if not ((text := as_markdown(page)) or title):
         raise PrefetchRagError(f"{path}: it has no text; if scripts write the page, save it whole")
     return title, text or title
 
 
-def _as_text(markup: str) -> tuple[str, str]:
-    with warnings.catch_warnings(action="ignore", category=XMLParsedAsHTMLWarning):
-        page = BeautifulSoup(markup, "lxml", huge_tree=True)
-    title = " ".join(page.title.get_text().split()) if page.title else ""
-    for tag in page.find_all(_UNSEEN):
-        tag.decompose()
-    for tag in page.find_all((*_BLOCKS, "nav", "summary")):  # else their words would run together
-        tag.name = "div"
-    for each in page.find_all("ol"):
-        if len(each.contents) > MAX_NUMBERED:
-            each.name = "ul"
-    for table in page.find_all("table"):
-        _fill_merged_cells(table)
-    return title, str(_AS_MARKDOWN.convert_soup(page)).strip()
+class _Page:
+    """A part goes only if the markup or its links show that it is not content. Extractors that
+    keep only what looks like an article lose tables and lists."""
 
-
-def _fill_merged_cells(table: Tag) -> None:
-    """Repeat a cell in each row that it spans, or their other cells would shift to the left."""
-    spanning: dict[int, tuple[Tag, int]] = {}
-    for row in table.select(":scope > tr, :scope > * > tr") if table.find(rowspan=True) else []:
-        cells, column = [cell.extract() for cell in row.find_all(("td", "th"), recursive=False)], 0
-        while cells or column in spanning:
-            if column in spanning:
-                cell, rows = spanning.pop(column)
-                cell = copy.copy(cell)
-            else:
-                rows = _span(cell := cells.pop(0), "rowspan")
-            if rows > 1:
-                spanning[column] = cell, rows - 1
-            row.append(cell)
-            column += min(_span(cell, "colspan"), MAX_COLUMNS)
-
-
-def _span(cell: Tag, name: str) -> int:
-    return max(1, int(value)) if (value := str(cell.get(name, ""))).isdecimal() else 1
-
-
-def read_docx(path: Path) -> tuple[str, str]:
-    if (data := read_bytes(path)).startswith(_OLD_OFFICE):
-        raise PrefetchRagError(f"{path}: it has a password, or is an old .doc file")
-    parts = zipfile.ZipFile(io.BytesIO(data)).infolist()
-    markup = sum(part.file_size for part in parts if "/media/" not in part.filename)
-    if markup > MAX_MARKUP_MB * 2**20:
-        raise PrefetchRagError(f"{path}: it unpacks to more than {MAX_MARKUP_MB} MB; split it")
-    page = mammoth.convert_to_html(io.BytesIO(data), convert_image=lambda _: [])
-    if lost := {name for it in page.messages for name in _TEXT_PARTS if name in it.message}:
-        logger.warning(
-            "%s: its %s are not read",
-            path,
-            " and ".join(map(_TEXT_PARTS.__getitem__, sorted(lost))),
+    def __init__(self, page: Tag) -> None:
+        self._page = page
+        # By identity, since tags with equal markup are equal.
+        self._prose: dict[int, int] = {}
+        self._linked: dict[int, int] = {}
+        self._links: dict[int, int] = {}
+        for tag in reversed([page, *page.find_all()]):
+            inner = [id(each) for each in tag.contents if isinstance(each, Tag)]
+            prose = _own_text(tag) + sum(self._prose[each] for each in inner)
+            linked, is_link = sum(self._linked[each] for each in inner), _is_link(tag)
+            self._prose[id(tag)] = 0 if is_link else prose
+            self._linked[id(tag)] = linked + prose * is_link
+            self._links[id(tag)] = sum(self._links[each] for each in inner) + is_link
+        mains = [it for it in page.select("main, [role=main]") if self._prose[id(it)]]
+        self._main = mains[0] if len(mains) == 1 else None
+        self._above_main = {id(it) for it in self._main.parents} if self._main else set()
+        self._titled = (
+            {id(it) for it in heading.parents} if (heading := (self._main or page).h1) else set()
         )
-    if not (text := _as_text(f"<body>{page.value}</body>")[1]):
-        raise PrefetchRagError(f"{path}: it has no text")
-    return "", text
+
+    def furniture(self) -> Iterator[Tag]:
+        if not self._prose[id(self._page)]:  # a list of links is all it has
+            return
+        waiting, has_begun = [(self._page, False)], False
+        while waiting:
+            tag, in_article = waiting.pop()
+            if self._is_furniture(tag, in_article, has_begun):
+                yield tag
+                continue
+            has_begun |= tag.name == "h1" or _own_text(tag) >= MIN_PROSE
+            in_article |= tag is self._main or tag.name in ("article", "section")
+            waiting += [(it, in_article) for it in reversed(tag.contents) if isinstance(it, Tag)]
+
+    def _is_furniture(self, tag: Tag, in_article: bool, has_begun: bool) -> bool:
+        prose, linked = self._prose[id(tag)], self._linked[id(tag)]
+        if tag is self._main or id(tag) in self._above_main or id(tag) in self._titled:
+            return False
+        if 2 * prose > self._prose[id(self._page)] and (in_article or not self._main):
+            return False
+        if self._main and id(tag.parent) in self._above_main:
+            return True
+        if tag.name == "nav" or tag.get("role") in _ROLES:
+            return True
+        names = re.sub("[-_]", " ", " ".join(map(str, _names(tag))).lower())
+        if not in_article and (tag.name == "footer" or _NOTICES.search(names)):
+            return True
+        if tag.name in (*_BOXES, "span", "a") and linked > prose and _MENUS.search(names):
+            return True
+        is_menu = tag.name in _BOXES and self._links[id(tag)] >= MIN_MENU_LINKS
+        return is_menu and linked > 3 * prose and not has_begun
 
 
-def read_pdf(path: Path) -> tuple[str, str]:
-    pdf = PdfReader(io.BytesIO(read_bytes(path)))
-    if pdf.is_encrypted and not pdf.decrypt(""):
-        raise PrefetchRagError(f"{path}: it has a password")
-    texts = [page.extract_text().replace("\0", "").strip() for page in pdf.pages]
-    if not any(texts):
-        raise PrefetchRagError(f"{path}: it has no text; if it was scanned, run OCR on it first")
-    if blank := [str(number) for number, text in enumerate(texts, start=1) if not text]:
-        pages = ", ".join(blank[:10]) + ", ..." * (len(blank) > 10)
-        logger.warning("%s: these pages have no text, and may be scans: %s", path, pages)
-    return "", _without_ligatures(unix_lines("\n\n".join(filter(None, texts))))
+def _names(tag: Tag) -> Iterator[object]:
+    return filter(None, (tag.get("id"), *tag.get_attribute_list("class")))
 
 
-def _without_ligatures(text: str) -> str:
-    return re.sub("[\ufb00-\ufb06]", lambda it: unicodedata.normalize("NFKC", it[0]), text)
+def _is_link(tag: Tag) -> bool:
+    return tag.name == "a" and tag.has_attr("href")
+
+
+def _own_text(tag: Tag) -> int:
+    return sum(len(it.text.strip()) for it in tag.contents if not isinstance(it, Tag))

@@ -1,38 +1,56 @@
 """Which files can be read as documents, and by what."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 
 from prefetch_rag.chunk import well_formed
 from prefetch_rag.corpus.chunking import Document
 from prefetch_rag.corpus.files import read_text
 from prefetch_rag.corpus.listing import as_text
-from prefetch_rag.corpus.pages import read_docx, read_html, read_pdf
-from prefetch_rag.corpus.records import as_document, read_records
-from prefetch_rag.corpus.tables import read_table
+from prefetch_rag.corpus.records import read_documents
 from prefetch_rag.errors import PrefetchRagError, describe
 
-KINDS = "only text, Markdown, HTML, PDF, DOCX, CSV and JSONL are read"
+KINDS = (
+    "only text, Markdown, HTML, PDF, DOCX, XLSX, PPTX, EPUB, CSV, JSON(L) and notebooks are read"
+)
 TEXT_SUFFIXES = {".txt", ".text", ".md", ".markdown", ".rst"}
+
+Reader = Callable[[Path], list[Document]]
 
 
 def _id_of(path: Path) -> str:
     return as_text(path.resolve())
 
 
-def _whole(read: Callable[[Path], tuple[str, str]]) -> Callable[[Path], list[Document]]:
+def _whole(reader: str) -> Reader:
     """For a kind of file that is one document, with a title and a text."""
-    return lambda path: [Document(_id_of(path), *map(well_formed, read(path)))]
+    return lambda path: [
+        Document(_id_of(path), *map(well_formed, resolve_name(f"{__package__}.{reader}")(path)))
+    ]
 
 
-_READERS: dict[str, Callable[[Path], list[Document]]] = {
-    **dict.fromkeys(("", *TEXT_SUFFIXES), _whole(lambda path: ("", read_text(path)))),
-    **dict.fromkeys((".html", ".htm", ".xhtml"), _whole(read_html)),
-    **dict.fromkeys((".csv", ".tsv"), lambda path: read_table(path, _id_of(path))),
-    **dict.fromkeys((".jsonl", ".ndjson"), partial(read_records, parse=as_document)),
-    ".pdf": _whole(read_pdf),
-    ".docx": _whole(read_docx),
+def _in_rows(reader: str) -> Reader:
+    return lambda path: resolve_name(f"{__package__}.{reader}")(path, _id_of(path))
+
+
+def _read_plain(path: Path) -> list[Document]:
+    return [Document(_id_of(path), "", well_formed(read_text(path)))]
+
+
+# By name, so that a parser is imported only when a file needs it.
+_READERS: dict[str, Reader] = {
+    **dict.fromkeys(("", *TEXT_SUFFIXES), _read_plain),
+    **dict.fromkeys((".html", ".htm", ".xhtml"), _whole("pages:read_html")),
+    **dict.fromkeys((".csv", ".tsv"), _in_rows("tables:read_table")),
+    **dict.fromkeys((".jsonl", ".ndjson"), read_documents),
+    ".json": _in_rows("trees:read_json"),
+    ".pdf": _whole("pdf:read_pdf"),
+    ".docx": _whole("word:read_docx"),
+    ".xlsx": _in_rows("office:read_workbook"),
+    ".pptx": _whole("office:read_slides"),
+    ".epub": _whole("office:read_book"),
+    ".ipynb": _whole("office:read_notebook"),
 }
 
 
@@ -45,7 +63,7 @@ def read_file(path: Path) -> list[Document]:
         raise PrefetchRagError(f"{path}: {KINDS}, not {path.suffix}")
     try:
         return _READERS[path.suffix.lower()](path)
-    except PrefetchRagError:
+    except (PrefetchRagError, ImportError):
         raise
     except Exception as error:  # parsers raise anything on a damaged file
         kind = path.suffix[1:].upper()

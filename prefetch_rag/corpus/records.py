@@ -1,6 +1,7 @@
 """JSONL files, and records of `{id, title, text}`."""
 
 import json
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,12 +11,35 @@ from prefetch_rag.corpus.chunking import Document
 from prefetch_rag.corpus.files import read_text, unix_lines
 from prefetch_rag.errors import PrefetchRagError
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
+
+MAX_NAMED_LINES = 20
 
 
 def read_records(path: Path, parse: Callable[[Any], T]) -> list[T]:
     """A JSONL file. `parse` gets each line's value, and raises `ValueError` for a bad one."""
-    records = []
+    records, faults = _read_lines(path, parse)
+    if faults:
+        raise PrefetchRagError(f"{path}, {faults[0]}")
+    return records
+
+
+def read_documents(path: Path) -> list[Document]:
+    """Bad lines are skipped, unless there are no others."""
+    documents, faults = _read_lines(path, as_document)
+    if faults and not documents:
+        raise PrefetchRagError(f"{path}, {faults[0]}")
+    for fault in faults[:MAX_NAMED_LINES]:
+        logger.warning("%s, %s; the line was skipped", path, fault)
+    if len(faults) > MAX_NAMED_LINES:
+        logger.warning("%s: %d more lines were skipped", path, len(faults) - MAX_NAMED_LINES)
+    return documents
+
+
+def _read_lines(path: Path, parse: Callable[[Any], T]) -> tuple[list[T], list[str]]:
+    records, faults = [], []
     # Not splitlines(): JSON strings may hold U+2028 and other separators raw.
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if line := line.strip().removeprefix("\ufeff"):
@@ -23,10 +47,10 @@ def read_records(path: Path, parse: Callable[[Any], T]) -> list[T]:
                 records.append(parse(json.loads(line)))
             except json.JSONDecodeError as error:
                 cause = f"not JSON ({error.msg}); each line must be one whole object"
-                raise PrefetchRagError(f"{path}, line {number}: {cause}") from error
+                faults.append(f"line {number}: {cause}")
             except (ValueError, RecursionError) as error:
-                raise PrefetchRagError(f"{path}, line {number}: {error}") from error
-    return records
+                faults.append(f"line {number}: {error}")
+    return records, faults
 
 
 def as_document(fields: Any) -> Document:

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,8 +10,10 @@ from pathlib import Path
 import xxhash
 
 from prefetch_rag.corpus.chunking import Passage, split
-from prefetch_rag.corpus.files import read_bytes
+from prefetch_rag.corpus.cutting import BY_CHARACTERS, cutter_for
+from prefetch_rag.corpus.files import NotTextError, read_bytes
 from prefetch_rag.corpus.listing import files_in, is_gone, source_of
+from prefetch_rag.corpus.manifest import EMBEDDER
 from prefetch_rag.corpus.reading import is_readable_kind, read_file
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.util.files import write_atomically
@@ -19,6 +21,8 @@ from prefetch_rag.util.files import write_atomically
 logger = logging.getLogger(__name__)
 
 LEDGER_FORMAT = 1
+# Part of each seal. Raise it when files are read or cut in a new way, so that they are read again.
+READING = 2
 
 
 class Scan:
@@ -31,23 +35,35 @@ class Scan:
         leave_out: Iterable[Path] = (),
         held: Iterable[Passage] = (),
         ledger: Mapping[str, str] | None = None,
+        embedder: str | None = EMBEDDER,
     ) -> None:
+        """Without an embedder, chunks are cut by their characters."""
         self.problems: list[str] = []
+        self.skipped: Counter[str] = Counter()
+        """By suffix, the files in folders that are of a kind that is not read."""
+        self._embedder = embedder
         self.ledger = dict(ledger or {})
         self._held: defaultdict[str, list[Passage]] = defaultdict(list)
         self._documents: dict[str, list[Passage]] = {}
         self._chunk_ids: set[str] = set()
         for passage in held:
             self._held[passage.source].append(passage)
+        named = {source_of(path) for path in paths}
         for path, source in self._files(paths, {each.resolve() for each in leave_out}):
+            if not (source in named or is_readable_kind(path)):
+                self.skipped[path.suffix.lower()] += 1
+                continue
             try:
                 self._add(path, self._read(path, source))
                 self._held.pop(source, None)
             except PrefetchRagError as error:  # what the index has of it stays
-                self.problems.append(str(error))
+                if isinstance(error, NotTextError) and not (path.suffix or source in named):
+                    self.skipped["with no extension"] += 1
+                else:
+                    self.problems.append(str(error))
         self.passages = [passage for each in self._documents.values() for passage in each]
         """Of the files that were read."""
-        self.others = list(self._others({source_of(path) for path in paths}))
+        self.others = list(self._others(named))
         """What stays of other files."""
         sources = {passage.source for passage in (*self.passages, *self.others)}
         self.ledger = {source: seal for source, seal in self.ledger.items() if source in sources}
@@ -72,7 +88,8 @@ class Scan:
             return held
         documents: dict[str, list[Passage]] = {}
         for document in read_file(path):
-            passages = split(document, source)
+            cutter = cutter_for(self._embedder) if self._embedder else BY_CHARACTERS
+            passages = split(document, cutter, source)
             if documents.setdefault(document.id, passages) != passages:
                 self._is_taken(path, document.id)
                 digest = ""  # so that the next run names it again
@@ -121,7 +138,7 @@ def _content(passages: list[Passage]) -> list[tuple[str, str, str]]:
 
 
 def _seal(digest: str, passages: list[Passage]) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps([digest, _content(passages)]).encode())
+    return xxhash.xxh3_128_hexdigest(json.dumps([READING, digest, _content(passages)]).encode())
 
 
 def read_ledger(path: Path) -> dict[str, str]:
