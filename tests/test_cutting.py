@@ -66,6 +66,11 @@ def test_every_chunk_fits_and_no_word_is_lost(lines):
     assert Counter("".join(texts))["w"] >= text.count("w") or "|-|-|" in lines
 
 
+def test_a_very_long_text_keeps_every_word_whole():
+    words = [f"wörd{number}" for number in range(20_000)]
+    assert " ".join(texts_of(" ".join(words))).split() == words
+
+
 def test_the_work_grows_with_the_text():
     def work(text):
         counted = []

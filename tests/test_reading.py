@@ -224,6 +224,7 @@ def test_a_table_of_id_title_and_text_is_read_as_records_are(tmp_path):
         ("Report\nTown,Sales,\n,Q1,Q2\n,EUR,EUR", ["Town", "Sales Q1 EUR", "Sales Q2 EUR"]),
         (",2023,,2024,\nTown,A,B,A,B", ["Town", "2023 A", "2023 B", "2024 A", "2024 B"]),
         ("Town,In,,Out,\n,A,B,A,B", ["Town", "In A", "In B", "Out A", "Out B"]),
+        ("Town,A,B\n,-,-", ["Town", "A", "B"]),
         ("Made,today,,,\nTown,A,B,C,D", ["Town", "A", "B", "C", "D"]),
     ],
 )

@@ -10,6 +10,8 @@ from prefetch_rag.corpus.outline import Block, blocks, cells
 
 # An unknown word of any length is one token to the embedder, but many to the LLM.
 CHUNK_CHARACTERS = 1600
+# The splitter takes quadratic time over text that has no spaces, so it gets this much at a time.
+WINDOW = 20 * CHUNK_CHARACTERS
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,15 @@ class Cutter:
     def plain_parts(self, text: str, room: int) -> list[str]:
         from semantic_text_splitter import TextSplitter
 
-        return TextSplitter.from_callback(self.size, max(room, 1)).chunks(text)
+        splitter, start = TextSplitter.from_callback(self.size, max(room, 1)), 0
+        parts: list[str] = []
+        while start < len(text):
+            found, step = splitter.chunk_indices(text[start : start + WINDOW]), WINDOW
+            if start + WINDOW < len(text) and found and found[-1][0]:
+                step = found.pop()[0]  # the window may have ended within it
+            parts += (part for _, part in found)
+            start += step
+        return parts
 
 
 BY_CHARACTERS = Cutter(len, CHUNK_CHARACTERS)

@@ -30,8 +30,14 @@ def parse(markup: str) -> tuple[str, BeautifulSoup]:
         page = BeautifulSoup(markup, "lxml", huge_tree=True)
     title = " ".join(page.title.get_text().split()) if page.title else ""
     for tag in page.find_all(("title", *_UNSEEN)):
-        tag.decompose()
+        erase(tag)
     return title, page
+
+
+def erase(tag: Tag) -> None:
+    """To take it out of its parent would search all its siblings."""
+    tag.clear()
+    tag.name = "span"
 
 
 def as_markdown(page: BeautifulSoup) -> str:

@@ -8,7 +8,7 @@ from bs4 import Tag
 from chardet import EncodingEra
 
 from prefetch_rag.corpus.files import MAX_MARKUP_MB, read_text
-from prefetch_rag.corpus.markup import as_markdown, parse
+from prefetch_rag.corpus.markup import as_markdown, erase, parse
 from prefetch_rag.errors import PrefetchRagError
 
 _ROLES = {"navigation", "banner", "contentinfo", "search", "menu", "menubar", "dialog"}
@@ -27,7 +27,7 @@ def read_html(path: Path) -> tuple[str, str]:
     # A page may name any encoding, however rare.
     title, page = parse(read_text(path, MAX_MARKUP_MB, EncodingEra.ALL))
     for tag in list(_Page(page).furniture()):
-        tag.decompose()
+        erase(tag)
     if not ((text := as_markdown(page)) or title):
         raise PrefetchRagError(f"{path}: it has no text; if scripts write the page, save it whole")
     return title, text or title

@@ -16,7 +16,9 @@ _RECORD = {"id", "title", "text"}
 
 
 def as_documents(table: Iterable[Row], name: str, caption: str = "") -> list[Document]:
-    rows = filter(any, ([cell.strip() for cell in row] for row in table))
+    # A row of dashes is a rule, or a row of units that has none.
+    stripped = ([cell.strip() for cell in row] for row in table)
+    rows = (row for row in stripped if any(cell.strip("-") for cell in row))
     span = header_rows(first := list(islice(rows, SAMPLE_ROWS)))
     if len(first) <= span.stop:
         text = "\n".join(", ".join(filter(None, row)) for row in chain(first, rows))

@@ -38,7 +38,7 @@ def _raised_spans(glyphs: Any, text: str) -> Iterator[tuple[int, int]]:
         x, y = _origin(glyphs, at)
         is_near = (left + right) / 2 < x < right + (top - bottom)
         rise = y - _origin(glyphs, base)[1]
-        return is_near and MIN_RISE * (top - bottom) < rise < MAX_RISE * (top - bottom)
+        return bool(is_near and MIN_RISE * (top - bottom) < rise < MAX_RISE * (top - bottom))
 
     end = 0
     # PDFium may take a raised mark for a new line.
