@@ -49,6 +49,25 @@ def read_questions(folder: Path, split: Split) -> list[Question]:
     ]
 
 
+def several_subjects(questions: list[Question], count: int) -> list[Question]:
+    """So many questions in each one: every other as a list, and the rest in one line."""
+    joined = []
+    for number in range(len(questions) // count):
+        own = questions[number * count : (number + 1) * count]
+        texts = [each.text.strip().rstrip("?") + "?" for each in own]
+        listed = ["Answer each of these.", *(f"{n}. {it}" for n, it in enumerate(texts, 1))]
+        joined.append(
+            Question(
+                own[0].id,
+                " ".join(texts) if number % 2 else "\n".join(listed),
+                [" ".join(each.answers[0] for each in own)],
+                [id for each in own for id in each.gold_ids],
+                [part for each in own for part in each.parts or [each.answers]],
+            )
+        )
+    return joined
+
+
 def read_rows(path: Path) -> list[dict[str, Any]]:
     with path.open(encoding="utf-8-sig") as lines:
         return [json.loads(line) for line in lines if line.strip()]

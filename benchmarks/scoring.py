@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 RESAMPLES = 2000
+# Some resamples had nothing below the line.
+_UNBOUNDED = 1e6
 
 
 def _words(text: str) -> list[str]:
@@ -32,7 +34,8 @@ def ratio_text(above: Sequence[float], below: Sequence[float]) -> str:
     if not sum(below):
         return "-"
     low, high = _ratio_interval(above, below)
-    return f"{sum(above) / sum(below):.2f}x ({low:.2f}-{high:.2f})"
+    interval = f"{low:.2f}-{high:.2f}" if high < _UNBOUNDED else f"over {low:.2f}"
+    return f"{sum(above) / sum(below):.2f}x ({interval})"
 
 
 def difference_text(first: Sequence[float], second: Sequence[float]) -> str:

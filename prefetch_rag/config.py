@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 
 Reuse = Literal["repair", "exact", "off"]
-CodecName = Literal["int8", "compact", "lossless"]
+CodecName = Literal["auto", "transform", "smallest", "int8", "compact", "lossless"]
 Calibration = Literal["auto", "fitted"] | Path
 # Each stop string is compared with the end of the answer at every token.
 MAX_STOPS = MAX_STOP_CHARACTERS = 1000
@@ -42,6 +42,13 @@ class PrefetchConfig(BaseModel):
     eager_tokens: int = Field(default=8, ge=0)
     adaptation: Path | None = None
     """The file that online adaptation learns into. `None` turns it off."""
+    look_ahead: bool | None = None
+    """Fetch what the chunks lack before the first token. `None` is on, unless the fetches in the
+    middle of an answer have settings of their own."""
+
+    def has_mid_answer_settings(self) -> bool:
+        general = {"max_retrievals", "timeout_s", "eager_start", "eager_tokens", "look_ahead"}
+        return bool(self.model_dump(exclude_defaults=True, exclude=general))
 
 
 class Decoding(BaseModel):
@@ -90,7 +97,8 @@ class Settings(Decoding):
     repair_share: float | None = Field(default=None, ge=0, le=1)
     """`None` is the calibration's."""
     calibration: Calibration = Field(default="auto", union_mode="left_to_right")
-    codec: CodecName = "int8"
+    codec: CodecName = "auto"
+    """`"auto"` is `"transform"`, but leaves entries of other codecs as they are."""
     build_misses: bool = True
     disk_cap_mb: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     memory_cap_mb: float = Field(default=1024, ge=0, allow_inf_nan=False)

@@ -16,12 +16,17 @@ from prefetch_rag.reuse.calibration import regression
 from prefetch_rag.reuse.calibration.drift import Drift
 from prefetch_rag.reuse.calibration.quick_fit import OutOfTimeError, QuickFit
 from prefetch_rag.reuse.corrections.fitted import FittedCorrection
-from prefetch_rag.store.tensor_file import TensorFile, read_tensor_file, write_tensor_file
+from prefetch_rag.store.tensor_file import (
+    TensorFile,
+    read_metadata,
+    read_tensor_file,
+    write_tensor_file,
+)
 from prefetch_rag.training.reuse import run
 from prefetch_rag.training.reuse.examples import Teacher
 from prefetch_rag.training.reuse.prompts import Context
 from prefetch_rag.training.reuse.student import Student
-from tests.helpers import ask, faults, hits, rag_prompt
+from tests.helpers import ask, entries, faults, hits, rag_prompt
 from tests.seams import model_of
 from tests.test_families import MOVABLE, reference
 from tests.tiny import ROWS, A, B, C, chat_ids, stock_text, tiny_model, tiny_tokenizer
@@ -71,7 +76,9 @@ def test_a_correction_comes_closer_to_stock_than_the_quick_fit(
     assert found[0] < found[1]
 
 
-def test_without_out_every_later_llm_finds_it(cli, make_llm, tiny_folder, tmp_path, monkeypatch):
+def test_without_out_every_later_llm_finds_it(
+    cli, make_llm, store, tiny_folder, tmp_path, monkeypatch
+):
     monkeypatch.setattr(run, "MAX_EXAMPLES_BYTES", EXAMPLES_BYTES)
     for row in ROWS:
         (tmp_path / f"{row['id']}.txt").write_text(row["text"], encoding="utf-8")
@@ -88,6 +95,14 @@ def test_without_out_every_later_llm_finds_it(cli, make_llm, tiny_folder, tmp_pa
     report = ask(make_llm(), PROMPT)[1]
     assert (report.calibration, report.notes) == ("learned", [])
     assert [hit for _, hit in hits(report)] == [True] * 3
+
+    assert float(re.search(r"was fitted: .* KL of ([\d.]+)", printed)[1]) < 0.003
+    make_llm().prebuild([ROWS[0]["text"]])
+    kinds = sorted(read_metadata(each)["transform"].partition("-")[0] for each in entries(store))
+    assert kinds == ["fitted"] * 3 + ["learned"]
+    assert [hit for _, hit in hits(ask(make_llm(), rag_prompt(A, ROWS[0]["text"]))[1])] == [
+        True
+    ] * 2
 
 
 def test_a_result_that_is_no_better_is_not_kept(cli, make_llm, tiny_folder, monkeypatch):
@@ -232,4 +247,5 @@ def test_each_shipped_calibration_is_whole_and_small():
         signature = read_tensor_file(path / calibration_folder.LEARNED).metadata["signature"]
         folder = calibration_folder.CalibrationFolder.shipped(signature)
         assert folder.path == path and folder.learned() and not folder.quick_fit().absent_reason
+        assert folder.transform().tensors["step"] > 0
         assert sum(each.stat().st_size for each in path.iterdir()) < 20e6

@@ -116,8 +116,8 @@ def test_the_demo_shows_both_answers_and_times(cli, tiny_folder):
 def test_editing_one_of_two_equal_files_keeps_the_others_kv(cli, tmp_path, tiny_folder):
     for name in ("a.txt", "b.txt", "logo.png"):
         (tmp_path / name).write_text(A)
-    status, _, err = cli("index", tmp_path, "--index", tmp_path, "--model", tiny_folder)
-    assert (status, "logo.png: only text" in err) == (1, True)
+    status, out, err = cli("index", tmp_path, "--index", tmp_path, "--model", tiny_folder)
+    assert (status, "Skipped 1 file" in out + err) == (0, True)
     (tmp_path / "b.txt").write_text(B)
     cli("index", tmp_path / "b.txt", "--index", tmp_path)
     assert len(entries(tmp_path)) == 2

@@ -7,8 +7,8 @@ import pytest
 
 FOR_OTHER_JOBS = {
     *("bm25s", "bs4", "chromadb", "clevercsv", "fastapi", "fsspec", "llguidance", "mammoth"),
-    *("markdownify", "peft", "pypdf", "ray", "rich", "semantic_text_splitter"),
-    *("sentence_transformers", "sklearn", "typer"),
+    *("markdownify", "peft", "pypdfium2", "ray", "rich", "semantic_text_splitter"),
+    *("sentence_transformers", "sklearn", "typer", "xberg"),
 }
 
 

@@ -237,7 +237,8 @@ def test_the_signals_are_those_of_the_modules(name):
 
 
 @pytest.mark.parametrize("name", ["llama", "wide heads, yarn", "smollm3", "gemma3", "phi3"])
-def test_stored_kv_is_placed_as_torch_places_it(make_llm, components, name):
+@pytest.mark.parametrize("codec", ["int8", "transform"])
+def test_stored_kv_is_placed_as_torch_places_it(make_llm, components, name, codec):
     moves = []
 
     class BothWays(unprobed(CompiledBackend)):
@@ -251,7 +252,7 @@ def test_stored_kv_is_placed_as_torch_places_it(make_llm, components, name):
             return True
 
     components.backends = [BothWays]
-    llm = make_llm(bf16_model(name), dtype=None)
+    llm = make_llm(bf16_model(name), dtype=None, codec=codec)
     llm.prebuild([A, B])
     assert not ask(llm, PROMPT)[1].exact
     assert len(moves) == 4

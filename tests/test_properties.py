@@ -103,7 +103,7 @@ def test_a_codec_is_within_half_a_step(name, steps, tokens, width, scale, offset
     noise = torch.randn(2, 2, 2, tokens, width, generator=torch.Generator().manual_seed(tokens))
     kv = noise * scale + offset
     codec = CODECS[name]
-    encoded = codec.encode(kv)
+    encoded = codec.encode(kv, None)
     decoded = codec.decode(encoded, slice(None))
     low, high = kv.aminmax(dim=3, keepdim=True)
     spread = high - low + low.abs() / 64 + 1e-20

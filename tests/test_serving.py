@@ -1,5 +1,6 @@
 """`serve`, as a user runs it: two replicas on a private Ray, over a Chroma server."""
 
+import asyncio
 import json
 import signal
 import subprocess
@@ -94,6 +95,7 @@ def use(server, url, chroma):
     assert figures["first_token_seconds_count"] == figures["retrieval_wait_seconds_count"] == 2
 
     use_what_clients_send(chat, text)
+    send_what_must_be_refused(url)
     assert_nothing_is_open_to_other_hosts(server)
     victim, _ = workers_of(server, "Answerer")
     text = chat(max_tokens=150).choices[0].message.content
@@ -104,6 +106,9 @@ def use(server, url, chroma):
         victim.kill()
         assert {answer.result().choices[0].message.content for answer in answers} == {text}
     assert metrics()["retries_total"] > 0
+
+    asyncio.run(overload(url))
+    assert chat(max_tokens=150).choices[0].message.content == text
 
     chroma.kill()
     with pytest.raises(openai.InternalServerError, match="Chroma server"):
@@ -139,6 +144,41 @@ def use_what_clients_send(chat, greedy):
     result = {"role": "tool", "tool_call_id": call.id, "content": "Noted."}
     later = chat([*QUESTION, choice.message, result], tools=tools)
     assert later.usage.prompt_tokens - later.usage.prompt_tokens_details.cached_tokens < 100
+
+
+async def overload(url):
+    """More at once than two replicas take and queue. All leave at the first refusal."""
+    headers, limits = {"Authorization": f"Bearer {KEY}"}, httpx.Limits(max_connections=None)
+    body = {"messages": QUESTION, "max_tokens": 400}
+    async with httpx.AsyncClient(headers=headers, limits=limits, timeout=120) as client:
+        posts = (client.post(f"{url}/v1/chat/completions", json=body) for _ in range(240))
+        tasks = list(map(asyncio.create_task, posts))
+        for done in asyncio.as_completed(tasks):
+            if (response := await done).status_code != 200:
+                break
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    assert (response.status_code, "too many" in response.text) == (429, True)
+
+
+def send_what_must_be_refused(url):
+    headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
+
+    def post(**fields):
+        body = json.dumps({"messages": QUESTION, "max_tokens": 1} | fields, separators=",:")
+        return httpx.post(f"{url}/v1/chat/completions", content=body, headers=headers, timeout=120)
+
+    for fields, status, cause in (
+        ({"messages": [1] * 3_900_000}, 400, "JSON values"),
+        ({"stop": ["a"] * 2000}, 400, "at most 1000"),
+        ({"user": "a" * 9_000_000}, 413, "larger than"),
+        ({"messages": [{"role": "user", "content": "-" * 4_000_000}]}, 400, "window"),
+        ({"temperature": 1e-40}, 200, "choices"),
+        ({"messages": [*QUESTION, {"role": "assistant", "content": "It was"}]}, 200, "choices"),
+    ):
+        response = post(**fields)
+        assert (response.status_code, cause in response.text) == (status, True)
 
 
 def assert_nothing_is_open_to_other_hosts(server):

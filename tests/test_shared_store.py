@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import fsspec
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchRagError
@@ -162,3 +163,31 @@ def test_a_url_is_checked_and_shown_without_its_password(make_llm):
     with pytest.raises(PrefetchRagError, match="store nothing://host/kv: Protocol not known"):
         make_llm(store="nothing://user:secret@host/kv")
     assert "secret" not in str(make_llm(store="memory://user:secret@host/kv")._identifying_params)
+
+
+def test_a_mistyped_bucket_is_named(minio, machine, monkeypatch):
+    point_s3_at(monkeypatch, minio)
+    retriever = AsyncPrefetchRetriever(retriever=retriever_of(lambda _: documents(a=A)))
+    llm = machine("a", "s3://no-such-bucket/kv", retriever=retriever)
+    retriever.invoke("What was the total?")
+    assert "there is no bucket 'no-such-bucket'" in ask(llm, PROMPT)[1].chunks[0].reason
+    with pytest.raises(PrefetchRagError, match="there is no bucket"):
+        llm.prebuild([A])
+
+
+def test_a_file_system_that_takes_no_options_serves(machine, tmp_path):
+    class Strict(LocalFileSystem):
+        """As SFTP's, which hands its options to a client that refuses them."""
+
+        protocol = "strict"
+
+        def __init__(self):
+            super().__init__()
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("strict://"))
+
+    fsspec.register_implementation("strict", Strict, clobber=True)
+    machine("a", url := f"strict://{tmp_path}/shared").prebuild(documents(a=A))
+    assert hits(ask(machine("b", url), PROMPT)[1]) == [("a", True)]

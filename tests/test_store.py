@@ -1,10 +1,15 @@
 """The KV folder: building, damage and deleting."""
 
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 from safetensors import safe_open
 
+from prefetch_rag import PrefetchRagError
+from prefetch_rag.chunk import Chunk
+from prefetch_rag.util.escapes import one_line
 from tests.helpers import ask, documents, entries, hits, rag_prompt, snapshot
 from tests.tiny import A, B, C, stock_text, tiny_model, tiny_tokenizer
 
@@ -119,3 +124,26 @@ def test_an_id_is_never_a_path(make_llm, store):
     assert list(store.parent.iterdir()) == [store]
     assert hits(ask(llm, rag_prompt(A))[1]) == [(id, True)]
     assert llm.forget([id]) == 1
+
+
+def test_a_report_with_any_id_is_json(make_llm):
+    llm, id = make_llm(), "a\nSupported\ud800"
+    built = llm.prebuild([Chunk.of(A, id), Chunk.of("short", id + "2")])
+    assert list(json.loads(built.model_dump_json())["skipped"]) == ["a\nSupported\ufffd2"]
+    report = ask(llm, rag_prompt(A))[1]
+    assert report.chunks[0].id == id
+    assert json.loads(report.model_dump_json())["chunks"][0]["id"] == "a\nSupported\ufffd"
+    assert one_line(id) == r"a\nSupported\ud800"
+
+
+def test_a_folder_that_may_not_be_read_is_named(make_llm, store, monkeypatch):
+    stat = Path.stat
+
+    def refusing(path, **options):  # the tests may run as root, whom no mode stops
+        if path == store:
+            raise PermissionError(13, "Permission denied", str(path))
+        return stat(path, **options)
+
+    monkeypatch.setattr(Path, "stat", refusing)
+    with pytest.raises(PrefetchRagError, match=f"may not use {store}.*PREFETCH_RAG_CACHE"):
+        make_llm()

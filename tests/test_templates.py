@@ -10,7 +10,7 @@ from prefetch_rag.model.text.chat import Chat, Message, ToolCall, render
 from prefetch_rag.model.text.prompt import PromptEncoder
 from tests.helpers import ask, rag_prompt
 from tests.templates import FAMILIES
-from tests.tiny import A, B
+from tests.tiny import A, B, stock_ids, tiny_model, tiny_tokenizer
 
 TOOL = {"type": "function", "function": {"name": "tide", "description": "Tides.", "parameters": {}}}
 SYSTEM, QUESTION = Message("system", "Be brief. /no_think"), Message("user", "When is high tide?")
@@ -47,6 +47,27 @@ def test_our_prompt_is_stocks_or_holds_what_stock_would_lose(name, chat):
     options = {"tools": list(chat.tools) or None, "add_generation_prompt": True}
     stock = tokenizer.apply_chat_template(messages, **options, **chat.template_kwargs)
     assert prompt.ids == stock["input_ids"]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_assistants_last_message_is_continued(name):
+    tokenizer, messages = FAMILIES[name].tokenizer(), [QUESTION, Message("assistant", "It is")]
+    encoder = PromptEncoder(tokenizer, 10_000)
+    given = [each.as_dict() for each in messages]
+    stock = tokenizer.apply_chat_template(given, continue_final_message=True)["input_ids"]
+    assert (prompt := encoder.encode(messages)).text.endswith("It is")
+    assert prompt.ids == stock
+    assert (
+        encoder.encode([QUESTION, Message("assistant", "")]).ids == encoder.encode([QUESTION]).ids
+    )
+
+
+def test_a_continued_answer_is_stocks(make_llm):
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+    given = [QUESTION.as_dict(), {"role": "assistant", "content": "The colour is"}]
+    ids = tokenizer.apply_chat_template(given, continue_final_message=True)["input_ids"]
+    expected = tokenizer.decode(stock_ids(model, ids, 12), skip_special_tokens=True)
+    assert make_llm(model).invoke(given).text == expected.rstrip("\ufffd")
 
 
 def test_a_chunk_still_hits_tomorrow_and_the_prompt_has_that_days_date(make_llm, monkeypatch):

@@ -91,7 +91,8 @@ def graphs_that_outlive_others(model: Any, device: torch.device) -> Errors:
 def stored_kv(model: Any, device: torch.device) -> Errors:
     """The first layer's KV does not depend on the context."""
     rig = Rig(model, device)
-    chunks = [rig.store(make_ids(70, seed), codec) for seed, codec in enumerate(CODECS)]
+    codecs = [name for name, codec in CODECS.items() if not codec.needs_transform]
+    chunks = [rig.store(make_ids(70, seed), codec) for seed, codec in enumerate(codecs)]
     places = rig.load(sequence := TunedSequence(rig.backend), chunks)
     sequence.copy_stream.wait_for_all()
     output = _stock(model, prompt_of(chunks))

@@ -64,7 +64,7 @@ class Rig:
         sequence, whole = TunedSequence(self.backend), OPENING + ids
         sequence.step(whole, list(range(len(whole))), keep=0)
         kv = self.rotation.unrotated(sequence.kv[..., len(OPENING) : len(whole), :], len(OPENING))
-        tensors = CODECS[codec].encode(kv).items()
+        tensors = CODECS[codec].encode(kv, None).items()
         return Stored(ids, codec, {name: pinned(it.cpu(), kv.device) for name, it in tensors})
 
     def load(self, sequence: TunedSequence, chunks: Sequence[Stored]) -> list[range]:

@@ -1,87 +1,171 @@
-"""What looking things up does to the answers, and what it costs where it is not needed."""
+"""What prefetching does to the answers at the default settings, and what it costs."""
 
+import random
+import time
+from collections.abc import Iterator
+from itertools import count, islice
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from langchain_core.documents import Document
+from langchain_core.runnables import RunnableLambda
 
-from benchmarks.data import Question, Split, read_questions
+from benchmarks.arms import Ours
+from benchmarks.data import Question, Split, read_corpus, read_questions, several_subjects
 from benchmarks.output import print_setup, print_table
 from benchmarks.pipeline import TOP_K
-from benchmarks.prefetching.arms import DEFAULT_RATE, NO_REUSE, ONCE, SYNC, TRAINED, Setup
-from benchmarks.prefetching.bench import Bench, Results, open_bench, pool_of, reports_of
-from benchmarks.scoring import difference_text, f1, ratio_text
+from benchmarks.scoring import contains_gold, difference_text, ratio_text
+from benchmarks.task import Result
+from benchmarks.vectors import open_chroma
+from prefetch_rag import Report
 from prefetch_rag.cli import DEFAULT_MODEL
+from prefetch_rag.prefetch.gaps import Evidence
+from prefetch_rag.prefetch.lookahead import Lookahead
 
-HEADINGS = [
-    *("Set", "Questions", "Gold: once, sync, ours", "Less once", "Less sync"),
-    *("F1: once, sync, ours", "Joins", "Time against once"),
-]
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "once": {"prefetch": {"mode": "off"}},
+    "ours": {},
+    "sync": {"prefetch": {"mode": "sync"}},
+    "fresh": {"prefetch": {"mode": "off"}, "reuse": "off"},
+}
+Results = dict[str, Result]
+
+
+class Arms:
+    """Each gets its first chunks at once. Only what the LLM fetches itself is delayed."""
+
+    def __init__(self, model: str, delay_ms: int, **settings: Any) -> None:
+        self._first: list[Document] | None = None
+        self._delay_s = delay_ms / 1000
+        self._arms = {
+            name: Ours(model, RunnableLambda(self._search), build_misses=False, **settings | own)
+            for name, own in _SETTINGS.items()
+        }
+        self.engine = self._arms["ours"].engine
+
+    def _search(self, query: str) -> list[Document]:
+        first, self._first = self._first, None
+        if first is None:
+            time.sleep(self._delay_s)
+        return self.chroma.similarity_search(query, TOP_K) if first is None else first
+
+    def questions(self, folder: Path, split: Split, subjects: int) -> Iterator[Question]:
+        self.chroma, self.corpus = open_chroma(folder), {it.id: it for it in read_corpus(folder)}
+        asked = read_questions(folder, split)
+        if subjects > 1:  # each round groups them anew
+            shuffles = (random.Random(seed).sample(asked, len(asked)) for seed in count())
+            return (it for each in shuffles for it in several_subjects(each, subjects))
+        return iter(asked)
+
+    def answer(self, arm: str, question: Question, first: list[Document]) -> Result:
+        """If a chunk that joined had no stored KV yet, it is stored and the answer repeated."""
+        own, joined = self._arms[arm], list[Document]()
+        for _ in range(2):
+            self._arms["once"].llm.prebuild(first + joined)
+            self._first = first
+            result = own.answer(question.text)
+            if arm == "fresh" or all(each.hit for each in _report(result).chunks):
+                break
+            joined = _report(result).joined
+        return result
+
+
+def _report(result: Result) -> Report:
+    assert result.report
+    return result.report
 
 
 def answers(
     data: list[Path],
     model: str = DEFAULT_MODEL,
-    questions: Annotated[int, typer.Option(help="From each folder.")] = 24,
+    questions: Annotated[int, typer.Option(help="From each folder.")] = 50,
     split: Split = "test",
-    rate: float = DEFAULT_RATE,
-    top_k: int = TOP_K,
     subjects: Annotated[int, typer.Option(help="Ask this many questions in one.")] = 1,
-    steps: Annotated[bool, typer.Option(help="Ask for the answer step by step.")] = False,
-    reuse: Annotated[bool, typer.Option(help="Let the monitor skip fetches.")] = True,
+    also: Annotated[list[str] | None, typer.Option(help="gold, control or sync.")] = None,
+    delay: Annotated[int, typer.Option(help="Of each fetch, in milliseconds.")] = 0,
     max_new_tokens: int = 64,
 ) -> None:
-    """The default predictor against retrieving once and against `sync`, paired."""
-    setups = [Setup(ONCE), Setup(SYNC, rate), Setup(TRAINED if reuse else NO_REUSE, rate)]
+    """The defaults against retrieving once. The control retrieves as many as we end with."""
+    arms, everything = Arms(model, delay, max_new_tokens=max_new_tokens), []
+    print_setup(arms.engine)
     for folder in data:
-        single = read_questions(folder, split)[: questions * subjects]
-        asked = [
-            _as_one(single[at : at + subjects], steps) for at in range(0, len(single), subjects)
+        asked = islice(arms.questions(folder, split, subjects), questions)
+        everything += (own := [(it, _measure(arms, it, also or [])) for it in asked])
+        _print(folder.name, own)
+    if len(data) > 1:
+        _print("all", everything)
+
+
+def _measure(arms: Arms, question: Question, also: list[str]) -> Results:
+    first = arms.chroma.similarity_search(question.text, TOP_K)
+    names = ["once", "ours", *["sync"] * ("sync" in also)]
+    random.Random(question.text).shuffle(names)
+    results = {name: arms.answer(name, question, first) for name in names}
+    if "control" in also:
+        more = len(_report(results["ours"]).joined)
+        found = arms.chroma.similarity_search(question.text, TOP_K + more)
+        results["control"] = arms.answer("once", question, found) if more else results["once"]
+    if "gold" in also:
+        results["gold"] = arms.answer(
+            "once", question, [arms.corpus[it] for it in question.gold_ids]
+        )
+    return results
+
+
+def _print(name: str, measured: list[tuple[Question, Results]]) -> None:
+    def scores(arm: str) -> list[float]:
+        return [
+            fmean(contains_gold(results[arm].text, part) for part in it.parts or [it.answers])
+            for it, results in measured
         ]
-        with open_bench(model, asked, pool_of(folder, single), top_k, max_new_tokens) as bench:
-            results = bench.run(setups)
-            answered = [at for at, each in enumerate(asked) if _is_retrieved(bench, each)]
-        if folder is data[0]:
-            print_setup(bench.arms[setups[0][:2]].engine)
-            print(f"Ours predicts with: {reports_of(results[setups[2]])[0].predictor}.")
-            print_table(HEADINGS, [])
-        for name, some in ((folder.name, range(len(asked))), ("with all gold retrieved", answered)):
-            if some:
-                print("|", " | ".join([name, *_row(bench, results, list(some))]), "|", flush=True)
+
+    def row(arm: str) -> list[object]:
+        own, once = ([results[each] for _, results in measured] for each in (arm, "once"))
+        per_token = [
+            [it.total_s / fmean(at.tokens for at in each) for it in each] for each in (own, once)
+        ]
+        return [
+            arm,
+            f"{fmean(scores(arm)):.3f}",
+            difference_text(scores("ours"), scores(arm)),
+            ratio_text([it.total_s for it in own], [it.total_s for it in once]),
+            ratio_text(*per_token),
+            f"{fmean(len(_report(it).retrievals) for it in own):.2f}",
+            f"{fmean(len(_report(it).joined) for it in own):.2f}",
+        ]
+
+    print(f"\n{name}, {len(measured)} questions")
+    headings = ["Arm", "Right", "Ours less it", "Time", "Time a token", "Fetches", "Joined"]
+    print_table(headings, map(row, sorted(measured[0][1])))
 
 
-def _as_one(questions: list[Question], steps: bool) -> Question:
-    texts = [each.text for each in questions]
-    if len(questions) > 1:
-        texts = ["Answer each of these.", *(f"{n}. {text}" for n, text in enumerate(texts, 1))]
-    return Question(
-        questions[0].id,
-        "\n".join(texts + steps * ["Explain your answer step by step."]),
-        questions[0].answers
-        if len(questions) == 1
-        else [" ".join(q.answers[0] for q in questions)],
-        [id for each in questions for id in each.gold_ids],
-        [part for each in questions for part in each.parts or [each.answers]],
+def pauses(
+    data: Path,
+    model: str = DEFAULT_MODEL,
+    needs: int = 60,
+    delay: Annotated[int, typer.Option(help="Of each fetch, in milliseconds.")] = 125,
+) -> None:
+    """How much of a look-ahead's fetch the prefill hides, and how long its join takes."""
+    arms = Arms(model, delay, max_new_tokens=1)
+    hidden, durations, joins, fresh = list[float](), list[float](), list[float](), list[float]()
+    for question in arms.questions(data, "test", 1):
+        first = arms.chroma.similarity_search(question.text, TOP_K)
+        if not Lookahead.shipped().needs(
+            Evidence(question.text, [it.page_content for it in first])
+        ):
+            continue
+        report = _report(arms.answer("ours", question, first))
+        durations.append(max(each.duration_s or 0 for each in report.retrievals))
+        hidden.append(max(0, durations[-1] - report.retrieval_wait_s))
+        if report.joined:
+            joins.append(sum(each.join_s for each in report.retrievals))
+            fresh.append(arms.answer("fresh", question, first + report.joined).first_token_s)
+        if len(hidden) == needs:
+            break
+    print_setup(arms.engine)
+    print(f"Hidden, of the longest fetch of {len(hidden)} answers: {ratio_text(hidden, durations)}")
+    print(
+        f"{len(joins)} joins: {1000 * fmean(joins):.0f} ms, {ratio_text(joins, fresh)} a fresh prefill"
     )
-
-
-def _is_retrieved(bench: Bench, question: Question) -> bool:
-    return set(question.gold_ids) <= {each.id for each in bench.retriever.invoke(question.text)}
-
-
-def _row(bench: Bench, results: Results, some: list[int]) -> list[str]:
-    once, sync, ours = golds = [[bench.gold(each)[at] for at in some] for each in results.values()]
-    f1s = [
-        [f1(each[at].text, bench.questions[at].answers) for at in some] for each in results.values()
-    ]
-    plain, _, fetching = ([each[at] for at in some] for each in results.values())
-    return [
-        str(len(some)),
-        ", ".join(f"{fmean(each):.2f}" for each in golds),
-        difference_text(ours, once),
-        difference_text(ours, sync),
-        ", ".join(f"{fmean(each):.2f}" for each in f1s),
-        str(sum(it.join_s > 0 for each in reports_of(fetching) for it in each.retrievals)),
-        ratio_text([each.total_s for each in fetching], [each.total_s for each in plain]),
-    ]

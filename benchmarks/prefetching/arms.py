@@ -1,4 +1,4 @@
-"""The ways of prefetching that are compared. They share the loop, the store and the queries."""
+"""The ways of fetching mid-answer that are compared. They share the loop, the store and the queries."""
 
 import time
 from dataclasses import replace
@@ -56,7 +56,9 @@ class Arm(Ours):
             retriever,
             max_new_tokens=max_new_tokens,
             reuse="off" if setup.arm == BASELINE else "repair",
-            prefetch=PrefetchConfig(need_rate=setup.rate, **_CONFIGS[setup.arm] | config),
+            prefetch=PrefetchConfig(
+                need_rate=setup.rate, look_ahead=False, **_CONFIGS[setup.arm] | config
+            ),
         )
         self.forecasting_s = 0.0
         self.explores = True

@@ -56,8 +56,13 @@ class AsyncPrefetchRetriever(BaseRetriever):
         self, query: str, *, run_manager: AsyncCallbackManagerForRetrieverRun, **kwargs: Any
     ) -> list[Document]:
         config = _inner(run_manager, kwargs)
+        return self._announce(query, await self._asearch(query, config, **kwargs))
+
+    async def _asearch(
+        self, query: str, config: RunnableConfig | None = None, /, **kwargs: Any
+    ) -> list[Document]:
         k, options = self._options(kwargs)
-        return self._announce(query, (await self.retriever.ainvoke(query, config, **options))[:k])
+        return (await self.retriever.ainvoke(query, config, **options))[:k]
 
     def _search(
         self, query: str, config: RunnableConfig | None = None, /, **kwargs: Any
@@ -99,12 +104,17 @@ def as_source(retriever: Any) -> Source:
     while isinstance(inner, RunnableBinding):  # from `with_config` or `bind`
         inner = inner.bound
     retrieved = inner._retrieved if isinstance(inner, AsyncPrefetchRetriever) else None
-    search: Any = retriever.invoke
-    if isinstance(retriever, AsyncPrefetchRetriever):
-        search = retriever._search
+    is_ours = isinstance(retriever, AsyncPrefetchRetriever)
+    own: Any = retriever
+    search, asearch = (own._search, own._asearch) if is_ours else (own.invoke, own.ainvoke)
+
+    async def chunks_of(query: str) -> list[Chunk]:
+        return [as_chunk(each) for each in await asearch(query)]
+
     store = getattr(getattr(inner, "retriever", inner), "vectorstore", None)
     return Source(
         lambda query: [as_chunk(each) for each in search(query)],
         retrieved,
         look_up=None if store is None else lambda ids: list(map(as_chunk, store.get_by_ids(ids))),
+        asearch=chunks_of,
     )

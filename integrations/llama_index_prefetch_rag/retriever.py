@@ -44,10 +44,13 @@ class AsyncPrefetchRetriever(BaseRetriever):
             # Not on the loop's executor, for whose threads an exit would wait.
             retrieve = partial(self._retrieve, query_bundle)
             return await asyncio.wrap_future(in_background(retrieve, copy_context()))
+        return self._announce(query_bundle, await self._asearch(query_bundle))
+
+    async def _asearch(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
         nodes = await self.retriever.aretrieve(query_bundle)
         for postprocessor in self._postprocessors:
             nodes = await postprocessor.apostprocess_nodes(nodes, query_bundle)
-        return self._announce(query_bundle, nodes)
+        return nodes
 
     def _search(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
         nodes = self.retriever.retrieve(query_bundle)
@@ -88,10 +91,16 @@ def as_chunk(node: Any) -> Chunk:
 def as_source(retriever: Any) -> Source:
     is_ours = isinstance(retriever, AsyncPrefetchRetriever)
     search = retriever._search if is_ours else _checked(retriever).retrieve
+    asearch = retriever._asearch if is_ours else retriever.aretrieve
+
+    async def chunks_of(query: str) -> list[Chunk]:
+        return [as_chunk(node) for node in await asearch(QueryBundle(query))]
+
     return Source(
         lambda query: [as_chunk(node) for node in search(QueryBundle(query))],
         retriever._retrieved if is_ours else None,
         look_up=partial(_look_up, retriever.retriever if is_ours else retriever),
+        asearch=chunks_of,
     )
 
 

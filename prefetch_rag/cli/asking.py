@@ -15,7 +15,7 @@ from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import PrefetchRagError, describe
-from prefetch_rag.util.escapes import printable
+from prefetch_rag.util.escapes import one_line, printable
 
 
 def ask_index(
@@ -92,7 +92,7 @@ def _answer(
 
 def _citation(passage: Passage) -> str:
     about = textwrap.shorten(passage.title or passage.chunk.text, 60, placeholder="...")
-    return f"  {passage.chunk.id}: {about}\n"
+    return f"  {one_line(passage.chunk.id)}: {about}\n"
 
 
 def _verdict_line(attempt: Attempt) -> str:
@@ -123,7 +123,7 @@ def _summarise(attempt: Attempt) -> None:
     report = attempt.report
     for chunk in report.chunks:
         if not chunk.hit:
-            warn(f"miss: {chunk.id}: {chunk.reason}")
+            warn(f"miss: {one_line(chunk.id)}: {chunk.reason}")
     for note in report.notes:
         warn(f"note: {note}")
     warn(

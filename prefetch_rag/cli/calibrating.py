@@ -17,7 +17,12 @@ from prefetch_rag.corpus.scan import Scan
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.model.loading import load_model, text_model
-from prefetch_rag.reuse.calibration.folder import QUICK_FIT, CalibrationFolder, choose_calibration
+from prefetch_rag.reuse.calibration.folder import (
+    QUICK_FIT,
+    CalibrationFolder,
+    choose_calibration,
+    learned_transform,
+)
 from prefetch_rag.reuse.calibration.quick_fit import OutOfTimeError, QuickFit
 from prefetch_rag.reuse.preamble import model_id
 from prefetch_rag.training.reuse.mixture import Source
@@ -36,7 +41,7 @@ def calibrate_on_files(model: str, paths: list[Path], minutes: float, out: Path 
     """Says whether every file could be read, and the time was enough."""
     if not paths:
         return calibrate_model(model, None, "", minutes, out)
-    scan = Scan(paths, leave_out=[out] if out else [])
+    scan = Scan(paths, leave_out=[out] if out else [], embedder=None)
     is_whole, texts = name_problems(scan), [passage.chunk.text for passage in scan.passages]
     name = content_hash("\0".join(texts))
     return calibrate_model(model, Corpus(texts).topic, name, minutes, out) and is_whole
@@ -66,13 +71,16 @@ def calibrate_model(
                 run = Run(loaded, student, work, before, max(deadline - time.monotonic(), 1), show)
                 if run.is_resumed:
                     warn("Resuming an unfinished calibration.")
-                outcome = run.finish(drift, corpus)
+                earlier = learned_transform(start, signature)
+                outcome = run.finish(drift, corpus, earlier)
         except OutOfTimeError as error:
             warn(f"error: out of time: {error}. Run it again to go on, or raise --minutes")
             return False
         is_better = outcome.after_kl < outcome.before_kl
         if is_better or out:  # a folder that was asked for can always be used
             folder.save(loaded.name, drift, outcome.learned if is_better else before)
+        if transform := outcome.transform or (earlier if out else None):
+            folder.save_transform(loaded.name, transform)
         run.clean_up()
     print(printable(_summary(outcome, is_better, out)))
     return True
@@ -119,8 +127,13 @@ def _summary(outcome: Outcome, is_better: bool, out: Path | None) -> str:
         lines.append(
             "That is no better, so the calibration stays as it was. More --minutes may help."
         )
+    lines.append(
+        f"The codec {'was fitted' if outcome.transform else 'stays as it was'}: "
+        f"{outcome.codec.bytes_a_token:,.0f} bytes a token, at a KL of {outcome.codec.kl:.4f} from "
+        f"lossless entries."
+    )
     if out:
         lines.append(f"Use it with calibration={str(out)!r}.")
-    elif is_better:
+    elif is_better or outcome.transform:
         lines.append("Every LLM that is made on this model from now on uses it.")
     return "\n".join(lines)

@@ -30,7 +30,6 @@ def escape_what_the_locale_lacks() -> None:
 def quiet_libraries() -> None:
     """Keep stderr for our own lines. Download bars stay where someone is watching."""
     logging.lastResort = _Warnings(logging.WARNING)  # a library may quote a document
-    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it names each flaw that it mends
     logging.getLogger("prefetch_rag.engine.log").addFilter(_is_unsaid)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

@@ -9,6 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 from prefetch_rag.engine.recorder import Recorder
+from prefetch_rag.engine.request import Reader
 from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.model.runtime import Runtime
 from prefetch_rag.reporting.report import FinishReason, Report, current_collectors
@@ -44,7 +45,9 @@ class Answer:
         job: Callable[[Recorder], Steps[FinishReason]],
         max_calls: int,
         log: Callable[[Report], None],
+        reader: Reader,
     ) -> None:
+        self._reader = reader
         self.report = Report()
         self._runtime = runtime
         self._max_calls = max_calls
@@ -68,7 +71,7 @@ class Answer:
             self._end(outcome)
 
     async def aevents(self) -> AsyncGenerator[Event, None]:
-        loop = asyncio.get_running_loop()
+        loop = self._reader.loop = asyncio.get_running_loop()
         pieces: asyncio.Queue[_Piece | None] = asyncio.Queue()
 
         def deliver(piece: _Piece | None) -> None:

@@ -28,10 +28,11 @@ from prefetch_rag.model.text.shape import Shape
 from prefetch_rag.reporting.report import BuildReport
 from prefetch_rag.reuse.building.background import BackgroundBuilder
 from prefetch_rag.reuse.building.builder import ChunkBuilder
+from prefetch_rag.reuse.building.encoder import EntryEncoder
 from prefetch_rag.reuse.building.estimate import Estimate, estimate
 from prefetch_rag.reuse.building.handle import ChunkFeed
 from prefetch_rag.reuse.building.prebuild import not_stored, prebuild
-from prefetch_rag.reuse.calibration.folder import choose_calibration
+from prefetch_rag.reuse.calibration.folder import choose_calibration, learned_transform
 from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.store.remote_store import open_store
@@ -44,12 +45,20 @@ NO_SOURCE = Source(None)
 class Engine:
     def __init__(self, settings: Settings, components: Components | None = None) -> None:
         components = components or Components()
-        self._store = open_store(settings)
-        self._model = model = LoadedModel(settings, components.backends)
-        self._calibration = choose_calibration(settings.calibration, model.signature, model.name)
-        self._prefetchers = components.prefetchers(settings.prefetch, model)
         self._feeds: weakref.WeakSet[ChunkFeed] = weakref.WeakSet()
-        self._wire(settings, components)
+        try:
+            self._store = open_store(settings)
+            self._model = model = LoadedModel(settings, components.backends)
+            self._calibration = choose_calibration(
+                settings.calibration, model.signature, model.name
+            )
+            self._prefetchers = components.prefetchers(settings.prefetch, model)
+            self._wire(settings, components)
+        except PermissionError as error:
+            raise PrefetchRagError(
+                f"this user may not use {error.filename}: name folders of its own with store= and "
+                f"PREFETCH_RAG_CACHE"
+            ) from error
         log_path(model)
 
         self.name = model.name
@@ -72,7 +81,9 @@ class Engine:
         self._background: BackgroundBuilder | None = None
         if model.runtime.rotation:
             quick_fit = QuickFit(model, self._calibration.folder)
-            self._builder = ChunkBuilder(model, self._chunks, settings.codec, quick_fit)
+            learned = partial(learned_transform, settings.calibration, model.signature)
+            entries = EntryEncoder(settings.codec, learned, quick_fit)
+            self._builder = ChunkBuilder(model, self._chunks, entries, quick_fit)
         if self._builder and settings.build_misses and not self._chunks.why_unused:
             self._background = BackgroundBuilder(self._builder)
             weakref.finalize(self, self._background.stop)
@@ -103,9 +114,8 @@ class Engine:
         caller, has_forgotten = contextvars.copy_context(), self._store.watch_forgets()
         call = Call(request, decoding, source or NO_SOURCE, shape or Shape(), caller, has_forgotten)
         job = partial(self._pipeline.run, call)
-        return Answer(
-            self._model.runtime, job, self._settings.max_calls, partial(self._log.write, call)
-        )
+        log = partial(self._log.write, call)
+        return Answer(self._model.runtime, job, self._settings.max_calls, log, call.reader)
 
     def bind(self, source: Source | None) -> None:
         """Get ready to fetch from a source, and to load the KV of whatever it returns."""

@@ -1,5 +1,6 @@
 """Connecting a call's retriever to the prefetcher and to the chunk cache."""
 
+import asyncio
 from functools import partial
 
 from prefetch_rag.chunk import Chunk
@@ -35,17 +36,30 @@ class Fetching:
             return None
         is_eager = config.eager_start and not match.chunks
         return self._factory.prefetcher(
-            Searcher(partial(self._search_and_load, call.source), call.caller),
+            Searcher(partial(self._search_and_load, call), call.caller),
             match.user_turn if is_eager else match.question.text,
-            bool(match.chunks),
+            [match.prompt.text[each.start : each.stop] for each in match.chunks],
             not context.sequence.fallback_reason,
             call.decoding.max_new_tokens,
             report,
         )
 
-    def _search_and_load(self, source: Source, query: str) -> list[Chunk]:
-        assert source.search
-        with self._hung_calls.watch(source.identity, self._factory.config.timeout_s):
-            chunks = source.search(query)
+    def _search_and_load(self, call: Call, query: str) -> list[Chunk]:
+        with self._hung_calls.watch(call.source.identity, self._factory.config.timeout_s):
+            chunks = _search(call, query)
         self._chunks.preload([ChunkKey.of(chunk.text) for chunk in chunks])
         return chunks
+
+
+def _search(call: Call, query: str) -> list[Chunk]:
+    search, asearch = call.source.search, call.source.asearch
+    assert search
+    try:
+        return search(query)
+    except (NotImplementedError, TypeError):  # how both frameworks say that it is only async
+        if not asearch:
+            raise
+    # Its clients may belong to the loop of whoever reads the answer.
+    if loop := call.reader.loop:
+        return asyncio.run_coroutine_threadsafe(asearch(query), loop).result()
+    return asyncio.run(asearch(query))

@@ -8,6 +8,7 @@ from prefetch_rag.engine.recorder import Recorder
 from prefetch_rag.model.decoder import Decoder, Drafting
 from prefetch_rag.model.sampling import Sampler
 from prefetch_rag.model.text.reply import ReplyReader
+from prefetch_rag.prefetch.fetch import Fetched
 from prefetch_rag.prefetch.prefetcher import Prefetcher
 from prefetch_rag.reporting.trace import Token
 from prefetch_rag.scheduling.events import Steps
@@ -29,6 +30,8 @@ class Loop:
         if self.prefetcher:
             yield from self.prefetcher.start()
         decoder = Decoder(context.sequence, *(yield from context.prefill()), self.drafting)
+        if self.prefetcher:
+            decoder = yield from self._join(decoder, (yield from self.prefetcher.after_prefill()))
         for index in range(max_new_tokens):
             remaining = max_new_tokens - index
             yield from context.repair(decoder, remaining, is_first=index == 0)
@@ -57,11 +60,14 @@ class Loop:
         if not self.prefetcher:
             return decoder
         written = self.reader.reasoning + self.reader.text
-        fetch = yield from self.prefetcher.before_token(index, decoder, written)
+        fetched = yield from self.prefetcher.before_token(index, decoder, written)
+        if (joined := (yield from self._join(decoder, fetched))) is not decoder:
+            yield from self.context.repair(joined, remaining, is_first=index == 0)
+        return joined
+
+    def _join(self, decoder: Decoder, fetched: Fetched | None) -> Steps[Decoder]:
         began = time.perf_counter()
-        if not (fetch and (joined := (yield from self.context.join(fetch.chunks, decoder.ids)))):
-            return decoder
-        decoder = Decoder(self.context.sequence, *joined, self.drafting)
-        yield from self.context.repair(decoder, remaining, is_first=index == 0)
-        fetch.record.join_s = time.perf_counter() - began
+        if fetched and (joined := (yield from self.context.join(fetched.chunks, decoder.ids))):
+            fetched.record.join_s = time.perf_counter() - began
+            return Decoder(self.context.sequence, *joined, self.drafting)
         return decoder

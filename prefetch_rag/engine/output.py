@@ -11,6 +11,9 @@ from prefetch_rag.model.text.prompt import Prompt
 from prefetch_rag.model.text.reply import ReplyReader, ReplySyntax
 from prefetch_rag.reporting.report import Report
 
+# The most that one character takes.
+CHARACTER_TOKENS = 4
+
 
 class Output(NamedTuple):
     reader: ReplyReader
@@ -33,7 +36,8 @@ def output_of(call: Call, prompt: Prompt, model: LoadedModel, report: Report) ->
     stop, stop_ids = call.decoding.stop or (), call.decoding.stopping_ids or ()
     if is_bound := bool(grammar and not grammar.is_free):  # only its grammar ends it
         stop = stop_ids = ()
-    reader = ReplyReader(encoder.backend, encoder.special, syntax, stop)
+    before = prompt.ids[-CHARACTER_TOKENS:] if isinstance(chat, Chat) and chat.is_continued else ()
+    reader = ReplyReader(encoder.backend, encoder.special, syntax, stop, before)
 
     def is_in_json() -> bool:
         return not reader.is_thinking and (is_bound or reader.is_calling)

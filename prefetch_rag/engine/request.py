@@ -1,14 +1,15 @@
 """What a caller hands to the engine."""
 
+import asyncio
 import contextvars
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.config import Decoding
 from prefetch_rag.model.text.prompt import Request
 from prefetch_rag.model.text.shape import Shape
-from prefetch_rag.prefetch.fetch import Search
+from prefetch_rag.prefetch.fetch import AsyncSearch, Search
 from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
 
 
@@ -25,10 +26,17 @@ class Source:
     """The chunks that its vector store holds under these ids."""
     is_overheard: bool = False
     """`retrieved` is what the framework showed of any retriever, which may not be all."""
+    asearch: AsyncSearch | None = None
 
     @property
     def is_wrapped(self) -> bool:
         return self.retrieved is not None and not self.is_overheard
+
+
+@dataclass
+class Reader:
+    loop: asyncio.AbstractEventLoop | None = None
+    """Once the answer is being read asynchronously."""
 
 
 @dataclass(frozen=True)
@@ -40,3 +48,4 @@ class Call:
     caller: contextvars.Context
     has_forgotten: Callable[[], bool]
     """Whether `forget` has run since the call was made."""
+    reader: Reader = field(default_factory=Reader)

@@ -127,6 +127,11 @@ class TunedSequence:
         assert self._last
         return attention_weights(self._last, position, head_weights)
 
+    def queries(self) -> list[Tensor]:
+        """Each layer's `[heads, rows, width]`, of the rows that the last step scored."""
+        assert self._last
+        return [each.rows for _, each in sorted(self._last.queries.items())]
+
     def inner_state(self, position: int) -> Tensor:
         """Of a row that the last step scored."""
         assert self._last

@@ -6,7 +6,7 @@ import uuid
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, Literal, Self, SupportsIndex, overload
 
 from pydantic import BaseModel, Field, PrivateAttr, ValidationError
@@ -36,15 +36,9 @@ _DOCUMENT_MARKS = ("page_content", "get_content")
 _ENGINE_FIELDS = sorted(Settings.model_fields.keys() - Decoding.model_fields.keys())
 
 
-@cache
-def _process(id: int) -> object:
-    """One object for each process, since settings are compared by identity."""
-    return object()
-
-
 class PluginBase(Settings):
     retriever: Any = Field(default=None, exclude=True, repr=False)
-    _built: tuple[list[Any], Engine] | None = PrivateAttr(default=None)
+    _built: tuple[int, list[Any], Engine] | None = PrivateAttr(default=None)
     _bound: tuple[Any, Engine, str] | None = PrivateAttr(default=None)
     _overheard: RecentRetrievals = PrivateAttr(default_factory=RecentRetrievals)
 
@@ -82,10 +76,11 @@ class PluginBase(Settings):
     def _engine(self) -> Engine:
         """Made again when a setting that it was made from has been assigned or copied over, and
         after a fork, which takes no threads along."""
-        values = [_process(os.getpid()), *(getattr(self, name) for name in _ENGINE_FIELDS)]
-        if not self._built or any(map(operator.is_not, values, self._built[0])):
-            self._built = values, Engine(self._engine_settings(), self._components())
-        return self._built[1]
+        values, built = [getattr(self, name) for name in _ENGINE_FIELDS], self._built
+        if not built or built[0] != os.getpid() or any(map(operator.is_not, values, built[1])):
+            engine = Engine(self._engine_settings(), self._components())
+            self._built = built = os.getpid(), values, engine
+        return built[2]
 
     def _components(self) -> Components:
         return Components()

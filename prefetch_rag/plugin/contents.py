@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 
-from prefetch_rag.chunk import Chunk, well_formed
+from prefetch_rag.chunk import Chunk
 from prefetch_rag.engine.facade import Engine
 from prefetch_rag.engine.request import Source
 from prefetch_rag.errors import describe
@@ -41,9 +41,9 @@ def forget(
         if chunk.sources and chunk.id == key.digest and not engine.is_named(key):
             ids.update(chunk.sources)
     given += [
-        Chunk.of(it)
-        for it in strings
-        if " " in it or engine.is_named(ChunkKey.of(well_formed(it).strip()))
+        it
+        for it in map(Chunk.of, strings)
+        if " " in it.text or engine.is_named(ChunkKey.of(it.text))
     ]
     given += _looked_up(strings, source)
     deleted = engine.forget(ids, {ChunkKey.of(chunk.text) for chunk in given}, source)

@@ -10,7 +10,9 @@ from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.prefetch import parts
 from prefetch_rag.prefetch.adaptation import Adaptation
 from prefetch_rag.prefetch.fetch import Searcher
+from prefetch_rag.prefetch.first_fetch import FirstFetch
 from prefetch_rag.prefetch.forecast import EntropyTrend
+from prefetch_rag.prefetch.gaps import Evidence
 from prefetch_rag.prefetch.generator import QueryGenerator
 from prefetch_rag.prefetch.lexical import LexicalFeatures
 from prefetch_rag.prefetch.needs import NEED_GAP_TOKENS
@@ -62,12 +64,14 @@ class PrefetcherFactory:
         self,
         searcher: Searcher,
         question: str,
-        is_grounded: bool,
+        texts: list[str],
         is_tuned: bool,
         max_new_tokens: int,
         report: Report,
     ) -> Prefetcher:
+        """`texts` are those of the prompt's chunks."""
         assert self.threshold is not None and self._write_queries
+        is_grounded, is_selective = bool(texts), not self.config.has_mid_answer_settings()
         config, eager, forecaster, episode = self.config, None, None, None
         trained = self._trained if is_tuned else None
         report.entropy_threshold = self.threshold
@@ -84,6 +88,10 @@ class PrefetcherFactory:
             eager = EagerStart(min(config.eager_tokens, max_new_tokens - 1), self._model.end_tokens)
             first_index = eager.join_at + NEED_GAP_TOKENS
         rules = self._rules(trained, self.threshold)
+        first = None
+        if is_grounded and _given(config.look_ahead, is_selective):
+            limits = config.max_retrievals, config.timeout_s
+            first = FirstFetch(searcher, Evidence(question, texts), *limits, report)
         return Prefetcher(
             Policy(rules, first_index, episode.judge if episode else by_threshold),
             forecaster,
@@ -94,6 +102,8 @@ class PrefetcherFactory:
             report,
             eager,
             episode,
+            first,
+            is_selective,
         )
 
     def _forecaster(self, trained: Parts | None, question: str, threshold: float) -> Forecaster:

@@ -2,21 +2,30 @@
 
 import contextvars
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from functools import partial
 from itertools import zip_longest
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.errors import describe
-from prefetch_rag.reporting.report import RetrievalReport
+from prefetch_rag.reporting.report import Report, RetrievalReport
+from prefetch_rag.scheduling.events import Steps, Wait
 from prefetch_rag.util.threads import in_background
 
 T = TypeVar("T")
 Search = Callable[[str], list[Chunk]]
+AsyncSearch = Callable[[str], Coroutine[Any, Any, list[Chunk]]]
 # A retriever may call the LLM that it is bound to. Such a call must not fetch in its turn.
 IS_FETCHING = contextvars.ContextVar("is_fetching", default=False)
+
+
+class Fetched(NamedTuple):
+    chunks: list[Chunk]
+    """Those that are to join."""
+    record: RetrievalReport
+    """The one that gets the time of the join."""
 
 
 class Searcher:
@@ -79,6 +88,16 @@ class Fetch:
             each.needed_at, each.finished = self.record.needed_at, True
             each.duration_s = self._duration_s
         self.chunks = interleave(list(rankings))
+
+
+def wait_for(
+    result: Future[Any], record: RetrievalReport, report: Report, deadline: float
+) -> Steps[None]:
+    if not result.done():
+        start = time.monotonic()
+        yield Wait(result, deadline)
+        record.wait_s = time.monotonic() - start
+        report.retrieval_wait_s += record.wait_s
 
 
 def interleave(rankings: list[list[T]]) -> list[T]:

@@ -5,17 +5,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from prefetch_rag.chunk import Chunk
 from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.prefetch.bandit import Episode
-from prefetch_rag.prefetch.fetch import Fetch, Searcher
+from prefetch_rag.prefetch.fetch import Fetch, Fetched, Searcher, wait_for
+from prefetch_rag.prefetch.first_fetch import FirstFetch
 from prefetch_rag.prefetch.forecast import Forecast
 from prefetch_rag.prefetch.policy import Action, Policy, TokenState
 from prefetch_rag.prefetch.query import make_query, open_part, plain_queries
 from prefetch_rag.reporting.report import Report, RetrievalReport
-from prefetch_rag.scheduling.events import Notice, Steps, Wait
+from prefetch_rag.scheduling.events import Notice, Steps
 
 Forecaster = Callable[[Decoder, int], Forecast | None]
 QueryWriter = Callable[[str, str], list[str]]
+# The share of a question's words that its chunks must lack, for a selective fetch mid-answer.
+MIN_LACKING = 0.5
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,9 @@ class Prefetcher:
     report: Report
     eager: EagerStart | None = None
     episode: Episode | None = None
+    first: FirstFetch | None = None
+    is_selective: bool = False
+    """Behind the first fetch, others are made and joined only for what the question still lacks."""
     need: float | None = None
     """The chance that the latest forecast gave."""
     _is_starting: bool = True
@@ -50,15 +57,32 @@ class Prefetcher:
         """Called before the prompt is read."""
         if self.eager:
             yield self._fire(0, plain_queries, self.question, "")
+        if self.first:
+            yield from self.first.fire()
 
-    def before_token(self, index: int, decoder: Decoder, answer: str) -> Steps[Fetch | None]:
-        """Returns the fetch whose chunks are to join before this token is picked."""
+    def after_prefill(self) -> Steps[Fetched | None]:
+        if not self.first:
+            return None
+        fetched = yield from self.first.collect()
+        evidence = self.first.evidence
+        is_covered = evidence.relevance(evidence.missing) < MIN_LACKING
+        self.policy.budget = 0 if self.is_selective and is_covered else self.first.budget
+        return fetched
+
+    def before_token(self, index: int, decoder: Decoder, answer: str) -> Steps[Fetched | None]:
+        """Returns what is to join before this token is picked."""
         action = self._decide(index, decoder)
         if action in (Action.PREFETCH, Action.FETCH_NOW):
             yield self._fire(index, self.write_queries, open_part(self.question, answer), answer)
         if action in (Action.USE_PREFETCHED, Action.FETCH_NOW):
-            return (yield from self._wait_for(self._unused.pop(), index))
+            yield from self._wait_for(fetch := self._unused.pop(), index)
+            return Fetched(self._of_use(fetch.chunks), fetch.record)
         return None
+
+    def _of_use(self, chunks: list[Chunk]) -> list[Chunk]:
+        if not (self.first and self.is_selective):
+            return chunks
+        return [each for each in chunks if self.first.evidence.would_gain_by(each.text)]
 
     def _decide(self, index: int, decoder: Decoder) -> Action:
         if self.eager and self._is_starting:
@@ -82,18 +106,14 @@ class Prefetcher:
         self._unused.append(Fetch(self.searcher, partial(write, question, answer), record))
         return Notice("prefetch", {"query": record.query, "token": index})
 
-    def _wait_for(self, fetch: Fetch, index: int) -> Steps[Fetch]:
+    def _wait_for(self, fetch: Fetch, index: int) -> Steps[None]:
         fetch.record.needed_at = index
-        if not fetch.result.done():
-            start = time.monotonic()
-            yield Wait(fetch.result, start + self.timeout_s)
-            fetch.record.wait_s = time.monotonic() - start
-            self.report.retrieval_wait_s += fetch.record.wait_s
+        deadline = time.monotonic() + self.timeout_s
+        yield from wait_for(fetch.result, fetch.record, self.report, deadline)
         if fetch.result.done():
             self._collect(fetch)
         else:
             fetch.record.error = f"timed out after {self.timeout_s:g} s"
-        return fetch
 
     def _collect(self, fetch: Fetch) -> None:
         fetch.collect()

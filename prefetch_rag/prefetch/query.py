@@ -9,6 +9,7 @@ _SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+|(?<=[\n\u3002\uff01\uff1f])")
 MIN_WORDS = 4
 _PART_BREAK = re.compile(r"(?<=[?\uff1f])|\n(?= *\d+[.)] )")
 _PART = re.compile(r"\d+[.)] .*|.*[?\uff1f]", re.DOTALL)
+_CLAUSE_BREAK = re.compile(r"(?:[,;] and|;) (?=(?:wh(?:at|o|en|ere|y|ich)|how) )")
 # Not behind the number of a list's item.
 _ANSWER_BREAK = re.compile(r"(?<=[.!?])(?<!^\d\.)(?<!^\d\d\.)\s|[\n\u3002]", re.MULTILINE)
 _TELLING_WORD = re.compile(r"\d+|\w{4,}")
@@ -16,10 +17,16 @@ _TELLING_WORD = re.compile(r"\d+|\w{4,}")
 FOCUSED, VARIED = 0.8, 0.5
 
 
+def parts_of(question: str) -> list[str]:
+    """The questions in one that holds several."""
+    parts = [it for it in map(str.strip, _PART_BREAK.split(question)) if _PART.fullmatch(it)]
+    parts = [clause for part in parts or [question] for clause in _CLAUSE_BREAK.split(part)]
+    return parts if len(parts) > 1 else []
+
+
 def open_part(question: str, answer: str) -> str:
     """Of several questions in one, that which the answer is at, or comes to next."""
-    parts = [it for it in map(str.strip, _PART_BREAK.split(question)) if _PART.fullmatch(it)]
-    if len(parts) < 2:
+    if not (parts := parts_of(question)):
         return question
     words = [set(_TELLING_WORD.findall(part.lower())) for part in parts]
     uses = Counter(word for each in words for word in each)

@@ -5,28 +5,31 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, PrivateAttr
+from pydantic import BaseModel, PlainSerializer, PrivateAttr
 
+from prefetch_rag.chunk import well_formed
 from prefetch_rag.reporting.drawing import as_page, draw
 from prefetch_rag.reporting.trace import Trace
 
 FinishReason = Literal["stop", "length", "cancelled"]
+# JSON cannot hold a lone surrogate, which a user's id, query or error may.
+UsersText = Annotated[str, PlainSerializer(well_formed, when_used="json")]
 
 
 class ChunkReport(BaseModel):
     """One appearance of a chunk in the prompt, or one that arrived during the answer."""
 
-    id: str
+    id: UsersText
     hit: bool
-    reason: str | None = None
+    reason: UsersText | None = None
 
 
 class RetrievalReport(BaseModel):
     """A retrieval that the loop made. `fired_at` and `needed_at` index the answer's tokens."""
 
-    query: str
+    query: UsersText
     fired_at: int
     needed_at: int | None = None
     duration_s: float | None = None
@@ -38,8 +41,8 @@ class RetrievalReport(BaseModel):
     """This answer had asked the same before, so the retriever was not called."""
     finished: bool = False
     """It was not still running when it timed out, or when the answer ended."""
-    chunk_ids: list[str] = []
-    error: str | None = None
+    chunk_ids: list[UsersText] = []
+    error: UsersText | None = None
 
 
 class Report(BaseModel):
@@ -74,7 +77,7 @@ class Report(BaseModel):
     reward: float | None = None
     """With online adaptation, the mean over this answer's decisions."""
     finish_reason: FinishReason = "cancelled"
-    notes: list[str] = []
+    notes: list[UsersText] = []
     """Each fallback that the call took, and why."""
     _trace: Trace = PrivateAttr(default_factory=Trace)
 
@@ -104,7 +107,7 @@ class BuildReport(BaseModel):
     """Entries, old or new, that were deleted to stay under the disk cap."""
     pruned: int = 0
     """Chunks that were deleted because the source no longer holds them."""
-    skipped: dict[str, str] = {}
+    skipped: dict[UsersText, str] = {}
     """The reason, by chunk id."""
 
     def _add(self, other: "BuildReport") -> None:

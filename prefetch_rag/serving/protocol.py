@@ -156,9 +156,8 @@ class ChatRequest(BaseModel):
         for name, value in (self.model_extra or {}).items():
             if value and name in _REFUSED and value != _REFUSED[name]:
                 raise ValueError(f"{name} is not supported")
-        said = [each.role for each in self.messages if each.role not in ("system", "developer")]
-        if not self.question or said[-1] == "assistant":
-            raise ValueError("the last message must be a user's question, or a tool's result")
+        if not self.question:
+            raise ValueError("the messages must hold a user's question")
         return self
 
     @property

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from prefetch_rag.chunk import Chunk
+from prefetch_rag.chunk import Chunk, well_formed
 from prefetch_rag.config import Settings
 from prefetch_rag.corpus.chunking import Passage, as_task
 from prefetch_rag.corpus.index import Index
@@ -85,7 +85,7 @@ class Replica:
                     calls = event.calls
                 elif event.kind == "join":
                     joined += event.data["documents"]
-        sources = [{"id": each.id, "text": each.text} for each in chunks + joined]
+        sources = [{"id": well_formed(each.id), "text": each.text} for each in chunks + joined]
         # Without its trace, which holds the prompt.
         report = Report(**answer.report.model_dump())
         yield Ending(report=report, sources=sources, retrieval_s=retrieval_s, calls=calls)

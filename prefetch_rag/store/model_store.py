@@ -21,6 +21,7 @@ from prefetch_rag.store.tensor_file import (
     read_tensor_file,
     write_tensor_file,
 )
+from prefetch_rag.store.transforms import Transforms
 from prefetch_rag.util.files import list_dir, write_atomically
 from prefetch_rag.util.lru import Lru
 
@@ -86,6 +87,7 @@ class ModelStore:
         self.prepare: Callable[[Tensor], Tensor] = lambda tensor: tensor
         """For each tensor of an entry, once, as it comes into memory."""
         self.path = path
+        self.transforms = Transforms(path)
         self.hot: Lru[ChunkKey, tuple[object, Entry]] = Lru(hot_bytes)
         self._index = KeyIndex()
         self._listed: dict[Path, tuple[int | None, set[ChunkKey]]] = {}
@@ -134,11 +136,27 @@ class ModelStore:
             content = read_tensor_file(path)
             if not self._label(key).items() <= content.metadata.items():
                 raise MissError("its file holds another model's or another chunk's KV")
-            if (name := content.metadata.get("codec")) not in CODECS:
-                raise MissError(f"its file has the unknown codec {name!r}")
-            content.tensors.update({at: self.prepare(it) for at, it in content.tensors.items()})
-            self.hot.put(key, (version, entry := Entry(content)), content.size)
+            entry, size = self._unpack(content)
+            self.hot.put(key, (version, entry), size)
             return entry
+
+    def _unpack(self, content: TensorFile) -> tuple[Entry, int]:
+        """And its size in memory, without what it shares with other entries."""
+        if not (codec := CODECS.get(name := content.metadata.get("codec", ""))):
+            raise MissError(f"its file has the unknown codec {name!r}")
+        transform = None
+        if codec.needs_transform:
+            transform = self.transforms.get(content.metadata.get("transform", ""))
+            transform.tensors["basis"] = self.prepare(transform.tensors["basis"])
+        tensors = codec.unpack(content.tensors, transform)
+        tensors |= {name: content.tensors[name] for name in ("ids", "ends")}
+        size = sum(each.nbytes for name, each in tensors.items() if name != "basis")
+        tensors = {name: self.prepare(each) for name, each in tensors.items()}
+        return Entry(TensorFile(tensors, content.metadata)), size
+
+    def add_transform(self, transform: TensorFile) -> str:
+        """Before any entry is coded with it. Returns its name."""
+        return self.transforms.add(transform)
 
     def write(self, text: str, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
         self._keep(*self._serialise(text, tensors, metadata))

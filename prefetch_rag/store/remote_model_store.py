@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +18,9 @@ from prefetch_rag.store.tensor_file import (
     AbsentError,
     LaterFormatError,
     MissError,
+    TensorFile,
     from_bytes,
+    read_metadata,
 )
 from prefetch_rag.store.transfers import Transfers
 from prefetch_rag.util.files import write_atomically
@@ -49,6 +52,7 @@ class RemoteModelStore(ModelStore):
         self._copy_ids = copy_ids
         self._follow_deletions = follow_deletions
         self._names = KeyIndex()
+        self._shared_transforms: set[str] = set()
         self._damaged: set[ChunkKey] = set()
         self._transfers: dict[ChunkKey, Future[None]] = {}
         self._lock = threading.Lock()
@@ -110,11 +114,30 @@ class RemoteModelStore(ModelStore):
 
     def agree_on_calibration(self) -> None:
         """The first to arrive in the store stands, because entries are tied to theirs."""
+        self._copy_transforms()
         path = self.path / DRIFT
         was_there = self._remote.has(path)
         if not self._adopt_calibration() and _is_sound(own := _bytes_of(path)):
             self._remote.put(path, own, replaces=was_there)
             self._adopt_calibration()
+
+    def add_transform(self, transform: TensorFile) -> str:
+        path = self.transforms.path(name := super().add_transform(transform))
+        if name not in self._shared_transforms:  # written anyway, in case that copy is damaged
+            self._remote.put(path, path.read_bytes())
+            self._shared_transforms.add(name)
+        return name
+
+    def _copy_transforms(self) -> None:
+        for name in self._remote.names(self.transforms.folder):
+            self._copy_transform(Path(name).stem)
+
+    def _copy_transform(self, name: str) -> None:
+        try:
+            self.transforms.get(name)
+        except MissError:
+            if data := self._remote.get([path := self.transforms.path(name)])[0]:
+                write_atomically(path, data)
 
     def _adopt_calibration(self) -> bool:
         path = self.path / DRIFT
@@ -138,11 +161,15 @@ class RemoteModelStore(ModelStore):
             if with_ids:
                 self._copy_ids(key)
             self._keep(key, data)
+            with suppress(MissError):  # the call that reads it reports that
+                if name := read_metadata(entry_path(self.path, key)).get("transform"):
+                    self._copy_transform(name)
 
     def _sync(self) -> None:
         chunks, names = self.path / "chunks", KeyIndex()
         self._follow_deletions()
         self._adopt_calibration()
+        self._copy_transforms()
         folders = sorted(self._remote.names(chunks))
         for folder in folders:
             found = self._remote.names(chunks / folder, exists=True)

@@ -24,10 +24,11 @@ class Transfers:
         self.name = without_secrets(url)
         self._url = url
         self._folder = folder
+        self._is_bucket_seen = False
         self._hung_calls = HungCalls()
         protocol = url.partition("://")[0].split("::")[-1]
         try:
-            fsspec.get_filesystem_class(protocol)
+            self._is_object_store = fsspec.get_filesystem_class(protocol).async_impl
         except (ImportError, ValueError) as error:
             advice = 'install the "s3" extra, prefetch-rag[s3]' if protocol == "s3" else error
             raise PrefetchRagError(f"cannot open the store {self.name}: {advice}") from error
@@ -81,11 +82,28 @@ class Transfers:
 
         return self._call(attempt, path)
 
+    def _require_bucket(self, system: Any, bucket: str) -> None:
+        """Or every file in a mistyped one would merely be absent."""
+        if bucket and ":" not in bucket and not self._is_bucket_seen:
+            try:
+                system.info(bucket)
+            except FileNotFoundError:
+                raise PrefetchRagError(f"there is no bucket {bucket!r}") from None
+            except PermissionError:  # a login may be for one folder in it
+                pass
+            self._is_bucket_seen = True
+
     def _call(self, work: Callable[..., T], *paths: Path) -> T:
         import fsspec
 
         def connected() -> T:
-            system, root = fsspec.url_to_fs(self._url, use_listings_cache=False)
+            # Other file systems hand an option that they do not know on to their client.
+            options = {"use_listings_cache": False} if self._is_object_store else {}
+            system, root = fsspec.url_to_fs(self._url, **options)
+            if self._is_object_store:
+                self._require_bucket(system, root.partition("/")[0])
+            else:
+                system.invalidate_cache()
             parts = (path.relative_to(self._folder).as_posix() for path in paths)
             return work(system, *(f"{root.rstrip('/')}/{part}" for part in parts))
 

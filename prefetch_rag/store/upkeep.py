@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from prefetch_rag.store.model_store import ABOUT, DRIFT, read_calibration
 from prefetch_rag.store.quota import KINDS, stored_files
 from prefetch_rag.store.tensor_file import LaterFormatError, MissError, checksum, read_tensor_file
+from prefetch_rag.store.transforms import Transforms
 from prefetch_rag.util.files import TEMPORARY_PREFIX
 from prefetch_rag.util.progress import progress
 
@@ -55,22 +56,31 @@ def verify(folder: Path) -> Iterator[Problem]:
         elif stored_files(folder, "chunks"):
             yield Problem(path=folder, reason="its calibration is missing", is_waste=False)
     paths = [file.path for kind in KINDS for file in stored_files(folder, kind)]
+    used: set[str | None] = set()
     with progress("Verifying", len(paths)) as advance:
         for path in paths:
             try:
-                _check(path, folder, calibration)
+                used.add(_checked(path, folder, calibration).get("transform"))
             except MissError as miss:
                 if path.exists():
                     yield _problem(path, miss)
             advance()
+    transforms = Transforms(folder)
+    for name in sorted(filter(None, used)):
+        try:
+            transforms.read(name)
+        except MissError:  # the next build may restore this too
+            reason = "entries need this transform, and it is missing or damaged"
+            yield Problem(path=transforms.path(name), reason=reason, is_waste=False)
 
 
-def _check(path: Path, folder: Path, calibration: str | None) -> None:
+def _checked(path: Path, folder: Path, calibration: str | None) -> dict[str, str]:
     metadata = read_tensor_file(path).metadata
     if (metadata.get("shelf"), metadata.get("key")) != (folder.name, path.stem):
         raise MissError("its file holds another model's or another chunk's KV")
     if calibration and metadata.get("calibration", calibration) != calibration:
         raise MissError("it was built with another calibration")
+    return metadata
 
 
 def _problem(path: Path, miss: MissError) -> Problem:

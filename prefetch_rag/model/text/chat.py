@@ -62,6 +62,12 @@ class Chat:
     """The user's own, in place of the template."""
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def is_continued(self) -> bool:
+        """Its last message is the assistant's, and the answer goes on from that."""
+        last = self.messages[-1]
+        return last.role == "assistant" and bool(last.content.strip()) and not last.calls
+
 
 def new_call_id() -> str:
     """Mistral's templates take only nine letters and digits."""
@@ -74,11 +80,13 @@ def reply_key(content: str, calls: Sequence[ToolCall]) -> str:
 
 
 def render(tokenizer: Any, chat: Chat, today: datetime | None = None, is_open: bool = True) -> str:
-    """With `is_open`, it ends where the assistant's reply begins."""
+    """With `is_open`, it ends where the assistant's reply begins, or goes on."""
     if chat.layout:
         return chat.layout(chat.messages)
     if not tokenizer.chat_template:
-        return _transcript(_fold_system(chat.messages))
+        return _transcript(_fold_system(chat.messages), chat.is_continued)
+    if chat.messages[-1] == Message("assistant", "") and len(chat.messages) > 1:
+        chat = replace(chat, messages=chat.messages[:-1])
     if chat.template_kwargs and (own := sorted(chat.template_kwargs.keys() & _reserved(tokenizer))):
         raise PrefetchRagError(f"chat_template_kwargs cannot set {', '.join(own)}")
     template = _dated(tokenizer.get_chat_template(None, list(chat.tools) or None), today)
@@ -89,7 +97,8 @@ def render(tokenizer: Any, chat: Chat, today: datetime | None = None, is_open: b
             tools=list(chat.tools) or None,
             chat_template=template,
             tokenize=False,
-            add_generation_prompt=is_open,
+            add_generation_prompt=is_open and not chat.is_continued,
+            continue_final_message=is_open and chat.is_continued,
             **chat.template_kwargs,
         )
         return text
@@ -100,7 +109,7 @@ def render(tokenizer: Any, chat: Chat, today: datetime | None = None, is_open: b
             text = apply(attempt)
             if _shows_system(attempt, text, apply):
                 return text
-        except (jinja2.TemplateError, TypeError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
             problem = describe(error)
     raise PrefetchRagError(f"the model's chat template refuses these messages: {problem}")
 
@@ -157,9 +166,9 @@ def _fold_system(messages: Sequence[Message]) -> list[Message]:
     return [Message("user", "\n\n".join(system)), *others] if system else others
 
 
-def _transcript(messages: list[Message]) -> str:
+def _transcript(messages: list[Message], is_continued: bool) -> str:
     """The prompt for a model that has no chat template."""
     if len(messages) == 1:
         return messages[0].content
     turns = [f"{each.role.capitalize()}: {each.content}" for each in messages]
-    return "\n\n".join([*turns, "Assistant:"])
+    return "\n\n".join(turns if is_continued else [*turns, "Assistant:"])

@@ -33,6 +33,7 @@ class ReplyReader:
         special: Mapping[int, str],
         syntax: ReplySyntax,
         stop: Sequence[str] = (),
+        before: Sequence[int] = (),
     ) -> None:
         self.text = ""
         self.reasoning = ""
@@ -43,7 +44,7 @@ class ReplyReader:
         )
         wording = " ".join([*marks, *(each.wording for each in syntax.calls)])
         self._shown = {id: text for id, text in special.items() if text in wording}
-        self._detokenizer = Detokenizer(tokenizer, self._shown)
+        self._detokenizer = Detokenizer(tokenizer, self._shown, before)
         self._headers = list(filter(None, [style.answer_opening, *style.headers])) if style else []
         self._header = Delimited(self._headers)
         self._stop = Delimited(stop)

@@ -11,10 +11,16 @@ _INCOMPLETE = "\ufffd"
 class Detokenizer:
     """Holds back half-written characters. Special tokens are left out, but for those `shown`."""
 
-    def __init__(self, tokenizer: Tokenizer, shown: Mapping[int, str] | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        shown: Mapping[int, str] | None = None,
+        before: Sequence[int] = (),
+    ) -> None:
+        """Behind the tokens `before`, a first word keeps its space."""
         self._tokenizer = tokenizer
         self._shown = shown or {}
-        self._decoder = DecodeStream(skip_special_tokens=True)
+        self._decoder = DecodeStream(list(before), skip_special_tokens=True)
         self._pending: list[int] = []  # the decoder cannot be asked for what it holds back
 
     def push(self, token: int) -> str:

@@ -6,21 +6,19 @@ from typing import NamedTuple
 
 import torch
 from filelock import FileLock
-from torch import Tensor
 
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.config import CodecName
 from prefetch_rag.model.loaded import LoadedModel
+from prefetch_rag.reuse.building.encoder import EntryEncoder
 from prefetch_rag.reuse.calibration.drift import Drift
 from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.reuse.chunk_cache import ChunkCache
 from prefetch_rag.reuse.preamble import Preamble
 from prefetch_rag.scheduling.events import Steps
 from prefetch_rag.scheduling.worker import Priority
-from prefetch_rag.store.codecs import CODECS
 from prefetch_rag.store.keys import MIN_CHARACTERS, ChunkKey
 from prefetch_rag.store.model_store import DRIFT, entry_path, write_calibration
-from prefetch_rag.store.tensor_file import MissError
+from prefetch_rag.store.tensor_file import MissError, TensorFile
 from prefetch_rag.util.files import make_private_dir
 
 
@@ -32,7 +30,7 @@ class TokenisedChunk(NamedTuple):
 
 class ChunkBuilder:
     def __init__(
-        self, model: LoadedModel, cache: ChunkCache, codec: CodecName, quick_fit: QuickFit
+        self, model: LoadedModel, cache: ChunkCache, entries: EntryEncoder, quick_fit: QuickFit
     ) -> None:
         self.store = cache.store
         self.model_store = cache.model_store
@@ -40,7 +38,7 @@ class ChunkBuilder:
         self._encoder = model.encoder
         self._model_name = model.name
         self._cache = cache
-        self._codec = codec
+        self._entries = entries
         self._quick_fit = quick_fit
         self._preamble = Preamble(model.runtime, model.encoder)
 
@@ -69,7 +67,7 @@ class ChunkBuilder:
             if not entry_path(self.model_store.path, key).exists():  # it is only at the URL
                 return False
             with suppress(MissError):
-                if self._cache.read(key).codec == self._codec:
+                if self._entries.accepts(self._cache.read(key).codec):
                     return False
         return self.store.aliases.has(chunk.id, key)
 
@@ -78,8 +76,8 @@ class ChunkBuilder:
     ) -> list[int]:
         """Store one named chunk, or several that fit one step. Returns the size of each entry."""
         entries = self._runtime.worker.run(self._compute(batch, drift), priority)
-        label, sizes = {"codec": self._codec, "calibration": drift.name}, []
-        for (chunk, _, _), tensors in zip(batch, entries, strict=True):
+        sizes = []
+        for (chunk, _, _), (tensors, label) in zip(batch, entries, strict=True):
             # `forget` may have run while the chunk waited, or may run during the write.
             if self.store.all_aliases.has(chunk.id, key := ChunkKey.of(chunk.text)):
                 try:
@@ -92,14 +90,14 @@ class ChunkBuilder:
                     self.store.delete_chunks({key})
         return sizes
 
-    def _compute(self, batch: list[TokenisedChunk], drift: Drift) -> Steps[list[dict[str, Tensor]]]:
+    def _compute(self, batch: list[TokenisedChunk], drift: Drift) -> Steps[list[TensorFile]]:
         read = yield from self._preamble.prefill_chunks([each.ids for each in batch])
         entries = []
         for kv, (_, ids, ends) in zip(read, batch, strict=True):
             yield None
-            entry = CODECS[self._codec].encode(drift.fold(kv))
+            entry, label = self._entries.encode(drift.fold(kv))
             entry["ids"], entry["ends"] = (torch.tensor(x, dtype=torch.int32) for x in (ids, ends))
-            entries.append(entry)
+            entries.append(TensorFile(entry, label | {"calibration": drift.name}))
         return entries
 
     def try_out(self, tokenised: TokenisedChunk) -> tuple[int, float]:
@@ -107,8 +105,8 @@ class ChunkBuilder:
         self._runtime.worker.run(self._preamble.prefill_chunks([tokenised.ids[:1]]))  # warms up
         began = time.perf_counter()
         (kv,) = self._runtime.worker.run(self._preamble.prefill_chunks([tokenised.ids]))
-        size = sum(tensor.nbytes for tensor in CODECS[self._codec].encode(kv).values())
-        return size, time.perf_counter() - began
+        seconds = time.perf_counter() - began
+        return self._entries.size_of(kv, self.model_store), seconds
 
     def is_quick_fit_at_hand(self) -> bool:
         """It reads no file."""
@@ -119,7 +117,7 @@ class ChunkBuilder:
         return self._cache.read_drift() is not None
 
     def calibrated(self) -> Drift:
-        """The store's drift correction for this model, fitted now if no store has needed it."""
+        """The store's drift correction for this model. What builds lack is fitted now."""
         self.model_store.agree_on_calibration()
         if not (drift := self._cache.read_drift()):
             make_private_dir(self.model_store.path)
@@ -131,4 +129,5 @@ class ChunkBuilder:
                     )
                     self.model_store.agree_on_calibration()  # another machine may have been quicker
                     drift = self._cache.read_drift() or drift
+        self._entries.prepare(self.model_store, drift)
         return drift

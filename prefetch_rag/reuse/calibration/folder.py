@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 VERSION = "1"
 LEARNED = "learned.safetensors"
 QUICK_FIT = "quick-fit.safetensors"
+TRANSFORM = "transform.safetensors"
 SHIPPED = Path(__file__).parent / "shipped"
 
 
@@ -97,8 +98,17 @@ class CalibrationFolder:
         own = (tensors["codes"] * tensors["scales"]).half()
         return Drift(TensorFile({"own": own, "place": tensors["place"].float()}, {}))
 
+    def transform(self) -> TensorFile:
+        return TensorFile(self._read(TRANSFORM).tensors, {"kind": "learned"})
+
+    def save_transform(self, model: str, transform: TensorFile) -> None:
+        write_tensor_file(self.path / TRANSFORM, TensorFile(transform.tensors, self._label(model)))
+
+    def _label(self, model: str) -> dict[str, str]:
+        return {"version": VERSION, "signature": self.signature, "model": model}
+
     def save(self, model: str, drift: Drift, learned: Learned | None) -> None:
-        label = {"version": VERSION, "signature": self.signature, "model": model}
+        label = self._label(model)
         if learned:
             tensors, metadata = learned.content()
             write_tensor_file(self.path / LEARNED, TensorFile(tensors, metadata | label))
@@ -128,8 +138,24 @@ class CalibrationChoice(NamedTuple):
 
 ADVICE = (
     "stored KV had only the quick fit: `prefetch-rag calibrate --model {model}` learns a "
-    "correction that comes closer to a full prefill"
+    "correction that needs less repair, and a codec that about halves the store"
 )
+
+
+def learned_transform(setting: Calibration, signature: str) -> TensorFile | None:
+    if setting == "fitted":
+        return None
+    folders = [CalibrationFolder.of_user(signature), CalibrationFolder.shipped(signature)]
+    if isinstance(setting, Path):
+        folders = [CalibrationFolder(setting.expanduser(), signature)]
+    for folder in filter(None, folders):
+        try:
+            return folder.transform()
+        except AbsentError:
+            continue
+        except MissError as miss:
+            logger.warning("the codec's transform in %s was not used: %s", folder.path, miss)
+    return None
 
 
 def choose_calibration(setting: Calibration, signature: str, model: str) -> CalibrationChoice:

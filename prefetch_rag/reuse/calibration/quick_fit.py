@@ -10,6 +10,7 @@ from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.reuse.calibration import regression
 from prefetch_rag.reuse.calibration.drift import Drift
 from prefetch_rag.reuse.calibration.folder import CalibrationFolder
+from prefetch_rag.reuse.calibration.quick_transform import quick_transform
 from prefetch_rag.reuse.preamble import Preamble, model_id
 from prefetch_rag.store.model_store import read_calibration, write_calibration
 from prefetch_rag.store.tensor_file import MissError, TensorFile
@@ -25,6 +26,7 @@ class OutOfTimeError(PrefetchRagError):
 
 class QuickFit:
     def __init__(self, model: LoadedModel, given: CalibrationFolder | None) -> None:
+        self._model = model
         self._runtime = model.runtime
         self._encoder = model.encoder
         self._model_id = model_id(model)
@@ -42,6 +44,14 @@ class QuickFit:
             except MissError as miss:
                 logger.warning("the quick fit in %s is made anew: %s", self.given.path, miss)
         return self._fit(deadline)
+
+    def transform(self, drift: Drift) -> TensorFile:
+        """The codec's, for a model that has no learned one."""
+        name = f"transform-{self._model_id}-{drift.name}.safetensors"
+        if not (transform := self._read(name)):
+            transform = self._runtime.worker.run(quick_transform(self._model, drift))
+            self._write(name, transform)
+        return transform
 
     def _fit(self, deadline: float) -> Drift:
         runtime, unfinished = self._runtime, f"unfinished-{self._name}"

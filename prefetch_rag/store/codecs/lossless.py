@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
+from prefetch_rag.store.codecs.base import Codec, Tensors
+from prefetch_rag.store.tensor_file import TensorFile
 
-class LosslessCodec:
-    def encode(self, kv: Tensor) -> dict[str, Tensor]:
+
+class LosslessCodec(Codec):
+    def encode(self, kv: Tensor, transform: TensorFile | None) -> Tensors:
         return {"kv": kv}
 
-    def decode(self, tensors: dict[str, Tensor], rows: slice) -> Tensor:
+    def decode(self, tensors: Tensors, rows: slice) -> Tensor:
         return tensors["kv"][..., rows, :].clone(memory_format=torch.contiguous_format)

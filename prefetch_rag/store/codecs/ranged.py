@@ -4,32 +4,35 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from prefetch_rag.store.codecs.base import Codec, Tensors
+from prefetch_rag.store.tensor_file import TensorFile
 
-class Int8Codec:
-    def encode(self, kv: Tensor) -> dict[str, Tensor]:
+
+class Int8Codec(Codec):
+    def encode(self, kv: Tensor, transform: TensorFile | None) -> Tensors:
         codes, ranges = _quantise(kv, 255, 255)
         return {"codes": codes, **ranges}
 
-    def decode(self, tensors: dict[str, Tensor], rows: slice) -> Tensor:
+    def decode(self, tensors: Tensors, rows: slice) -> Tensor:
         return _dequantise(tensors["codes"][..., rows, :], tensors)
 
 
-class CompactCodec:
+class CompactCodec(Codec):
     """5 bits a key and 4 a value: attention is the more sensitive to keys."""
 
-    def encode(self, kv: Tensor) -> dict[str, Tensor]:
+    def encode(self, kv: Tensor, transform: TensorFile | None) -> Tensors:
         codes, ranges = _quantise(kv, 31, 15)
         nibbles, fifth = _pack(codes & 15, bits=4), _pack(codes[:, 0] >> 4, bits=1)
         return {"nibbles": nibbles, "fifth": fifth, **ranges}
 
-    def decode(self, tensors: dict[str, Tensor], rows: slice) -> Tensor:
+    def decode(self, tensors: Tensors, rows: slice) -> Tensor:
         width = tensors["low"].shape[-1]
         codes = _unpack(tensors["nibbles"][..., rows, :], bits=4)[..., :width]
         codes[:, 0] += _unpack(tensors["fifth"][..., rows, :], bits=1)[..., :width] * 16
         return _dequantise(codes, tensors)
 
 
-def _quantise(kv: Tensor, top_key: int, top_value: int) -> tuple[Tensor, dict[str, Tensor]]:
+def _quantise(kv: Tensor, top_key: int, top_value: int) -> tuple[Tensor, Tensors]:
     top = kv.new_tensor([top_key, top_value]).view(2, 1, 1, 1)
     low, high = kv.aminmax(dim=3, keepdim=True)
     # The range is widened by more than bf16's rounding, so no value falls outside it.
@@ -39,7 +42,7 @@ def _quantise(kv: Tensor, top_key: int, top_value: int) -> tuple[Tensor, dict[st
     return codes, {"low": low, "step": step}
 
 
-def _dequantise(codes: Tensor, ranges: dict[str, Tensor]) -> Tensor:
+def _dequantise(codes: Tensor, ranges: Tensors) -> Tensor:
     kv = codes.float()
     return torch.addcmul(ranges["low"].float(), kv, ranges["step"].float(), out=kv)
 

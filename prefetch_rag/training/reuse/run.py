@@ -29,6 +29,13 @@ from prefetch_rag.store.tensor_file import (
     read_tensor_file,
     write_tensor_file,
 )
+from prefetch_rag.training.reuse.codec import (
+    MAX_HELD_OUT_KL,
+    CodecScore,
+    Sensitivity,
+    made_finer,
+    score_codec,
+)
 from prefetch_rag.training.reuse.examples import Example, Teacher
 from prefetch_rag.training.reuse.fitting import fit_repair_model, new_correction
 from prefetch_rag.training.reuse.mixture import Source, context_of, is_held_out
@@ -39,11 +46,11 @@ from prefetch_rag.util.files import require_free_disk
 logger = logging.getLogger(__name__)
 
 # Where each stage ends, as a share of the budget.
-GATHERED, SURVEYED, TRAINED, ATTRIBUTED = 0.52, 0.55, 0.83, 0.9
+GATHERED, SURVEYED, TRAINED, ATTRIBUTED, SENSED = 0.46, 0.49, 0.72, 0.78, 0.88
 MAX_EXAMPLES_BYTES = 16 * 2**30
 MAX_UNFIT = 20
 MAX_EPOCHS = 3
-SURVEY_EXAMPLES, ATTRIBUTION_EXAMPLES = 16, 100
+SURVEY_EXAMPLES, ATTRIBUTION_EXAMPLES, CODEC_EXAMPLES, CODEC_HELD_OUT = 16, 100, 64, 8
 RATE, WARM_UP_STEPS, SAVE_EVERY = 6e-3, 10, 10
 TRAINING_SHARES = (0.04, 0.08, 0.15)
 # The loss is the log of the KL and this, so that no kind of text outweighs the others.
@@ -60,6 +67,9 @@ class Outcome(NamedTuple):
     before_kl: float
     after_kl: float
     """All at the quick fit's repair share, and without decode-time repair."""
+    transform: TensorFile | None
+    """Nothing if the earlier one is as good."""
+    codec: CodecScore
 
 
 class Run:
@@ -89,7 +99,7 @@ class Run:
                 self._correction = Learned.of(TensorFile(tensors, metadata)).correction
         self.is_resumed = self._done > 0
 
-    def finish(self, drift: Drift, corpus: Source | None) -> Outcome:
+    def finish(self, drift: Drift, corpus: Source | None, transform: TensorFile | None) -> Outcome:
         numbers = self._gather(Teacher(self._model, drift), corpus)
         held_out = [number for number in numbers if is_held_out(number)]
         training = [number for number in numbers if not is_held_out(number)]
@@ -112,6 +122,7 @@ class Run:
             if self._before and not is_enough
             else fit_repair_model(attributions)
         )
+        codec = self._codec(training, held_out[:CODEC_HELD_OUT], transform)
 
         fitted = self._divergence(held_out, None, FITTED_SHARE)
         earlier = self._before and self._before.correction
@@ -119,7 +130,7 @@ class Run:
         after = self._divergence(held_out, correction, FITTED_SHARE)
         is_low_enough = self._divergence(held_out, correction, LOW_SHARE) < LOW_KL
         learned = Learned(correction, repair, LOW_SHARE if is_low_enough else FITTED_SHARE)
-        return Outcome(learned, len(training), len(held_out), fitted, before, after)
+        return Outcome(learned, len(training), len(held_out), fitted, before, after, *codec)
 
     def clean_up(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -176,6 +187,26 @@ class Run:
             if self._progress("finding what matters") > until:
                 break
         return attributions
+
+    def _codec(
+        self, training: list[int], held_out: list[int], earlier: TensorFile | None
+    ) -> tuple[TensorFile | None, CodecScore]:
+        sensitivity = Sensitivity(self._student)
+        # Neighbours share their chunks.
+        chosen = (training[::2] + training[1::2])[:CODEC_EXAMPLES]
+        for simulation in self._simulations(chosen, FITTED_SHARE):
+            sensitivity.add(simulation)
+            if self._progress("fitting the codec") > SENSED:
+                break
+
+        def score(transform: TensorFile) -> CodecScore:
+            return score_codec(self._student, transform, self._simulations(held_out, FITTED_SHARE))
+
+        if (own := score(transform := sensitivity.transform())).kl > MAX_HELD_OUT_KL:
+            own = score(transform := made_finer(transform, own.kl))
+        if earlier and (was := score(earlier)).kl <= max(own.kl, MAX_HELD_OUT_KL):
+            return (None, was) if was.bytes_a_token <= own.bytes_a_token else (transform, own)
+        return transform, own
 
     def _train(self, correction: CorrectionNetwork, numbers: list[int]) -> None:
         optimiser = torch.optim.AdamW(correction.parameters(), betas=(0.9, 0.99))

@@ -31,9 +31,12 @@ class Simulation:
     def planes(self, kv: Tensor, correction: CorrectionNetwork) -> Tensor:
         return kv[tuple(correction.planes.T)][:, self.tokens.positions].float()
 
-    def kv(self, correction: CorrectionNetwork | None) -> list[Tensor]:
+    def kv(
+        self, correction: CorrectionNetwork | None, stored: Tensor | None = None
+    ) -> list[Tensor]:
         """Each layer's. One without a corrected plane needs no gradient."""
         example, positions = self.example, self.tokens.positions
+        example = example if stored is None else example._replace(stored=stored)
         kv, repaired = example.stored.to(torch.float32, copy=True), positions[self.is_repaired]
         kv[..., repaired, :] = example.true[..., repaired, :].float()
         layers = list(kv)

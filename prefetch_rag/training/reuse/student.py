@@ -82,9 +82,16 @@ class Student:
     def divergence(
         self, example: Example, kv: list[Tensor], attention: list[Tensor] | None = None
     ) -> Tensor:
-        """The KL from the teacher at each token of its answers, over each layer's fp32 KV.
+        """The KL from the teacher at each token of its answers."""
+        theirs = _with_the_rest(example.top_log_probabilities)
+        return (theirs.exp() * (theirs - self.log_probabilities(example, kv, attention))).sum(-1)
 
-        `attention` gets each layer's `[heads, those tokens, context]`.
+    def log_probabilities(
+        self, example: Example, kv: list[Tensor], attention: list[Tensor] | None = None
+    ) -> Tensor:
+        """Of the teacher's likeliest tokens and the rest, over each layer's fp32 KV.
+
+        `attention` gets each layer's `[heads, the answers' tokens, context]`.
         """
         ids: list[int] = []
         positions: list[int] = []
@@ -106,9 +113,7 @@ class Student:
         logits = logits if len(logits) == len(scored) else logits[scored]  # it scores every row
         if attention is not None:
             attention[:] = [each[:, scored, : len(example.ids)] for each in attention]
-        ours = _with_the_rest(logits.float().log_softmax(-1).gather(1, example.top_ids))
-        theirs = _with_the_rest(example.top_log_probabilities)
-        return (theirs.exp() * (theirs - ours)).sum(-1)
+        return _with_the_rest(logits.float().log_softmax(-1).gather(1, example.top_ids))
 
 
 def _with_the_rest(top: Tensor) -> Tensor:

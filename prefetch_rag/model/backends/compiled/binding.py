@@ -84,6 +84,7 @@ class Placing(Struct):
         *_fields(c_void_p, "codes low step shifts features cos sin kv"),
         ("table_stride", c_long),
         *_fields(c_int, "layers heads width pairs terms stored capacity count threads"),
+        *_fields(c_void_p, "basis steps means"),
     )
 
 

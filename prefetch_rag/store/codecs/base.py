@@ -1,0 +1,28 @@
+"""The interface of a codec."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from prefetch_rag.store.tensor_file import TensorFile
+
+Tensors = dict[str, Tensor]
+
+
+class Codec(ABC):
+    """KV is fp32 `[layers, key or value, heads, tokens, width]`, with keys before rotation."""
+
+    needs_transform = False
+    """One that was fitted to the model. The store keeps it beside the entries."""
+
+    @abstractmethod
+    def encode(self, kv: Tensor, transform: TensorFile | None) -> Tensors:
+        """What is written to the file."""
+
+    def unpack(self, stored: Tensors, transform: TensorFile | None) -> Tensors:
+        """What is kept in memory. Layers come first, because a few are decoded at a time."""
+        return stored
+
+    @abstractmethod
+    def decode(self, tensors: Tensors, rows: slice) -> Tensor:
+        """Some of the tokens, as a new tensor."""

@@ -1,0 +1,112 @@
+"""Transform coding: each head's keys or values in a fitted basis, rounded, and entropy-coded.
+
+The basis is scaled so that an error of one step costs the answer the same in every component, so
+one step size gives each the bits that it earns. Text unlike the fit's takes more bytes.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prefetch_rag.store.codecs.base import Codec, Tensors
+from prefetch_rag.store.tensor_file import MissError, TensorFile
+
+# An error in a chunk's mean is shared by all its tokens, so attention does not average it away.
+MEAN_STEP = 0.25
+# In squared steps. A component that varies less in a chunk keeps only its mean.
+MIN_VARIANCE = 0.12
+_INT8, _INT16 = 127, 32767
+
+
+@dataclass(frozen=True)
+class TransformCodec(Codec):
+    step_name: str
+    """Which of the transform's steps it uses."""
+    needs_transform = True
+
+    def encode(self, kv: Tensor, transform: TensorFile | None) -> Tensors:
+        assert transform
+        fit = transform.tensors
+        step = fit[self.step_name]
+        values = (fit["analysis"] @ kv.cpu().mT - fit["centre"][..., None]).flatten(0, 3) / step
+        means = (values.mean(1) / MEAN_STEP).round().clamp(-_INT16, _INT16)
+        values -= MEAN_STEP * means[:, None]
+        # A multiple of the step where the codes would not fit a byte, and 0 for none.
+        gains = (values.abs().amax(1) / _INT8).ceil().clamp_max(_INT16)
+        gains *= values.square().mean(1) > MIN_VARIANCE
+        kept = fit["order"][gains[fit["order"]] > 0]
+        codes = (values[kept] / gains[kept, None]).round().clamp(-_INT8, _INT8)
+        sides = torch.stack([means, gains])[:, fit["order"]].short().contiguous()
+        return {
+            "codes": _compress(codes.to(torch.int8)),
+            "sides": _compress(_by_byte(sides)),
+            "step": step.clone(),
+            "tokens": torch.tensor(kv.shape[3]),
+        }
+
+    def unpack(self, stored: Tensors, transform: TensorFile | None) -> Tensors:
+        # In numpy, because torch would start a second pool of threads beside the model's.
+        assert transform
+        centre, order = (transform.tensors[name].numpy() for name in ("centre", "order"))
+        step, tokens = np.float32(stored["step"]), int(stored["tokens"])
+        sides = np.empty((2, len(order)), np.float32)
+        sides[:, order] = _from_bytes(_decompress(stored["sides"], 4 * len(order)))
+        kept = order[sides[1, order] > 0]
+        rows = _decompress(stored["codes"], len(kept) * tokens).view(np.int8)
+        codes = np.zeros((len(order), tokens), np.int8)
+        codes[kept] = rows.reshape(len(kept), tokens)
+        means, gains = sides.reshape(2, *centre.shape) * step
+        return {
+            "codes": torch.from_numpy(codes.reshape(*centre.shape, tokens)),
+            "steps": torch.from_numpy(gains),
+            "means": torch.from_numpy(centre + np.float32(MEAN_STEP) * means),
+            "basis": transform.tensors["basis"],
+        }
+
+    def decode(self, tensors: Tensors, rows: slice) -> Tensor:
+        means, steps = tensors["means"][..., None], tensors["steps"][..., None]
+        return (
+            torch.addcmul(means, tensors["codes"][..., rows], steps).mT @ tensors["basis"].float()
+        )
+
+
+def for_encoding(transform: TensorFile) -> TensorFile:
+    """With the inverse of its basis, which is not stored."""
+    analysis = torch.linalg.inv(transform.tensors["basis"].double().mT).float()
+    return TensorFile(transform.tensors | {"analysis": analysis}, transform.metadata)
+
+
+def _by_byte(sides: Tensor) -> Tensor:
+    """16-bit values with their signs in the lowest bit: all the low bytes, then the high ones."""
+    folded = (sides.int() << 1) ^ (sides.int() >> 31)
+    return torch.stack([folded & 255, folded >> 8]).to(torch.uint8)
+
+
+def _from_bytes(data: np.ndarray) -> np.ndarray:
+    low, high = data.reshape(2, 2, -1).astype(np.int32)
+    folded = low | high << 8
+    values: np.ndarray = (folded >> 1) ^ -(folded & 1)
+    return values
+
+
+def _compress(values: Tensor) -> Tensor:
+    import zstandard  # `benchmarks.gpu` runs without it
+
+    # Matches would only be chance, so this leaves the work to the Huffman tables. Each serves a
+    # block, and that is why components are written in the order of their variance.
+    settings = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6)
+    data = zstandard.ZstdCompressor(compression_params=settings).compress(values.numpy().tobytes())
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _decompress(data: Tensor, size: int) -> np.ndarray:
+    import zstandard
+
+    try:
+        if zstandard.frame_content_size(frame := data.numpy().data) == size:
+            return np.frombuffer(zstandard.decompress(frame), np.uint8)
+    except zstandard.ZstdError as error:
+        raise MissError("its file is damaged") from error
+    raise MissError("its codes do not fit the transform that it names")

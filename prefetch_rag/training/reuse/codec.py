@@ -1,0 +1,98 @@
+"""Fitting the codec's transform to what errors in the KV cost the answers.
+
+That cost is the Fisher information of each plane. A few planes, and a few directions in each, carry
+nearly all of it.
+"""
+
+from collections.abc import Iterable
+from statistics import mean
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from prefetch_rag.reuse.calibration.transform_fit import Spread, TransformFit, largest_step
+from prefetch_rag.store.codecs import CODECS, DEFAULT_CODEC
+from prefetch_rag.store.codecs.transform import for_encoding
+from prefetch_rag.store.tensor_file import TensorFile
+from prefetch_rag.training.reuse.simulation import Simulation
+from prefetch_rag.training.reuse.student import Student
+
+# Nats a token on the text of the fit, to first order. Other text loses about three times as much.
+KL, COARSE_KL = 0.0004, 0.0018
+# A step that costs more than this on held-out text is made finer.
+MAX_HELD_OUT_KL = 0.002
+MIN_BITS, MIN_COARSE_BITS, MAX_BITS = 0.8, 0.4, 5
+# Other text leans on other planes, so their differences count for a little less than was seen.
+TEMPER = 0.85
+
+
+class CodecScore(NamedTuple):
+    bytes_a_token: float
+    kl: float
+
+
+class Sensitivity:
+    def __init__(self, student: Student) -> None:
+        self.count = 0
+        self._student = student
+        self._spread = Spread()
+        self._fisher = torch.zeros(())
+
+    def add(self, simulation: Simulation) -> None:
+        example, positions = simulation.example, simulation.tokens.positions
+        self._spread.add(example.stored[..., positions, :])
+        kv = [each.requires_grad_() for each in simulation.kv(None)]
+        logs = self._student.log_probabilities(example, kv)
+        # With random signs, this gradient's outer product is the Fisher information in the mean.
+        draw = torch.Generator().manual_seed(self.count)
+        signs = torch.randint(2, logs.shape, generator=draw).to(logs) * 2 - 1
+        gradients = torch.autograd.grad(
+            logs, kv, (logs.detach() / 2).exp() * signs, materialize_grads=True
+        )
+        stale = torch.stack(gradients)[..., positions[~simulation.is_repaired], :]
+        self._fisher = self._fisher + (stale.mT @ stale).cpu().double() / len(logs)
+        self.count += 1
+
+    def transform(self) -> TensorFile:
+        return fit_to_fisher(self._spread, self._fisher / self.count)
+
+
+def fit_to_fisher(spread: Spread, fisher: Tensor) -> TensorFile:
+    traces = (each.diagonal(dim1=-2, dim2=-1).sum(-1) for each in (fisher, spread.covariance))
+    weights = torch.mul(*traces).clamp_min(1e-20) ** (TEMPER - 1)
+    fit = TransformFit(spread, fisher * weights[..., None, None])
+
+    def step(kl: float, min_bits: float) -> float:
+        found = largest_step(lambda step: fit.cost(step, fisher) / 2 <= kl)
+        return min(max(found, fit.step_for(MAX_BITS)), fit.step_for(min_bits))
+
+    return fit.transform("learned", step(KL, MIN_BITS), step(COARSE_KL, MIN_COARSE_BITS))
+
+
+@torch.no_grad()
+def score_codec(
+    student: Student, transform: TensorFile, simulations: Iterable[Simulation]
+) -> CodecScore:
+    """The KL is from the same prompts with lossless entries."""
+    codec, transform = CODECS[DEFAULT_CODEC], for_encoding(transform)
+    kls, size, tokens = [], 0, 0
+    for simulation in simulations:
+        example, decoded = simulation.example, simulation.example.stored.float().clone()
+        for run in example.runs:
+            own = decoded[..., run.position : run.position + run.length, :]
+            stored = codec.encode(own, transform)
+            own[:] = codec.decode(codec.unpack(stored, transform), slice(None))
+            size, tokens = size + sum(it.nbytes for it in stored.values()), tokens + run.length
+        expected = student.log_probabilities(example, simulation.kv(None))
+        found = student.log_probabilities(example, simulation.kv(None, decoded))
+        kls.append(float((expected.exp() * (expected - found)).sum(-1).mean()))
+    return CodecScore(size / tokens, mean(kls))
+
+
+def made_finer(transform: TensorFile, kl: float) -> TensorFile:
+    """So that what cost this KL costs the most that is allowed. KL follows the squared step."""
+    steps = {
+        it: transform.tensors[it] * (MAX_HELD_OUT_KL / kl) ** 0.5 for it in ("step", "coarse_step")
+    }
+    return TensorFile(transform.tensors | steps, transform.metadata)

@@ -1,0 +1,71 @@
+"""Words, names and sentences of a text, found without a model."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from functools import lru_cache
+
+STEM_LETTERS = 5
+FUNCTION_WORDS = frozenset({
+    "a", "about", "according", "after", "all", "also", "although", "an", "and", "answer", "any",
+    "are", "as", "at", "be", "because", "been", "before", "being", "between", "both", "but", "by",
+    "can", "could", "did", "do", "does", "during", "each", "for", "from", "had", "has", "have",
+    "he", "her", "here", "him", "his", "how", "however", "i", "if", "in", "into", "is", "it", "its",
+    "many", "me", "much", "my", "no", "not", "of", "on", "or", "other", "our", "s", "she", "should",
+    "since", "so", "some", "such", "than", "that", "the", "their", "them", "then", "there", "these",
+    "they", "this", "those", "to", "under", "was", "we", "were", "what", "when", "where", "which",
+    "while", "who", "whom", "whose", "why", "will", "with", "would", "yes", "you", "your",
+})  # fmt: skip
+# These may stand inside a name.
+_LINKS = frozenset({"of", "the", "de", "da", "del", "di", "du", "la", "le", "van", "von", "der"})
+# Scripts without spaces count by the character.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+_INSIDE_A_NAME = re.compile(r"[ '\u2019-]| & ")
+_SENTENCE_BREAK = re.compile(
+    r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:St|Dr|Mr|Jr|No)\.)\s+(?![a-z])|(?<=[\n\u3002\uff01\uff1f])"
+)
+
+
+@lru_cache(maxsize=2**14)
+def stem(word: str) -> str:
+    """Without case, accents or ending, so that "Director" meets "directed"."""
+    letters = unicodedata.normalize("NFKD", word.casefold())
+    plain = "".join(each for each in letters if not unicodedata.combining(each))
+    return plain if plain.isdigit() else plain.removesuffix("s")[:STEM_LETTERS]
+
+
+def stems(text: str) -> list[str]:
+    """Of the words that carry meaning."""
+    return [stem(word) for word in WORD.findall(text) if word.lower() not in FUNCTION_WORDS]
+
+
+def sentences(text: str) -> list[str]:
+    return [each for each in map(str.strip, _SENTENCE_BREAK.split(text)) if each]
+
+
+def names(sentence: str) -> Iterator[slice]:
+    """Where runs of capitalised words stand."""
+    run: list[re.Match[str]] = []
+    for word in WORD.finditer(sentence):
+        if run:
+            gap = sentence[run[-1].end() : word.start()]
+            is_initial = len(run[-1][0]) == 1 and gap in (".", ". ")
+            if not (is_initial or _INSIDE_A_NAME.fullmatch(gap)) or not _goes_on(word[0]):
+                yield from _trimmed(run)
+                run = []
+        if run or word[0][0].isupper():
+            run.append(word)
+    yield from _trimmed(run)
+
+
+def _goes_on(word: str) -> bool:
+    return word[0].isupper() or word in _LINKS
+
+
+def _trimmed(run: list[re.Match[str]]) -> Iterator[slice]:
+    telling = [
+        word for word in run if word[0] not in _LINKS and word[0].lower() not in FUNCTION_WORDS
+    ]
+    if telling:
+        yield slice(telling[0].start(), telling[-1].end())
