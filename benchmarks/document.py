@@ -15,13 +15,14 @@ from benchmarks.pipeline import TOP_K, WORK
 from benchmarks.scoring import contains_gold
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.cli.indexing import add_documents
-from prefetch_rag.cli.lookup import best_of, look_up, make_prompt
+from prefetch_rag.cli.lookup import best_of, look_up, make_prompt, searching
 from prefetch_rag.cli.stock import Stock
 from prefetch_rag.config import Decoding, Settings
 from prefetch_rag.corpus.chunking import Document
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.manifest import STORE
 from prefetch_rag.engine.facade import Engine
+from prefetch_rag.engine.request import Source
 from prefetch_rag.store.upkeep import summarise
 
 DECODING = Decoding(max_new_tokens=64)
@@ -50,6 +51,7 @@ def main(
     print(f"{size / 1e6:.2f} MB indexed in {built_s:.0f} s; the store is {stored / 1e9:.2f} GB.")
 
     index, rows = Index.open(folder), []
+    engine.bind(Source(search := searching(index, TOP_K)))
     trial = make_prompt(warm_up.text, index.search(warm_up.text, 1))
     stock = Stock(model, engine.device, trial)
     for question in [warm_up, *asked]:
@@ -57,7 +59,9 @@ def main(
         found = index.search(question.text, 2 * TOP_K)
         located_s = time.perf_counter() - start
         top, following = found[:TOP_K], found[TOP_K:]
-        attempts = list(look_up(engine, question.text, top, following, DECODING, lambda _: None))
+        attempts = list(
+            look_up(engine, question.text, top, following, DECODING, lambda _: None, search)
+        )
         ours_s = time.perf_counter() - start
         theirs = stock.answer(make_prompt(question.text, top), DECODING.max_new_tokens)
         right = (

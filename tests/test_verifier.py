@@ -9,7 +9,8 @@ from prefetch_rag.chunk import Chunk
 from prefetch_rag.cli.lookup import best_of, look_up
 from prefetch_rag.config import Decoding
 from prefetch_rag.corpus.chunking import Passage
-from tests.tiny import EOS, A, B, C, ids_of, scripted_model
+from tests.seams import script
+from tests.tiny import EOS, A, B, C, ids_of, scripted_model, tiny_tokenizer
 
 SOURCE = (
     "Total revenue was $847M, from 1,930 people and nine ships. R&D was 14 percent, said "
@@ -59,3 +60,38 @@ def test_an_unsupported_answer_is_tried_again(make_llm, top, following, methods,
     assert [each.report.exact for each in attempts] == [False, True, False][: len(methods)]
     assert best_of(attempts, "How much?") is attempts[best]
     assert "".join(shown).count("$847M") == len(methods)
+
+
+FORTS = [
+    "Fort Caroline stood on the river. It was rebuilt in 1964, as a memorial.",
+    "Troops left Fort Duquesne in the autumn. The harvest had failed.",
+]
+FILM = [
+    "Harbour Lights is a film that was directed by Ines Varga.",
+    "Ines Maria Varga grew up in Trieste. She painted too.",
+    "Otto Brandt grew up in Kiel.",
+]
+
+
+@pytest.mark.parametrize(
+    ("sources", "question", "answer", "misplaced"),
+    [
+        (FORTS, "Which fort was rebuilt in 1964?", "It was Fort Caroline.", []),
+        (FORTS, "Which fort was rebuilt in 1964?", "It was Fort Duquesne.", ["Duquesne"]),
+        (FORTS, "Which fort was rebuilt in 1964?", "I do not know.", []),
+        (FORTS, "", "It was Fort Duquesne.", []),
+        (FILM, "Where is the director of the film Harbour Lights from?", "From Trieste.", []),
+        (FILM, "Where is the director of the film Harbour Lights from?", "From Kiel.", ["Kiel"]),
+    ],
+)
+def test_a_claim_must_stand_with_the_questions_subject(sources, question, answer, misplaced):
+    verdict = verify(answer, sources, question)
+    assert (verdict.supported, verdict.misplaced) == (not misplaced, misplaced)
+
+
+def test_a_misplaced_answer_is_tried_on_the_closest_chunk_first(make_llm, components):
+    script(components, tiny_tokenizer(), ["Fort Duquesne.", "Fort Caroline."])
+    top, question = [Passage(Chunk.of(it), "", "") for it in FORTS[::-1]], "Which was rebuilt?"
+    attempts = list(look_up(make_llm()._engine, question, top, top, Decoding(), len))
+    assert [each.method for each in attempts] == ["the top chunks", "the closest chunk"]
+    assert best_of(attempts, question).passages == top[1:]

@@ -166,6 +166,5 @@ def pauses(
             break
     print_setup(arms.engine)
     print(f"Hidden, of the longest fetch of {len(hidden)} answers: {ratio_text(hidden, durations)}")
-    print(
-        f"{len(joins)} joins: {1000 * fmean(joins):.0f} ms, {ratio_text(joins, fresh)} a fresh prefill"
-    )
+    print(f"{len(joins)} joins, {1000 * fmean(joins):.0f} ms each.", end=" ")
+    print(f"Against a fresh prefill: {ratio_text(joins, fresh)}")

@@ -1,4 +1,4 @@
-"""The ways of fetching mid-answer that are compared. They share the loop, the store and the queries."""
+"""Ways of fetching mid-answer. They share the loop, the store and the queries."""
 
 import time
 from dataclasses import replace

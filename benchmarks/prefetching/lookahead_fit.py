@@ -1,6 +1,7 @@
 """Fitting the shipped look-ahead weights, on the `train` split of question sets."""
 
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -52,6 +53,8 @@ def fit(data: list[Path], out: Annotated[Path, typer.Option()], split: Split = "
         search, asked = BatchSearch(folder), read_questions(folder, split)
         single = [each for each in asked if len(each.gold_ids) == 1]
         asked += several_subjects(single, 2) + several_subjects(single, 3)
+        # People often type without capitals, and one set must not be known by that.
+        asked += [replace(it, text=it.text.lower()) for it in asked[::3] if not it.text.islower()]
         seen += [(search, each) for each in outcomes(search, asked)]
     need = _regressions([(it.gap.kind, it.gap.features, it.helped) for _, it in seen])
     joins = []

@@ -8,12 +8,13 @@ from functools import partial
 from pathlib import Path
 
 from prefetch_rag.chunk import well_formed
-from prefetch_rag.cli.lookup import Attempt, best_of, look_up
+from prefetch_rag.cli.lookup import Attempt, best_of, look_up, searching
 from prefetch_rag.cli.terminal import warn
 from prefetch_rag.config import Decoding, Reuse, Settings
 from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.engine.facade import Engine
+from prefetch_rag.engine.request import Source
 from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.util.escapes import one_line, printable
 
@@ -33,6 +34,7 @@ def ask_index(
     index = Index.open(folder, chroma)
     store = index.manifest.store_for(folder)
     engine = Engine(Settings(model=index.manifest.model, store=store, reuse=reuse))
+    engine.bind(Source(searching(index, top_k)))
     answer = partial(
         _answer, engine, index, top_k, Decoding(max_new_tokens=max_new_tokens), as_json
     )
@@ -76,7 +78,8 @@ def _answer(
 
     question = well_formed(question).strip()
     found, attempts = index.search(question, 2 * top_k), []
-    for attempt in look_up(engine, question, found[:top_k], found[top_k:], decoding, show):
+    top, following, search = found[:top_k], found[top_k:], searching(index, top_k)
+    for attempt in look_up(engine, question, top, following, decoding, show, search):
         attempts.append(attempt)
         sources = "".join(map(_citation, attempt.passages))
         show(f"\n\nSources:\n{sources}{_verdict_line(attempt)}\n")
@@ -98,6 +101,8 @@ def _citation(passage: Passage) -> str:
 def _verdict_line(attempt: Attempt) -> str:
     if attempt.verdict.supported:
         return "Supported: its figures and names are in the sources."
+    if words := attempt.verdict.misplaced:
+        return f"Unsupported: the sources speak of something else with {', '.join(words)}."
     return f"Unsupported: the sources do not hold {', '.join(attempt.verdict.unsupported)}."
 
 

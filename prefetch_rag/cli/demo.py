@@ -8,11 +8,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from prefetch_rag.chunk import Chunk
 from prefetch_rag.cli.indexing import add_documents
-from prefetch_rag.cli.lookup import answer_from, make_prompt, timed_answer
+from prefetch_rag.cli.lookup import answer_from, make_prompt, searching, timed_answer
 from prefetch_rag.cli.stock import Stock, describe_setup
-from prefetch_rag.config import Decoding, PrefetchConfig, Settings
+from prefetch_rag.config import Decoding, Settings
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.manifest import STORE
 from prefetch_rag.corpus.reading import read_file
@@ -29,7 +28,6 @@ DECODING = Decoding(max_new_tokens=64)
 # The second act asks these of the sample questions in one, and retrieves too little for them.
 SUBJECTS = slice(8, 11)
 SUBJECTS_TOP_K = 1
-PREFETCH = PrefetchConfig(need_rate=86, max_retrievals=8, reuse_threshold=1)
 
 
 def run_demo(model: str) -> None:
@@ -40,7 +38,7 @@ def run_demo(model: str) -> None:
     warm_up = questions[-1]["question"]
 
     console.print(f"1/5 Loading {printable(model)} and tuning it for this machine", style="bold")
-    engine = Engine(Settings(model=model, store=folder / STORE, prefetch=PREFETCH))
+    engine = Engine(Settings(model=model, store=folder / STORE))
     console.print("2/5 Indexing the sample corpus, whose facts are all invented", style="bold")
     console.print(add_documents(read_file(SAMPLE / "corpus.jsonl"), folder, engine))
 
@@ -52,8 +50,8 @@ def run_demo(model: str) -> None:
 
     console.print(f"4/5 Answering from the top {TOP_K} chunks", style="bold")
     _race(console, stock, engine, index, questions[:QUESTIONS])
-    console.print("\n5/5 Looking things up while writing", style="bold")
-    _look_up_while_writing(console, engine, index, questions[SUBJECTS])
+    console.print("\n5/5 Fetching what the chunks lack", style="bold")
+    _fetch_what_is_missing(console, engine, index, questions[SUBJECTS])
 
 
 def _race(
@@ -76,12 +74,10 @@ def _race(
     console.print(describe_setup(stock, engine))
 
 
-def _look_up_while_writing(
+def _fetch_what_is_missing(
     console: Console, engine: Engine, index: Index, subjects: list[dict[str, Any]]
 ) -> None:
-    def search(query: str) -> list[Chunk]:
-        return [each.chunk for each in index.search(query, SUBJECTS_TOP_K)]
-
+    search = searching(index, SUBJECTS_TOP_K)
     question = " ".join(item["question"] for item in subjects)
     passages = index.search(question, SUBJECTS_TOP_K)
     once = timed_answer(engine, question, passages, DECODING)
@@ -97,7 +93,7 @@ def _look_up_while_writing(
         if each.needed_at is not None:
             fate = f"needed at {each.needed_at} after a wait of {1000 * each.wait_s:.0f} ms"
             fate += f": {each.error or ', '.join(each.chunk_ids)}"
-        console.print(printable(f"Fetched at token {each.fired_at}, {fate}"))
+        console.print(printable(f"Fetched at token {each.fired_at} for {each.query!r}, {fate}"))
 
 
 def _ask(console: Console, question: str, items: list[dict[str, Any]]) -> None:

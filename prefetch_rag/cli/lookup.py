@@ -1,10 +1,12 @@
 """Looking an answer up in located passages, and again while the verifier rejects it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from prefetch_rag.config import Decoding
 from prefetch_rag.corpus.chunking import Passage, as_task
+from prefetch_rag.corpus.index import Index
+from prefetch_rag.corpus.placement import Placement
 from prefetch_rag.corpus.verifier import Verdict, verify
 from prefetch_rag.engine.answer import Answer
 from prefetch_rag.engine.facade import Engine
@@ -55,27 +57,43 @@ def look_up(
     following: list[Passage],
     decoding: Decoding,
     show: Callable[[str], None],
+    search: Search | None = None,
 ) -> Iterator[Attempt]:
     """Yields each attempt as it ends, having shown its text as it was written."""
 
-    def attempt(method: str, engine: Engine, passages: list[Passage]) -> Attempt:
-        answer, text = answer_from(engine, question, passages, decoding), ""
+    def attempt(
+        method: str, engine: Engine, passages: list[Passage], search: Search | None = None
+    ) -> Attempt:
+        answer, text = answer_from(engine, question, passages, decoding, search), ""
         for piece in answer.stream():
             show(piece)
             text += piece
+        passages = passages + answer.report.joined
         sources, last_word = [each.titled_text for each in passages], (text.split() or [""])[-1]
         # The budget may have cut the last name or figure in two.
         is_cut = answer.report.finish_reason == "length" and last_word in "\n".join(sources)
         verdict = verify(text.removesuffix(last_word) if is_cut else text, sources, question)
         return Attempt(method, text, passages, answer.report, verdict)
 
-    yield (latest := attempt("the top chunks", engine, top))
-    if not latest.verdict.supported and not latest.report.exact:
-        show("Second answer, from an exact prefill:\n")
-        yield (latest := attempt("an exact prefill", engine.variant(reuse="off"), top))
-    if not latest.verdict.supported and following:
+    latest = first = attempt("the top chunks", engine, top, search)
+    yield first
+    # A small model is often right once the others no longer distract it.
+    if not first.verdict.supported and len(top) > 1 and not first.report.joined:
+        closest = Placement(question, [each.titled_text for each in top]).closest_source()
+        show("Second answer, from the closest chunk alone:\n")
+        yield (latest := attempt("the closest chunk", engine, [top[closest]]))
+    # What stored KV garbles is in no source, and those are worth the slower attempts.
+    if latest.verdict.unsupported and not first.report.exact:
+        show("Another answer, from an exact prefill:\n")
+        yield (latest := attempt("an exact prefill", engine.variant(reuse="off"), first.passages))
+    if latest.verdict.unsupported and following:
         show("Another answer, from the next chunks:\n")
         yield attempt("the next chunks", engine, following)
+
+
+def searching(index: Index, top_k: int) -> Search:
+    """For the LLM's own fetches. Their passages are the report's `joined`."""
+    return lambda query: [replace(it.chunk, original=it) for it in index.search(query, top_k)]
 
 
 def best_of(attempts: list[Attempt], question: str) -> Attempt:
@@ -83,5 +101,5 @@ def best_of(attempts: list[Attempt], question: str) -> Attempt:
     "I do not know" holds no figure or name, and so is always supported."""
     first, last = attempts[0], attempts[-1]
     says_something = not verify(last.text, [], question).supported
-    is_better = last.verdict.supported and (last.passages == first.passages or says_something)
-    return last if is_better else first
+    is_same_ground = all(each in first.passages for each in last.passages)
+    return last if last.verdict.supported and (is_same_ground or says_something) else first

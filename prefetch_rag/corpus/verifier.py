@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from prefetch_rag.corpus.placement import Placement
 from prefetch_rag.errors import PrefetchRagError
 
 _SCALE = r"\s?(?:%|per\s?cent|thousand|[mb]illion|trillion)|(?:[KMB]|k|bn)\b"
@@ -31,15 +32,15 @@ class Verdict(BaseModel):
     supported: bool
     unsupported: list[str]
     """The answer's figures and names that neither a source nor the question holds."""
+    misplaced: list[str] = []
+    """Words of its claim that the sources hold, but not where they speak of the question."""
 
 
 def verify(answer: str, sources: Iterable[Any], question: str = "") -> Verdict:
-    """Check that each figure and name in an answer stands in a source or in the question.
-
-    Sources are strings, Documents or nodes. This catches what was invented or garbled, not a
-    true figure that was given for the wrong thing.
+    """Check that each figure and name in an answer stands in a source or in the question, and
+    that its claim stands near the question's words. Sources are strings, Documents or nodes.
     """
-    texts = [sources] if isinstance(sources, str) else map(_text_of, sources)
+    texts = [sources] if isinstance(sources, str) else list(map(_text_of, sources))
     known = unicodedata.normalize("NFKC", "\n".join([question, *texts]))
     words = {_plain(word) for word in _WORD.findall(known)}
     figures = {_figure(match) for match in _FIGURE.finditer(known)}
@@ -49,7 +50,15 @@ def verify(answer: str, sources: Iterable[Any], question: str = "") -> Verdict:
     claims = _LIST_NUMBER.sub("", unicodedata.normalize("NFKC", answer))
     missing = [match[0] for match in _FIGURE.finditer(claims) if _figure(match) not in figures]
     missing += [name for name in _names(claims) if _plain(name) not in words]
-    return Verdict(supported=not missing, unsupported=list(dict.fromkeys(missing)))
+    # Several questions have their answers in several places.
+    misplaced = (
+        [] if missing or question.count("?") > 1 else Placement(question, texts).misplaced(claims)
+    )
+    return Verdict(
+        supported=not (missing or misplaced),
+        unsupported=list(dict.fromkeys(missing)),
+        misplaced=misplaced,
+    )
 
 
 def _text_of(source: Any) -> str:

@@ -47,6 +47,11 @@ class Passage:
         words = stems(text := text[:MAX_CHUNK_CHARACTERS])
         return cls(text, frozenset(words), tuple(words[: 3 * OPENING_WORDS]))
 
+    def subject(self) -> str:
+        """The name that it opens with, if any."""
+        first = next(names(self.text[:200]), None)
+        return self.text[first] if first and first.start <= len("The ") else ""
+
     def holds(self, subject: frozenset[str]) -> float:
         return len(subject & self.words) / max(len(subject), 1)
 
@@ -75,6 +80,11 @@ class Evidence:
             for at in names(sentence)
             if at.start or " " in sentence[at]  # any first word has a capital
         }
+        if not self._names:  # it may be in lower case
+            subjects = (each.subject() for each in self.passages)
+            self._names = {
+                key: it for it in subjects if (key := frozenset(stems(it))) <= self.asked and it
+            }
 
     def extended(self, texts: list[str]) -> "Evidence":
         return (
@@ -97,7 +107,7 @@ class Evidence:
             return [self._part(each) for each in self.parts]
         shared = {
             "words": math.log1p(len(self.asked)),
-            "capitals": min(len(self._names), 2),
+            "names": min(len(self._names), 2),
             "indirect": min(len(_INDIRECT.findall(self.question)), 2),
             "best chunk": max((self.relevance(it.words) for it in self.passages), default=0),
         }
@@ -130,9 +140,7 @@ class Evidence:
         return Gap("name", subject, name, self._coverage(subject) | own)
 
     def _is_asked_about(self, passage: Passage) -> bool:
-        """The question may be in lower case, so it is the chunk's first name that is looked for."""
-        first = next(names(passage.text[:200]), None)
-        subject = frozenset(stems(passage.text[first])) if first and first.start < 8 else None
+        subject = frozenset(stems(passage.subject()))
         return bool(subject and subject <= self.asked) or any(map(passage.is_about, self._names))
 
     def _anchoring(self, passage: Passage) -> float:
