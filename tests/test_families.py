@@ -110,7 +110,7 @@ def test_a_family_joins_a_stored_chunk_mid_answer(make_llm, name):
 @pytest.mark.parametrize("name", MOVABLE)
 def test_a_familys_keys_move_to_new_positions(make_llm, steps, name):
     model = reference(name)
-    llm = make_llm(model, repair_share=0, max_new_tokens=1)
+    llm = make_llm(model, repair_share=0, max_new_tokens=1, codec="int8")
 
     def first_layer_after(prompt):
         report = ask(llm, prompt)[1]

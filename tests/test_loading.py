@@ -96,11 +96,14 @@ def test_a_hybrid_keeps_its_state_behind_each_chunk(make_llm):
 
 
 @pytest.mark.parametrize("bits", [8, 4])
-def test_a_bitsandbytes_model_answers_as_stock_and_stays_whole(make_llm, tiny_folder, bits):
+def test_a_bitsandbytes_model_answers_as_stock_and_stays_whole(make_llm, tmp_path, bits):
+    # On a CPU with bf16, bitsandbytes needs widths that are multiples of its block.
+    tiny_model(intermediate_size=128).save_pretrained(folder := tmp_path / "model")
+
     def load():
         config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
         return AutoModelForCausalLM.from_pretrained(
-            tiny_folder, quantization_config=config, device_map="cpu"
+            folder, quantization_config=config, device_map="cpu"
         )
 
     model, expected = load(), stock_text(load(), tiny_tokenizer(), "Why?", 6)

@@ -39,7 +39,7 @@ def test_use_never_changes_stored_kv(make_llm, store):
 @pytest.mark.parametrize("chunks", [(A, B), (B, A)], ids=["A+B", "B+A"])
 def test_first_layer_keys_equal_a_plain_prefill_at_the_new_positions(make_llm, steps, chunks):
     model = tiny_model()
-    llm = make_llm(model, repair_share=0, max_new_tokens=1)
+    llm = make_llm(model, repair_share=0, max_new_tokens=1, codec="int8")
     llm.prebuild([A, B])
     _, report = ask(llm, rag_prompt(*chunks))
     assert report.reused_tokens >= len(ids_of(A + B)) - 4

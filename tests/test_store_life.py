@@ -59,7 +59,7 @@ def test_the_disk_cap_evicts_the_least_recently_used(make_llm, store):
 
 def test_the_memory_cap_holds_and_changes_no_answer(make_llm, store):
     llms = roomy, tight = make_llm(), make_llm(memory_cap_mb=0.04)
-    roomy.prebuild([A, B, C])
+    make_llm(codec="int8").prebuild([A, B, C])
     assert tight.invoke(rag_prompt(A, B, C)).text == roomy.invoke(rag_prompt(A, B, C)).text
     # Damage that leaves a file's size and time alone shows only when it is read again.
     for entry in entries(store):

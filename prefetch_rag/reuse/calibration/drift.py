@@ -67,7 +67,11 @@ class Drift:
     def fold(self, kv: Tensor) -> Tensor:
         if self.absent_reason:
             return kv
-        return kv + as_kv(as_rows(kv) @ self.content.tensors["own"].to(kv), kv.shape[-1])
+        rows = as_rows(kv).clone(memory_format=torch.contiguous_format)
+        # A layer at a time, so that the weights in fp32 stay in the CPU's cache.
+        for layer, own in zip(rows, self.content.tensors["own"], strict=True):
+            layer += layer @ own.to(kv)
+        return as_kv(rows, kv.shape[-1])
 
     def shifts(self, order: int, question_first: bool) -> Tensor | None:
         """`[layers, 2, heads, offset features, width]`: what a chunk's place adds to its KV."""

@@ -28,22 +28,24 @@ class TransformCodec(Codec):
 
     def encode(self, kv: Tensor, transform: TensorFile | None) -> Tensors:
         assert transform
-        fit = transform.tensors
+        fit, tokens = transform.tensors, kv.shape[3]
         step = fit[self.step_name]
-        values = (fit["analysis"] @ kv.cpu().mT - fit["centre"][..., None]).flatten(0, 3) / step
-        means = (values.mean(1) / MEAN_STEP).round().clamp(-_INT16, _INT16)
-        values -= MEAN_STEP * means[:, None]
+        values = (fit["analysis"] @ kv.cpu().mT).flatten(0, 3)
+        centre = fit["centre"].flatten()
+        means = ((values.mean(1) - centre) / (MEAN_STEP * step)).round().clamp(-_INT16, _INT16)
+        values -= (centre + MEAN_STEP * step * means)[:, None]
         # A multiple of the step where the codes would not fit a byte, and 0 for none.
-        gains = (values.abs().amax(1) / _INT8).ceil().clamp_max(_INT16)
-        gains *= values.square().mean(1) > MIN_VARIANCE
+        peaks = torch.maximum(values.amax(1), -values.amin(1))
+        gains = (peaks / (_INT8 * step)).ceil().clamp_max(_INT16)
+        gains *= values.norm(dim=1) > step * (MIN_VARIANCE * tokens) ** 0.5
+        codes = values.div_(step * gains.clamp_min(1)[:, None]).round_().clamp_(-_INT8, _INT8)
         kept = fit["order"][gains[fit["order"]] > 0]
-        codes = (values[kept] / gains[kept, None]).round().clamp(-_INT8, _INT8)
         sides = torch.stack([means, gains])[:, fit["order"]].short().contiguous()
         return {
-            "codes": _compress(codes.to(torch.int8)),
+            "codes": _compress(codes.to(torch.int8).index_select(0, kept)),
             "sides": _compress(_by_byte(sides)),
             "step": step.clone(),
-            "tokens": torch.tensor(kv.shape[3]),
+            "tokens": torch.tensor(tokens),
         }
 
     def unpack(self, stored: Tensors, transform: TensorFile | None) -> Tensors:
