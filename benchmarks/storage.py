@@ -1,88 +1,103 @@
-"""What each codec costs, how fast KV is built, and what an exact prefix on disk saves.
+"""What each codec costs in bytes, time and accuracy.
 
 python -m benchmarks.storage FOLDER
 """
 
 import shutil
-import time
-from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 from statistics import mean
+from typing import Annotated
 
-from benchmarks.cases import Case, answer, make_cases, make_engine, reference
+import typer
+
+from benchmarks.cases import Case, make_cases, make_engine, reference
 from benchmarks.data import Split
+from benchmarks.divergence import Scorer
 from benchmarks.output import print_setup, print_table, run
 from benchmarks.pipeline import WORK
+from benchmarks.workloads.records import make_records
+from prefetch_rag.chunk import Chunk
 from prefetch_rag.cli import DEFAULT_MODEL
-from prefetch_rag.cli.stock import Stock
-from prefetch_rag.model.text.chat import Message
+from prefetch_rag.engine.facade import Engine
 from prefetch_rag.store.codecs import CODECS
-from prefetch_rag.store.folder import Store
-from prefetch_rag.store.keys import ChunkKey
-from prefetch_rag.store.model_store import entry_path
+from prefetch_rag.store.upkeep import summarise
 
 SCRATCH = "kv-scratch"
-EXACT_PROMPTS = 6
+HEADINGS = ["Codec", "Bytes a token", "KL", "First token, ms", "Same digits"]
 
 
 def main(
-    data: Path, model: str = DEFAULT_MODEL, questions: int = 24, split: Split = "test"
+    data: Path,
+    model: str = DEFAULT_MODEL,
+    questions: int = 24,
+    records: Annotated[int, typer.Option(help="Questions for an amount or a date.")] = 24,
+    codec: Annotated[list[str] | None, typer.Option(help="By default, all.")] = None,
+    quick: Annotated[bool, typer.Option(help="Add the transform of the quick fit.")] = True,
+    calibration: str = "auto",
+    split: Split = "test",
 ) -> None:
-    cases = make_cases(data, split, questions)
-    engine = make_engine(model, [])
-    stock = Stock(model, engine.device, cases[0].messages)
-    print_setup(engine, stock.model.dtype)
-    print_table(
-        ["Codec", "Bytes a token", "Load, ms a chunk", "Build, ms a token", "KL"],
-        [_codec(model, codec, cases) for codec in ("lossless", "int8", "compact")],
+    passages, figures = make_cases(data, split, questions), _record_cases(records)
+    shutil.rmtree(WORK / SCRATCH, ignore_errors=True)
+    engines, sizes = {}, {}
+    arms = {name: (name, calibration) for name in codec or CODECS}
+    for name, (own, fit) in (
+        arms | ({"quick fit": ("transform", "fitted")} if quick else {})
+    ).items():
+        store = f"{SCRATCH}/{name}"
+        writer = make_engine(model, passages, store, codec=own, calibration=fit)
+        texts = {chunk.text for case in passages for chunk in case.chunks}
+        sizes[name] = summarise(writer.model_folder).bytes // sum(
+            len(writer.token_ids(it)) for it in texts
+        )
+        writer.prebuild(chunk for case in figures for chunk in case.chunks)
+        engines[name] = make_engine(model, [], store, calibration=calibration)
+    print_setup(next(iter(engines.values())))
+    scores, digits = _divergences(engines, passages), _same_digits(engines, figures)
+    rows = (
+        [name, sizes[name], f"{kl:.4f}", round(1000 * first_s), digits[name]]
+        for name, (kl, first_s) in scores.items()
     )
-    _exact(model, stock, cases[: EXACT_PROMPTS + 1])
+    print_table(HEADINGS, rows)
     shutil.rmtree(WORK / SCRATCH)
 
 
-def _codec(model: str, codec: str, cases: list[Case]) -> list[object]:
-    shutil.rmtree(WORK / SCRATCH, ignore_errors=True)
-    engine = make_engine(model, [], store=SCRATCH, codec=codec)
-    chunks = list({chunk.text: chunk for case in cases for chunk in case.chunks}.values())
-    keys = [ChunkKey.of(chunk.text) for chunk in chunks]
-    model_store = Store(engine.store_path).model_store(engine.model_folder.name, hot_bytes=2**32)
-
-    start = time.perf_counter()
-    engine.prebuild(chunks, len(chunks))
-    built = time.perf_counter()
-    for key in keys:
-        CODECS[codec].decode(model_store.read(key).content.tensors, slice(None))
-    loaded = time.perf_counter()
-
-    tokens = sum(len(model_store.read(key).ids) for key in keys)
-    size = sum(entry_path(model_store.path, key).stat().st_size for key in keys)
-    kl = mean(reference(engine, case).divergence_of(engine, case) for case in cases)
-    load_ms, build_ms = 1000 * (loaded - built) / len(keys), 1000 * (built - start) / tokens
-    return [codec, size // tokens, f"{load_ms:.0f}", f"{build_ms:.2f}", f"{kl:.3f}"]
+def _record_cases(count: int) -> list[Case]:
+    """One record each, so that no look-alike is repaired in place of the codec's KV."""
+    return [
+        Case("records", "context first", question, [Chunk.of(it.page_content)])
+        for question, found in make_records(count, seed=1)
+        for it in found
+        if " ".join(it.page_content.split()[3:5]).rstrip(".") in question.text
+    ]
 
 
-def _exact(model: str, stock: Stock, cases: list[Case]) -> None:
-    """Each case's chunks are asked the next case's question, then that chat goes on."""
-    engine = make_engine(model, [], store=SCRATCH, reuse="exact", memory_cap_mb=0)
-    times: dict[str, list[tuple[int, float, float]]] = {"Second question": [], "Next turn": []}
-    for case, other in pairwise(cases):
-        first = replace(case, template="context first", is_shuffled=False)
-        second, turn = replace(first, question=other.question), replace(first)
-        reply = Message("assistant", answer(engine, first)[0])
-        turn.messages = [*first.messages, reply, Message("user", other.question.text)]
-        for name, asked in zip(times, (second, turn), strict=True):
-            report, theirs = answer(engine, asked, 1)[1], stock.answer(asked.messages, 1)
-            firsts = theirs.first_token_s or 0, report.ttft_s or 0
-            times[name].append((report.prompt_tokens, *firsts))
-    rows = []
-    for name, measured in times.items():
-        tokens, stock_s, ours_s = map(mean, zip(*measured, strict=True))
-        ratio, per_token = f"{stock_s / ours_s:.1f}x", f"{1000 * stock_s / tokens:.2f}"
-        rows.append(
-            [name, round(tokens), round(1000 * stock_s), round(1000 * ours_s), ratio, per_token]
-        )
-    print_table(["Exact", "Tokens", "Stock, ms", "Ours, ms", "Ratio", "Stock, ms a token"], rows)
+def _divergences(engines: dict[str, Engine], cases: list[Case]) -> dict[str, list[float]]:
+    """The KL from a full prefill, and the time to the first token. The codecs take turns."""
+    scorers = {name: Scorer(engine) for name, engine in engines.items()}
+    found: dict[str, list[tuple[float, float]]] = {name: [] for name in engines}
+    for case in cases:
+        logits = reference(next(iter(engines.values())), case).logits
+        for name, scorer in scorers.items():
+            scorer.engine.unload_chunks()
+            kl, report = scorer.divergence(case.messages, case.question.text, logits)
+            found[name].append((kl, report.ttft_s or 0))
+    return {name: list(map(mean, zip(*own, strict=True))) for name, own in found.items()}
+
+
+def _same_digits(engines: dict[str, Engine], cases: list[Case]) -> dict[str, str]:
+    """Of those that a full prefill writes, with no repair at all."""
+    scorers = {name: Scorer(engine, repair_share=0) for name, engine in engines.items()}
+    first, same, total = next(iter(engines.values())), dict.fromkeys(engines, 0), 0
+    for case in cases:
+        answer = reference(first, case).logits.argmax(-1).tolist()
+        digits = [
+            at for at, id in enumerate(answer) if first.tokenizer.decode(id).strip().isdigit()
+        ]
+        total += len(digits)
+        for name, scorer in scorers.items():
+            logits, _ = scorer.scores(case.messages, case.question.text, len(answer), answer)
+            same[name] += sum(int(logits[at].argmax()) == answer[at] for at in digits)
+    return {name: f"{count} of {total}" for name, count in same.items()}
 
 
 if __name__ == "__main__":

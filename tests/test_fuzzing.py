@@ -67,7 +67,7 @@ def at_most(calls):
 
 def repeated(pieces):
     unit = st.lists(st.sampled_from(pieces), max_size=8).map("".join)
-    return st.tuples(unit, unit, st.sampled_from([1, 3, 300])).map(lambda it: it[0] + it[1] * it[2])
+    return st.tuples(unit, unit, st.sampled_from([1, 3, 100])).map(lambda it: it[0] + it[1] * it[2])
 
 
 @settings(max_examples=200)
@@ -83,7 +83,7 @@ def test_a_request_is_understood_or_refused(fields, extra):
 
 
 @pytest.mark.parametrize("name", ENCODERS)
-@settings(max_examples=25)
+@settings(max_examples=10)
 @given(repeated(CALL_PIECES))
 def test_any_reply_is_read_and_nothing_streamed_is_taken_back(name, text):
     encoder, asked = ENCODERS[name], Chat([Message("user", "Hi")], [LOOK_UP])

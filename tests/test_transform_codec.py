@@ -92,7 +92,8 @@ def test_a_lost_transform_is_a_reported_miss_and_a_build_restores_it(make_llm, s
     path.unlink() if harm == "deleted" else path.write_bytes(path.read_bytes()[:-9])
     (chunk,) = ask(make_llm(), rag_prompt(A))[1].chunks
     assert (chunk.hit, "transform" in chunk.reason) == (False, True)
-    assert "need this transform" in cli("store", store, "--verify")[1]
+    status, printed, _ = cli("store", store, "--verify")
+    assert (status, "need this transform" in printed) == (1, True)
     assert make_llm().prebuild(documents(a=A)).already_stored == 1
     assert hits(ask(make_llm(), rag_prompt(A))[1]) == [("a", True)]
 

@@ -47,4 +47,4 @@ def tend_store(
         lines += [f"Problems found: {len(problems)}"] * (check or prune)
         lines += [f"Files deleted: {deleted}"] * (prune or max_mb is not None)
         print(printable("\n".join(lines)))
-    return not any(each.path.exists() for each in problems)
+    return all(each.is_waste and not each.path.exists() for each in problems)

@@ -17,6 +17,18 @@ def is_fixed(model: Any) -> bool:
 
 
 def copy_modules(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    modules = without_peft_wrapper(_copy(model, device, dtype).eval())
+    return modules if device == device_of(model) else modules.to(device)
+
+
+def state_of(model: Any) -> dict[str, Any]:
+    """A quantiser may repack its weights in place when it is asked for them."""
+    if getattr(model, "is_quantized", False):
+        model = _copy(model, device_of(model), model.dtype)
+    return dict(model.state_dict())
+
+
+def _copy(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
     move, cast = device != device_of(model), dtype != model.dtype
     if (move or cast) and is_fixed(model):
         raise PrefetchRagError(
@@ -36,8 +48,7 @@ def copy_modules(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
     modules = copy.deepcopy(model, shared)
     for weight in twins:
         vars(shared[id(weight)]).update(copy.deepcopy(vars(weight), shared))
-    modules = without_peft_wrapper(modules.eval())
-    return modules.to(device) if move else modules
+    return modules
 
 
 def without_peft_wrapper(model: Any) -> Any:

@@ -11,6 +11,7 @@ import torch
 import xxhash
 from huggingface_hub import try_to_load_from_cache
 
+from prefetch_rag.model.copying import state_of
 from prefetch_rag.model.measurements import measured_once
 from prefetch_rag.model.placement import loaded
 
@@ -55,7 +56,7 @@ def fingerprint(model: Any) -> str:
     digest = xxhash.xxh3_128()
     description = [_essential(model.config.to_dict()), _adapters(model)]
     digest.update(json.dumps(description, sort_keys=True, default=_plain).encode())
-    for name, tensor in loaded(model, sorted(model.state_dict().items())):
+    for name, tensor in loaded(model, sorted(state_of(model).items())):
         digest.update(f"{name}{tuple(tensor.shape)}".encode())
         digest.update(_canonical(tensor).flatten().view(torch.uint8).numpy().data)
     for name, frequencies in model.named_buffers(remove_duplicate=False):
