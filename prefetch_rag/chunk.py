@@ -26,6 +26,8 @@ class Chunk:
     """The framework's own object."""
     sources: tuple[str, ...] = field(default=(), compare=False)
     """The ids of the document that it was cut from."""
+    title: str = field(default="", compare=False)
+    """A line to put above it, if it joins a prompt."""
 
     @classmethod
     def of(

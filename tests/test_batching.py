@@ -207,6 +207,10 @@ def test_a_retriever_that_never_returns_keeps_a_bounded_number_of_threads(make_l
     assert len(calls) == 2
     assert "2 earlier calls have not returned" in errors[-1]
     assert not ask(llm.with_retriever(retriever_of(lambda _: [])), "Why?")[1].retrievals[0].error
+    monkeypatch.setattr(threads, "MAX_OVERDUE_IN_ALL", 2)
+    assert (
+        "not called" in ask(llm.with_retriever(retriever_of(search)), "Why?")[1].retrievals[0].error
+    )
     is_healed.set()
     monkeypatch.setattr(threads, "TRIAL_EVERY_S", 0)
     assert not ask(hung, "Why?")[1].retrievals[0].error

@@ -17,6 +17,7 @@ import llama_index_prefetch_rag
 from prefetch_rag import PrefetchRagError, collect_reports
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.cli import indexing
+from prefetch_rag.reuse.building import background
 from prefetch_rag.util import files
 from tests.helpers import PATIENCE_S, ask, documents, entries, hits, rag_prompt, retriever_of, until
 from tests.tiny import ROWS, A, B, C, tiny_model
@@ -66,7 +67,7 @@ def test_a_document_leaves_no_text_and_takes_no_other_along(make_llama, index, s
 
     llm = make_llama(retriever=index.as_retriever())
     if by == "prune":
-        index.delete_ref_doc("long", delete_from_docstore=True)
+        index.delete_ref_doc("long")
         assert llm.prebuild(index, prune=True).pruned == len(nodes)
     else:
         items = {"document id": ["long"], "document": document, "nodes": nodes}
@@ -84,7 +85,10 @@ def test_langchain_forgets_by_source_document_and_text(make_llm, store, tmp_path
         parts, DeterministicFakeEmbedding(size=4), persist_directory=str(tmp_path / "db")
     )
     llm, whole = make_llm(), Document(A + B, metadata={"source": "x"})
-    for items, count in [("x", 2), (whole, 2), (parts[0], 1), ([C], 1), (vectors, 3)]:
+    named, unstored = Document(A + B, id="own", metadata=whole.metadata), Document("A part.")
+    unstored.metadata = whole.metadata
+    cases = [("x", 2), (whole, 2), (named, 2), ([parts[0], unstored], 1), ([C], 1), (vectors, 3)]
+    for items, count in cases:
         llm.prebuild(vectors)
         assert (llm.forget(items), len(entries(store))) == (count, 3 - count)
     assert "found nothing" not in caplog.text
@@ -181,6 +185,30 @@ def test_another_pipelines_retrieval_lends_no_text_and_no_name(make_llm, store):
     llm._engine.wait_for_builds()
     assert hits(report) == [(Chunk.of(B).id, False)]
     assert [holds(store, it) for it in (B[:40], "It pays", "theirs")] == [True, False, False]
+
+
+@pytest.mark.parametrize("reuse", ["repair", "exact"])
+def test_a_text_that_is_ingested_again_is_forgotten_by_its_source(make_llm, store, reuse):
+    llm = make_llm(reuse=reuse, build_misses=True)
+    for id, source in [("a1", "x"), ("a2", "y")]:
+        for again in (id, id + " again"):
+            found = [Document(A, id=again, metadata={"source": source})]
+            retriever_of(lambda _, found=found: found).invoke("Who?")
+        llm.invoke(rag_prompt(A))
+        llm._engine.wait_for_builds()
+        assert make_llm().forget(source) > 0
+        llm.forget(source)
+        assert not holds(store, A[:30])
+
+
+def test_pruning_reaches_a_chunk_that_waits_to_be_built(make_llm, store, monkeypatch):
+    monkeypatch.setattr(background, "PAUSE_S", PATIENCE_S)
+    retriever = retriever_of(lambda _: documents(a=A))
+    (llm := make_llm(build_misses=True)).prebuild([B])
+    retriever.invoke("Who?")
+    llm.invoke(rag_prompt(A))
+    assert llm.prebuild([B], prune=True).pruned == 1
+    assert not holds(store, '"a"')
 
 
 def test_an_id_that_was_only_retrieved_can_be_forgotten_by_another_process(make_llm):

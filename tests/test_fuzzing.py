@@ -130,4 +130,4 @@ def test_looking_ahead_and_verifying_follow_the_text(question, text):
         needs = lookahead.needs(Evidence(question, [text, text[1:]]), chance=1e-9)
         verdict = verify(text, [text], question)
     assert all(need.gap.query in question or need.gap.query in text for need in needs)
-    assert verdict.unsupported == []
+    assert verdict.unsupported == verdict.misplaced

@@ -62,6 +62,9 @@ def test_a_field_that_is_not_applied_is_named(make_llm):
     assert not ask(make_llm(model), PROMPT)[1].notes
     model.generation_config.num_beams = 4
     assert "num_beams" in ask(make_llm(model), PROMPT)[1].notes[0]
+    model.generation_config.update(num_beams=1, do_sample=True)
+    assert "do_sample" in ask(llm := make_llm(model), PROMPT)[1].notes[0]
+    assert not ask(llm, PROMPT, do_sample=False)[1].notes
 
 
 def test_a_vanishing_temperature_is_greedy(make_llm):

@@ -11,6 +11,11 @@ from llama_index.core.schema import NodeWithScore, TextNode
 import llama_index_prefetch_rag
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchConfig, collect_reports
+from prefetch_rag.chunk import Chunk
+from prefetch_rag.cli.lookup import answer_from
+from prefetch_rag.config import Decoding
+from prefetch_rag.corpus.chunking import Passage, as_task
+from prefetch_rag.engine.request import Source
 from prefetch_rag.util.words import names, stems
 from tests.helpers import PATIENCE_S, ask, documents, rag_prompt
 from tests.seams import watch_steps
@@ -58,6 +63,40 @@ def test_what_is_missing_joins_before_the_first_token(make_llm, retriever, quest
     assert {(each.fired_at, each.needed_at) for each in report.retrievals} == {(0, 0)}
     whole = rag_prompt(TEXTS["film"], TEXTS[joined], question=question)
     assert text == stock_text(model, tiny_tokenizer(), whole, 12)
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        "How many cars does the Skellow Ferry carry? Why?",
+        "Could you help me? How many cars does the Skellow Ferry carry?",
+        "How many cars does the Skellow Ferry carry? Can you put it in simple terms?",
+        'The sign asks "Got ninety cars?" How many cars does the Skellow Ferry carry?',
+    ],
+)
+def test_a_second_question_mark_joins_nothing_in_vain(make_llm, retriever, question):
+    report = ask(make_llm(retriever=retriever), prompt_for(question, retriever))[1]
+    assert [each.id for each in report.chunks] == ["ferry"]
+
+
+@pytest.mark.parametrize("label", ["Query", "Question"])
+def test_a_templates_words_are_no_part_of_the_question(make_llm, label):
+    question = "How many cars does the Skellow Ferry carry?"
+    llm = make_llm(retriever=RunnableLambda(search))
+    llm.prebuild([TEXTS["ferry"]])
+    prompt = f"{TEXTS['ferry']}\n\nUse Plain English.\n{label}: {question}\nAnswer: "
+    assert ask(llm, prompt)[1].retrievals == []
+
+
+def test_a_passage_of_an_index_joins_under_its_title(make_llm):
+    passages = {id: Passage(Chunk.of(text, id), id.title(), id) for id, text in TEXTS.items()}
+    model = tiny_model()
+    engine, fetched = make_llm(model)._engine, [passages["director"].to_join()]
+    engine.bind(Source(lambda _: fetched))
+    decoding = Decoding(max_new_tokens=12)
+    answer = answer_from(engine, TWO_HOPS, [passages["film"]], decoding, lambda _: fetched)
+    whole = as_task(TWO_HOPS, [passages["film"], passages["director"]])
+    assert "".join(answer.stream()) == stock_text(model, tiny_tokenizer(), whole, 12)
 
 
 def test_a_question_that_its_chunk_answers_fetches_nothing(make_llm, retriever):

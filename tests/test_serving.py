@@ -169,8 +169,10 @@ def send_what_must_be_refused(url):
         body = json.dumps({"messages": QUESTION, "max_tokens": 1} | fields, separators=",:")
         return httpx.post(f"{url}/v1/chat/completions", content=body, headers=headers, timeout=120)
 
+    call = {"function": {"name": "a", "arguments": json.dumps({"a": [[]] * 1_000_000})}}
     for fields, status, cause in (
         ({"messages": [1] * 3_900_000}, 400, "JSON values"),
+        ({"messages": [*QUESTION, {"role": "assistant", "tool_calls": [call]}]}, 400, "values"),
         ({"stop": ["a"] * 2000}, 400, "at most 1000"),
         ({"user": "a" * 9_000_000}, 413, "larger than"),
         ({"messages": [{"role": "user", "content": "-" * 4_000_000}]}, 400, "window"),

@@ -87,6 +87,7 @@ FILM = [
 def test_a_claim_must_stand_with_the_questions_subject(sources, question, answer, misplaced):
     verdict = verify(answer, sources, question)
     assert (verdict.supported, verdict.misplaced) == (not misplaced, misplaced)
+    assert verdict.unsupported == misplaced
 
 
 def test_a_misplaced_answer_is_tried_on_the_closest_chunk_first(make_llm, components):

@@ -15,6 +15,7 @@ from llama_index.core.base.llms.types import (
     LLMMetadata,
 )
 from llama_index.core.indices.base import BaseIndex
+from llama_index.core.indices.vector_store import VectorStoreIndex
 from llama_index.core.llms.callbacks import llm_chat_callback, llm_completion_callback
 from llama_index.core.llms.function_calling import FunctionCallingLLM
 from llama_index.core.llms.llm import ToolSelection, default_completion_to_prompt
@@ -90,6 +91,8 @@ class PredictivePrefetchLLM(PluginBase, FunctionCallingLLM):
         store = getattr(holder, "vector_store", holder)
         if isinstance(store, BasePydanticVectorStore) and store.stores_text:
             return store.client if is_collection(store.client) else store
+        if isinstance(holder, VectorStoreIndex):  # `delete_ref_doc` leaves nodes in the docstore
+            return holder.docstore.get_nodes(list(holder.index_struct.nodes_dict.values()))
         return list(holder.docstore.docs.values()) if isinstance(holder, BaseIndex) else holder
 
     def tokenize(self, text: str) -> list[int]:

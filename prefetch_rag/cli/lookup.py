@@ -1,7 +1,7 @@
 """Looking an answer up in located passages, and again while the verifier rejects it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from prefetch_rag.config import Decoding
 from prefetch_rag.corpus.chunking import Passage, as_task
@@ -83,17 +83,21 @@ def look_up(
         show("Second answer, from the closest chunk alone:\n")
         yield (latest := attempt("the closest chunk", engine, [top[closest]]))
     # What stored KV garbles is in no source, and those are worth the slower attempts.
-    if latest.verdict.unsupported and not first.report.exact:
+    if _is_invented(latest.verdict) and not first.report.exact:
         show("Another answer, from an exact prefill:\n")
         yield (latest := attempt("an exact prefill", engine.variant(reuse="off"), first.passages))
-    if latest.verdict.unsupported and following:
+    if _is_invented(latest.verdict) and following:
         show("Another answer, from the next chunks:\n")
         yield attempt("the next chunks", engine, following)
 
 
+def _is_invented(verdict: Verdict) -> bool:
+    return not (verdict.supported or verdict.misplaced)
+
+
 def searching(index: Index, top_k: int) -> Search:
     """For the LLM's own fetches. Their passages are the report's `joined`."""
-    return lambda query: [replace(it.chunk, original=it) for it in index.search(query, top_k)]
+    return lambda query: [it.to_join() for it in index.search(query, top_k)]
 
 
 def best_of(attempts: list[Attempt], question: str) -> Attempt:

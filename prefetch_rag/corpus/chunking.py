@@ -1,6 +1,6 @@
 """Cutting documents into passages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.corpus.cutting import Cutter
@@ -27,6 +27,9 @@ class Passage:
     @property
     def titled_text(self) -> str:
         return f"{self.title}\n{self.chunk.text}"
+
+    def to_join(self) -> Chunk:
+        return replace(self.chunk, original=self, title=self.title)
 
 
 def split(document: Document, cutter: Cutter, source: str = "") -> list[Passage]:

@@ -31,7 +31,7 @@ _OPENERS = re.compile(
 class Verdict(BaseModel):
     supported: bool
     unsupported: list[str]
-    """The answer's figures and names that neither a source nor the question holds."""
+    """Figures and names that neither a source nor the question holds, or else `misplaced`."""
     misplaced: list[str] = []
     """Words of its claim that the sources hold, but not where they speak of the question."""
 
@@ -56,7 +56,7 @@ def verify(answer: str, sources: Iterable[Any], question: str = "") -> Verdict:
     )
     return Verdict(
         supported=not (missing or misplaced),
-        unsupported=list(dict.fromkeys(missing)),
+        unsupported=list(dict.fromkeys(missing or misplaced)),
         misplaced=misplaced,
     )
 

@@ -146,9 +146,17 @@ class Engine:
         with self._store_errors("list"):
             return not self._store.all_aliases.is_named_only(key, set())
 
-    def stored_keys(self) -> set[ChunkKey]:
+    def longest_part(self, source: str) -> int:
+        """In characters, of the chunks that are stored under a document's id."""
         with self._store_errors("list"):
-            return self._chunks.model_store.stored_keys()
+            return max((it.length for it in self._store.all_sources.keys_of(source)), default=0)
+
+    def stored_keys(self) -> set[ChunkKey]:
+        """With those that are about to be stored."""
+        coming = self._background.unfinished() if self._background else []
+        with self._store_errors("list"):
+            stored = self._chunks.model_store.stored_keys()
+        return stored | {ChunkKey.of(each.text) for each in coming}
 
     def needs_quick_fit(self) -> bool:
         """Whether the store lacks it, as it does before the first `prebuild`."""
@@ -170,6 +178,8 @@ class Engine:
         """By the ids of chunks or of their documents, and by text."""
         if source and source.retrieved:  # it may have given a chunk an id that the store lacks
             keys = keys | source.retrieved.keys_under(ids)
+            if source.is_overheard:  # or a new name for the text would be disputed
+                source.retrieved.discard(keys)
         for feed in list(self._feeds):
             feed.leave_out([*ids, *keys])
         try:

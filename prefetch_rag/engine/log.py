@@ -4,6 +4,7 @@ import logging
 import re
 
 from prefetch_rag.engine.request import Call
+from prefetch_rag.model.generation_config import NOT_APPLIED
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.reporting.report import Report
 from prefetch_rag.util.escapes import printable
@@ -47,13 +48,15 @@ class CallLog:
         if report.finish_reason == "cancelled":  # the caller has the error
             return
         causes = list(report.notes)
+        causes += [f"a fetch failed: {it.error}" for it in report.retrievals if it.error]
         if self._uses_chunks:
             missed = (
                 it.reason for it in report.chunks if it.reason and it.reason not in report.notes
             )
             causes += [f"a chunk was computed in full: {reason}" for reason in missed]
             is_long = report.prompt_tokens - report.reused_tokens > CONTEXT_TOKENS
-            if is_long and not (report.chunks or report.notes or call.source.is_wrapped):
+            is_explained = any(not it.startswith(NOT_APPLIED) for it in report.notes)
+            if is_long and not (report.chunks or is_explained or call.source.is_wrapped):
                 causes.append(NO_CHUNKS)
         for cause in causes:
             _warn_once(self._model, cause)

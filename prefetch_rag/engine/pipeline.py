@@ -85,7 +85,7 @@ class Pipeline:
     def _generate(self, call: Call, context: Context, recorder: Recorder) -> Steps[FinishReason]:
         model, decoding, report = self.model, call.decoding, recorder.report
         reader, constraint, end_tokens = output_of(call, context.match.prompt, model, report)
-        report.note(unsupported_note(model.generation_config))
+        report.note(unsupported_note(model.generation_config, decoding))
         loop = Loop(
             context,
             self.fetching.prefetcher(call, context, report),

@@ -11,6 +11,7 @@ from prefetch_rag.config import Decoding
 Processor = Callable[[Any, Any], Any]
 
 GENERATE_TOP_K = 50
+NOT_APPLIED = "not applied from the model's generation config"
 # Fields that change what `generate` writes and do nothing here, with the value that is off.
 _UNSUPPORTED = dict.fromkeys(
     ("num_beams", "guidance_scale", "encoder_repetition_penalty"), 1
@@ -32,15 +33,13 @@ _UNSUPPORTED = dict.fromkeys(
 )
 
 
-def unsupported_note(config: Any) -> str | None:
+def unsupported_note(config: Any, decoding: Decoding) -> str | None:
     names = [
         it for it, off in _UNSUPPORTED.items() if getattr(config, it, None) not in (None, off, [])
     ]
-    return (
-        f"the model's generation config sets {', '.join(names)}, which is not applied"
-        if names
-        else None
-    )
+    if config.do_sample and decoding.do_sample is None and decoding.temperature is None:
+        names.append("do_sample (answers are greedy unless you pass it too)")
+    return f"{NOT_APPLIED}: {', '.join(names)}" if names else None
 
 
 class OnAnswer:

@@ -46,6 +46,7 @@ class LoadedModel:
         self.check_weights = loading.watch_weights([] if is_ours else model.parameters())
         self.generation_config = copy.deepcopy(model.generation_config)
         self.end_tokens = end_tokens(self.generation_config, tokenizer)
+        self.generation_config.eos_token_id = sorted(self.end_tokens) or None
 
     @cached_property
     def grammar_vocabulary(self) -> "LLTokenizer":

@@ -36,10 +36,9 @@ def forget(
     """A string may be the id of a chunk or of a document, or a text as `prebuild` takes it."""
     given = list(chunks)
     ids = {*strings, *(chunk.id for chunk in given)}
-    for chunk in given:  # what a LangChain loader returned has no id, and was stored in parts
-        key = ChunkKey.of(chunk.text)
-        if chunk.sources and chunk.id == key.digest and not engine.is_named(key):
-            ids.update(chunk.sources)
+    for chunk in given:  # what a LangChain loader returned was stored in parts
+        if chunk.sources and not engine.is_named(ChunkKey.of(chunk.text)):
+            ids.update(it for it in chunk.sources if len(chunk.text) > engine.longest_part(it))
     given += [
         it
         for it in map(Chunk.of, strings)

@@ -18,6 +18,8 @@ from prefetch_rag.util.words import names, sentences, stems
 MAX_QUESTION_CHARACTERS, MAX_CHUNK_CHARACTERS, MAX_CHUNKS = 1000, 4000, 24
 ANCHORS, MAX_BRIDGES = 3, 60
 OPENING_WORDS, CUE_WORDS = 5, 4
+# With fewer, as in "Why?" or "Could you help me?", a question has no subject of its own.
+MIN_PART_WORDS = 2
 # A subject that is described instead of named: "the director of", "the band that", "X's father".
 _INDIRECT = re.compile(
     r"\bthe (?:[a-z-]+ ){1,3}(?:of|that|who|which|whose|where)\b|'s [a-z]+"
@@ -72,7 +74,8 @@ class Evidence:
         # A word that all the chunks hold tells none of them apart.
         self._weights = {word: 1 / math.sqrt(1 + held[word]) for word in sorted(self.asked)}
         self.missing = self.asked.difference(held)
-        self.parts = parts_of(self.question)
+        parts = [it for it in parts_of(self.question) if len(stems(it)) >= MIN_PART_WORDS]
+        self.parts = parts if len(parts) > 1 else []
         self._roles = frozenset(stems(" ".join(_INDIRECT.findall(self.question))))
         self._names = {
             frozenset(stems(sentence[at])): sentence[at]

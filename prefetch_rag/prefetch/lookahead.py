@@ -18,6 +18,7 @@ BIAS = "bias"
 # The least chance that a fetch brings a missing passage, and that a chunk is one.
 FIRE, JOIN = 0.11, 0.05
 MAX_JOINED_A_GAP = 2
+MIN_HELD = 0.25
 
 
 class Need(NamedTuple):
@@ -50,7 +51,10 @@ class Lookahead(BaseModel):
     ) -> list[Chunk]:
         known, scores = {each.text for each in evidence.passages}, {}
         for rank, chunk in enumerate(found):
-            if (passage := Passage.of(chunk.text)).text not in known:
+            passage = Passage.of(chunk.text)
+            # A retriever returns something even for "Can you put it in simple terms?"
+            is_off_topic = need.gap.kind == "part" and passage.holds(need.gap.subject) < MIN_HELD
+            if passage.text not in known and not is_off_topic:
                 features = evidence.worth(need.gap, need.log_odds, passage, rank)
                 scores[chunk] = log_odds(self.worth[need.gap.kind], features)
         best = sorted(scores, key=lambda each: -scores[each])[:MAX_JOINED_A_GAP]

@@ -7,7 +7,8 @@ RECENT_CHARACTERS = 200
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+|(?<=[\n\u3002\uff01\uff1f])")
 # A sentence with fewer words than this does not say yet what it is about.
 MIN_WORDS = 4
-_PART_BREAK = re.compile(r"(?<=[?\uff1f])|\n(?= *\d+[.)] )")
+# Not behind a title in quotes or brackets.
+_PART_BREAK = re.compile(r"(?<=[?\uff1f])(?![\"'\u2019\u201d\u00bb)])|\n(?= *\d+[.)] )")
 _PART = re.compile(r"\d+[.)] .*|.*[?\uff1f]", re.DOTALL)
 _CLAUSE_BREAK = re.compile(r"(?:[,;] and|;) (?=(?:wh(?:at|o|en|ere|y|ich)|how) )")
 # Not behind the number of a list's item.

@@ -43,8 +43,10 @@ class ChunkCache:
     def load(self, chunks: list[ChunkMatch], why_not: str | None) -> list[ChunkMatch]:
         """Give each chunk its entry, or the reason that it has none. Returns those that count."""
         kept: list[ChunkMatch] = []
+        unended: list[ChunkMatch] = []
         for chunk in chunks:
-            around = [other for other in kept if other.covers(chunk.start, chunk.stop)]
+            unended = [other for other in unended if other.stop > chunk.start]
+            around = [other for other in unended if other.covers(chunk.start, chunk.stop)]
             if any(other.entry for other in around):
                 continue
             if not chunk.is_retrieved:
@@ -53,6 +55,7 @@ class ChunkCache:
             # A chunk inside another matters only where it can stand in for a missed one.
             if chunk.entry or not (around or is_gone):
                 kept.append(chunk)
+                unended.append(chunk)
         return kept
 
     def _look_up(self, chunk: ChunkMatch, why_not: str | None) -> bool:

@@ -140,6 +140,9 @@ class ChatRequest(BaseModel):
     def _is_bounded(cls, body: Any) -> Any:
         values = [body]
         for value in values:
+            if isinstance(value, dict) and isinstance(text := value.get("arguments"), str):
+                # JSON in a string, which has at most so many values.
+                values += [None] * min(sum(map(text.count, ",[{")), MAX_VALUES)
             if isinstance(value, dict | list):
                 if len(values) + len(value) > MAX_VALUES:
                     raise ValueError(f"it holds more than {MAX_VALUES:,} JSON values")

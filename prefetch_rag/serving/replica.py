@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -48,7 +47,7 @@ class Replica:
         return self._index.search(query[:QUERY_CHARACTERS], self._top_k)
 
     def _fetch(self, query: str) -> list[Chunk]:
-        return [replace(it.chunk, original=it.chunk) for it in self._search(query)]
+        return [it.to_join() for it in self._search(query)]
 
     def count(self) -> int:
         return len(self._index)
@@ -84,7 +83,7 @@ class Replica:
                 elif isinstance(event, Called):
                     calls = event.calls
                 elif event.kind == "join":
-                    joined += event.data["documents"]
+                    joined += [each.chunk for each in event.data["documents"]]
         sources = [{"id": well_formed(each.id), "text": each.text} for each in chunks + joined]
         # Without its trace, which holds the prompt.
         report = Report(**answer.report.model_dump())

@@ -20,10 +20,11 @@ FORGOT = "last-forget"
 
 class Store:
     def __init__(self, path: str | Path | None, cap_mb: float | None = None) -> None:
-        self.path = cache_dir() / "store" if path is None else Path(path).expanduser().resolve()
+        default = cache_dir() / "store"
+        self.path = default if path is None else Path(path).expanduser().resolve()
         if self.path.exists() and not self.path.is_dir():
             raise PrefetchRagError(f"the store must be a folder, but {self.path} is a file")
-        self.is_default = path is None
+        self.is_default = self.path.resolve() == default.resolve()  # Ray's workers name it
         self.name = str(self.path)
         self.root = self.path / LAYOUT
         self.aliases = Aliases(self.root / "aliases")

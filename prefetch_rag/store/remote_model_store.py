@@ -20,7 +20,6 @@ from prefetch_rag.store.tensor_file import (
     MissError,
     TensorFile,
     from_bytes,
-    read_metadata,
 )
 from prefetch_rag.store.transfers import Transfers
 from prefetch_rag.util.files import write_atomically
@@ -160,10 +159,10 @@ class RemoteModelStore(ModelStore):
                 continue
             if with_ids:
                 self._copy_ids(key)
-            self._keep(key, data)
             with suppress(MissError):  # the call that reads it reports that
-                if name := read_metadata(entry_path(self.path, key)).get("transform"):
+                if name := from_bytes(data).metadata.get("transform"):
                     self._copy_transform(name)
+            self._keep(key, data)  # last, since a call may read it at once
 
     def _sync(self) -> None:
         chunks, names = self.path / "chunks", KeyIndex()

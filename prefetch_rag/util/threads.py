@@ -17,6 +17,8 @@ T = TypeVar("T")
 THREAD_NAME = "prefetch-rag background"
 EXIT_GRACE_S = 1.0
 MAX_OVERDUE = 16
+# For callees that are made anew for each request.
+MAX_OVERDUE_IN_ALL = 256
 TRIAL_EVERY_S = 60.0
 
 
@@ -59,7 +61,9 @@ class HungCalls:
     @contextmanager
     def watch(self, callee: Hashable, timeout_s: float) -> Iterator[None]:
         now, call = time.monotonic(), object()
-        began = {each: at for each, (own, at) in self._calls.copy().items() if own == callee}
+        calls = self._calls.copy()
+        counts_all = sum(now - at > timeout_s for _, at in calls.values()) >= MAX_OVERDUE_IN_ALL
+        began = {each: at for each, (own, at) in calls.items() if counts_all or own == callee}
         overdue = [each for each, at in began.items() if now - at > timeout_s]
         is_trial = len(overdue) >= MAX_OVERDUE
         if is_trial and now - max(began.values()) < timeout_s + TRIAL_EVERY_S:

@@ -137,7 +137,8 @@ def _dated(template: str, today: datetime | None) -> str:
 def _shows_system(messages: Sequence[Message], text: str, apply: Callable[..., str]) -> bool:
     """A template may edit a system message, such as by taking a switch out of it."""
     system = [each.content.strip() for each in messages if each.role == "system"]
-    if all(each in text for each in system):
+    at = 0
+    if all((at := text.find(each, at)) >= 0 for each in system):
         return True
     blanked = [each._replace(content=BLANK) if each.role == "system" else each for each in messages]
     return apply(blanked).count(BLANK) >= len(system)

@@ -217,8 +217,9 @@ def _unmark(marked: str) -> tuple[str, list[int]]:
 def is_long(request: Request) -> bool:
     if isinstance(request, str):
         return len(request) > LONG_CHARACTERS
-    messages = request.messages if isinstance(request, Chat) else request
-    return sum(len(message.content) for message in messages) > LONG_CHARACTERS
+    chat = request if isinstance(request, Chat) else Chat(request)
+    others = [chat.tools, chat.template_kwargs, *(each.extras for each in chat.messages)]
+    return sum(len(each.content) for each in chat.messages) + len(str(others)) > LONG_CHARACTERS
 
 
 def _encoded(tokenizer: Tokenizer, text: str, adds_special: bool = False) -> Encoding:

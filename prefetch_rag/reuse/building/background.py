@@ -72,6 +72,9 @@ class BackgroundBuilder:
     def is_busy(self) -> bool:
         return self._thread is not None
 
+    def unfinished(self) -> list[Chunk]:
+        return [chunk for chunk, _ in self._waiting.items()]
+
     def wait(self) -> None:
         if thread := self._thread:
             thread.join()
@@ -86,6 +89,7 @@ class BackgroundBuilder:
         while waiting := self._next():
             try:
                 self._build(*waiting)
+                self._waiting.discard(waiting[0])
                 self._failure = None
             except CancelledError:  # the interpreter is ending
                 self.stop()
@@ -99,7 +103,6 @@ class BackgroundBuilder:
             if self._stopped.is_set() or not (waiting := self._waiting.items()):
                 self._thread = None
                 return None
-            self._waiting.discard(waiting[-1][0])
             return waiting[-1]
 
     def _build(self, chunk: Chunk, last_deletion: bytes | None) -> None:

@@ -69,7 +69,7 @@ class BuildHandle:
         return self._outcome.result(timeout)
 
     def cancel(self) -> None:
-        """End after the current step. What is stored stays, and nothing is pruned."""
+        """End after the current step, or quick fit. What is stored stays; nothing is pruned."""
         self._feed.is_cancelled = True
 
 

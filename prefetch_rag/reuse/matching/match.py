@@ -58,6 +58,7 @@ class Match:
         at = self.context_end or self.prompt.user_turn.start
         lead = SEPARATOR if self.context_end else ""
         trail = "" if lead and self.prompt.text.startswith(SEPARATOR, at) else SEPARATOR
+        lead += f"{chunk.title}\n" if chunk.title else ""
         prompt = encoder.insert(self.prompt, at, lead + chunk.text + trail)
         shift = len(prompt.text) - len(self.prompt.text)
         moved = [replace(it, start=it.start + shift * (it.start >= at)) for it in self.chunks]

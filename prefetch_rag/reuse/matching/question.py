@@ -1,5 +1,6 @@
 """Telling a prompt's question from its context."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -8,6 +9,8 @@ from prefetch_rag.reuse.matching.spans import ChunkMatch
 
 # Where the retriever's query is not known, this much of the user's own words stands for it.
 QUESTION_CHARACTERS = 300
+_OPENING_LABEL = re.compile(r"^(?:question|query):", re.IGNORECASE | re.MULTILINE)
+_CLOSING_LABEL = re.compile(r"\n[\w ]{1,20}:\Z")
 
 
 class Question(NamedTuple):
@@ -44,6 +47,7 @@ def find_question(prompt: Prompt, chunks: list[ChunkMatch], queries: Iterable[st
         return Question(query, is_first=is_before_all or query not in after)
     is_first = bool(inside) and _asks(before) > _asks(after)
     words = (before if is_first else after).strip() or before.strip()
+    words = _CLOSING_LABEL.sub("", _OPENING_LABEL.split(words)[-1]).strip() or words
     return Question(words[-QUESTION_CHARACTERS:], is_first or is_before_all)
 
 

@@ -53,11 +53,21 @@ class RecentRetrievals:
         """Of any pipeline, so perhaps another tenant's. Such a chunk counts only where a prompt
         holds all of its text, and a text that comes under several names keeps none of them."""
         with self._lock:
-            self._note([it if self._is_undisputed(it) else Chunk.of(it.text) for it in chunks])
+            self._note(list(map(self._undisputed, chunks)))
 
-    def _is_undisputed(self, chunk: Chunk) -> bool:
-        ids = self._ids.get(key := ChunkKey.of(chunk.text))
-        return not ids or (chunk.id in ids and self.sources_of(chunk.id, key) == chunk.sources)
+    def _undisputed(self, chunk: Chunk) -> Chunk:
+        if not (ids := self._ids.get(key := ChunkKey.of(chunk.text))):
+            return chunk
+        if self.sources_of(ids[0], key) != chunk.sources:
+            return Chunk.of(chunk.text)
+        # A document that is ingested again keeps its id, but its chunks do not.
+        return chunk if chunk.id in ids else Chunk(key.digest, chunk.text, sources=chunk.sources)
+
+    def discard(self, keys: set[ChunkKey]) -> None:
+        with self._lock:
+            for key in keys:
+                self._ids.discard(key)
+                self._index.discard(key)
 
     def _note(self, chunks: list[Chunk]) -> list[ChunkKey]:
         ids: dict[ChunkKey, list[str]] = {}

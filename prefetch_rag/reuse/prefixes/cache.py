@@ -48,6 +48,8 @@ class PrefixCache:
             self._recent.keep(whole, turn)
         if self._saved:
             for chunk in match.chunks:  # so that `forget` finds them
+                for source in chunk.sources:
+                    self._store.sources.add(source, chunk.key)
                 self._store.aliases.add(chunk.id, chunk.key)
             self._saved.save(match.prompt, match.chunks, list(whole.ids), whole.kv, has_forgotten)
 
