@@ -33,6 +33,29 @@ def test_a_forked_child_answers_with_its_parents_llm_and_with_a_new_one(tiny_fol
     assert subprocess.check_output(command, text=True).split() == ["0", "0"]
 
 
+def test_a_fork_waits_for_the_end_of_a_step():
+    program = """
+import contextlib, os, threading, time
+from prefetch_rag.scheduling.worker import Priority, Worker
+
+inside = threading.Event()
+
+def steps():
+    inside.set()
+    time.sleep(0.3)
+    inside.clear()
+    yield
+
+worker = Worker(None, None, contextlib.nullcontext())
+outcome = worker.submit(steps(), Priority.BUILD)
+inside.wait()
+if not (child := os.fork()):
+    os._exit(inside.is_set())
+print(os.waitpid(child, 0)[1], outcome.result(30))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "0 None\n"
+
+
 @pytest.mark.parametrize("package", [langchain_prefetch_rag, llama_index_prefetch_rag])
 def test_an_llm_made_by_name_travels_as_its_settings(package, tiny_folder, store):
     llm = package.PredictivePrefetchLLM(model=str(tiny_folder), store=store, max_new_tokens=5)

@@ -18,7 +18,7 @@ from prefetch_rag.scheduling.scheduler import Scheduler
 from prefetch_rag.util.openmp import release_openmp_threads
 
 T = TypeVar("T")
-EXIT_GRACE_S = 10.0
+STEP_GRACE_S = 10.0
 
 
 class Priority(IntEnum):
@@ -61,13 +61,15 @@ class Worker:
         self._mode = mode
         self._jobs: list[_Job] = []
         self._changed = threading.Condition()
-        self._stopped = False
+        self._stopped = self._is_paused = self._is_serving = False
         self._process = os.getpid()
         self._running = Priority.ANSWER
         self._thread = threading.Thread(target=self._run, name="prefetch-rag model", daemon=True)
         self._thread.start()
         # A daemon thread that is inside torch when the interpreter ends aborts the process.
         atexit.register(self._stop_and_join)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(before=self._pause, after_in_parent=self._resume)
 
     def submit(self, steps: Steps[T], priority: Priority, max_jobs: float = inf) -> Future[T]:
         """Queue a job. Cancelling the future ends it after its current step."""
@@ -87,7 +89,7 @@ class Worker:
                     f"again later, or raise that"
                 )
             self._jobs.append(job)
-            self._changed.notify()
+            self._changed.notify_all()
         job.outcome.add_done_callback(self._wake)
         return job.outcome
 
@@ -115,12 +117,23 @@ class Worker:
 
     def _stop_and_join(self) -> None:
         self.stop()
-        self._thread.join(EXIT_GRACE_S)
+        self._thread.join(STEP_GRACE_S)
+
+    def _pause(self) -> None:
+        """MKL takes a lock in a step, and when OpenMP threads end. A child would inherit it."""
+        if os.getpid() == self._process and threading.current_thread() is not self._thread:
+            with self._changed:
+                self._is_paused = True
+                self._changed.wait_for(lambda: self._stopped or not self._is_serving, STEP_GRACE_S)
+
+    def _resume(self) -> None:
+        self._is_paused = False
+        self._wake()
 
     def _wake(self, _: object = None) -> None:
         if os.getpid() == self._process:
             with self._changed:
-                self._changed.notify()
+                self._changed.notify_all()
 
     def _run(self) -> None:
         with self._mode:
@@ -156,8 +169,12 @@ class Worker:
 
     def _next_round(self) -> list[_Job]:
         with self._changed:
+            self._is_serving = False
+            self._changed.notify_all()
             while not self._stopped:
+                self._changed.wait_for(lambda: not self._is_paused)
                 if ready := [job for job in self._jobs if job.is_ready()]:
+                    self._is_serving = True
                     answers = [job for job in ready if job.priority is Priority.ANSWER]
                     return answers or [min(ready, key=lambda job: job.priority)]
                 if not self._jobs:
