@@ -12,7 +12,6 @@ import torch
 
 from prefetch_rag.model.backends.compiled.build import usable_instruction_sets
 from prefetch_rag.model.backends.compiled.instruction_sets import FLAGS, INSTRUCTION_SETS, SOURCES
-from prefetch_rag.model.backends.cpu import cpu_flags
 from tests.test_kernels import bf16_model, error, needs_kernels
 from tests.tiny import tiny_tokenizer
 
@@ -63,4 +62,4 @@ def test_the_wheel_runs_its_kernels_without_a_compiler(tmp_path):
     env = os.environ | {"CC": "no-such-cc"}
     said = subprocess.check_output(doctor, cwd=site, env=env, text=True)
     assert "no-such-cc" not in said
-    assert "compiled kernels (" in said or "amx_bf16" in cpu_flags()
+    assert "compiled kernels (" in said

@@ -14,6 +14,7 @@ from prefetch_rag.model.backends.compiled import build
 from prefetch_rag.model.backends.compiled.backend import CompiledBackend
 from prefetch_rag.model.backends.compiled.binding import Format, Kernels, load_kernels
 from prefetch_rag.model.backends.compiled.families import Linear
+from prefetch_rag.model.backends.compiled.instruction_sets import AMX
 from prefetch_rag.model.backends.compiled.model import CompiledModel
 from prefetch_rag.model.backends.compiled.weights import quantised_matrices, wide_matrix
 from prefetch_rag.model.backends.modules import ModuleBackend
@@ -98,7 +99,7 @@ def as_matrix(linear, format):
     )
 
 
-# In 16 bits it is less than rounding the inputs to bf16 would cost, as stock transformers does.
+# In 16 bits it is at most what rounding the inputs to bf16 costs, as in stock transformers.
 ROUNDING = {Format.BF16: 2**-9, Format.FP16: 2**-9, Format.INT8: 0.012, Format.INT4: 0.15}
 
 
@@ -359,6 +360,14 @@ def test_without_a_compiler_it_answers_and_says_why_it_is_slower(
     assert cause in report.notes[0]
     with pytest.raises(PrefetchRagError, match=cause):
         make_llm(bf16_model(), dtype="int8")
+
+
+@pytest.mark.skipif(AMX not in INSTRUCTION_SETS, reason="no AMX here")
+def test_a_compiler_too_old_for_amx_builds_the_next_best(tmp_path, monkeypatch, caplog):
+    (old := tmp_path / "old-cc").write_text('case "$*" in *-mamx*) exit 1;; esac; exec cc "$@"')
+    monkeypatch.setenv("CC", f"sh {old}")
+    assert load_kernels().instruction_set == "avx512-vnni"
+    assert "need gcc 11" in caplog.text
 
 
 def test_kernels_that_compute_wrongly_are_not_used(make_llm, components):

@@ -1,5 +1,6 @@
 """The C structs and functions, as Python sees them."""
 
+import logging
 from contextlib import suppress
 from ctypes import CDLL, Structure, byref, c_float, c_int, c_long, c_void_p
 from enum import IntEnum
@@ -9,8 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prefetch_rag.model.backends.compiled.build import load_library, usable_instruction_sets
-from prefetch_rag.model.backends.compiled.instruction_sets import InstructionSet, chosen_compiler
+from prefetch_rag.model.backends.compiled.build import (
+    KernelError,
+    load_library,
+    usable_instruction_sets,
+)
+from prefetch_rag.model.backends.compiled.instruction_sets import (
+    AMX,
+    InstructionSet,
+    chosen_compiler,
+)
+
+logger = logging.getLogger(__name__)
 
 
 class Format(IntEnum):
@@ -140,11 +151,21 @@ class Kernels:
 
 def packed_floats(rows: int, width: int) -> int:
     """Room for the rows in whole tiles, with their scales."""
-    return (rows + 5) * (width // 2 + 16)
+    return (rows + 15) * (width // 2 + 16)
 
 
-_kernels_from = cache(Kernels)
+@cache
+def _best_kernels(compiler: str) -> Kernels:
+    best, *others = usable_instruction_sets()
+    try:
+        return Kernels(best, compiler)
+    except KernelError as error:
+        if best != AMX:
+            raise
+        kernels = Kernels(others[0], compiler)
+        logger.warning("the AMX kernels need gcc 11 or clang 12, and are not used: %s", error)
+        return kernels
 
 
 def load_kernels() -> Kernels:
-    return _kernels_from(usable_instruction_sets()[0], chosen_compiler())
+    return _best_kernels(chosen_compiler())

@@ -11,6 +11,7 @@ from pathlib import Path
 from prefetch_rag.chunk import content_hash
 from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.model.backends.compiled.instruction_sets import (
+    AMX,
     INSTRUCTION_SETS,
     SOURCES,
     InstructionSet,
@@ -23,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 PREBUILT = Path(__file__).parent / "prebuilt"
 BUILD_TIMEOUT_S = 120
+# `arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)`
+REQUEST_AMX = (158, 0x1023, 18)
 
 
 class KernelError(PrefetchRagError):
@@ -32,7 +35,11 @@ class KernelError(PrefetchRagError):
 def usable_instruction_sets() -> list[InstructionSet]:
     """The fastest first."""
     machine, features = platform.machine(), set(cpu_flags().split())
-    return [it for it in INSTRUCTION_SETS if machine in it.machines and features >= {*it.features}]
+    sets = [it for it in INSTRUCTION_SETS if machine in it.machines and features >= {*it.features}]
+    # Linux kills a process that uses the matrix unit without its permission.
+    if AMX in sets and ctypes.CDLL(None).syscall(*map(ctypes.c_long, REQUEST_AMX)):
+        sets.remove(AMX)
+    return sets
 
 
 def load_library(

@@ -37,14 +37,16 @@ class InstructionSet(NamedTuple):
 
 def _x86(name: str, *features: str) -> InstructionSet:
     features = ("avx2", "fma", "f16c", *features)
-    flags = tuple(f"-m{each.replace('_', '')}" for each in features)
+    flags = tuple("-m" + each.replace("512_", "512").replace("_", "-") for each in features)
     return InstructionSet(name, ("x86_64",), features, flags)
 
 
 _AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl")
 _ARM = ("aarch64", "arm64")
+AMX = _x86("amx", *_AVX512, "avx512_vnni", "avx512_bf16", "amx_tile", "amx_bf16")
 # The fastest stand first.
 INSTRUCTION_SETS = (
+    AMX,
     _x86("avx512-vnni", *_AVX512, "avx512_vnni"),
     _x86("avx512", *_AVX512),
     _x86("avx2"),

@@ -8,6 +8,7 @@ import torch
 
 from prefetch_rag.model.backends.compiled.binding import Kernels
 from prefetch_rag.model.backends.compiled.families import Linear
+from prefetch_rag.model.backends.compiled.instruction_sets import AMX
 from prefetch_rag.model.backends.compiled.weights import wide_matrix
 from prefetch_rag.model.backends.cpu import cpu_flags
 from prefetch_rag.model.backends.linears import packable
@@ -24,8 +25,9 @@ class KernelChoice:
 
 
 def judge_kernels(model: Any, kernels: Kernels) -> KernelChoice:
-    """Only matrix units, which oneDNN drives and the kernels do not, can beat the kernels."""
-    if model.dtype != torch.bfloat16 or MATRIX_UNITS.isdisjoint(cpu_flags().split()):
+    """Only matrix units that oneDNN drives and the kernels do not can beat the kernels."""
+    has_units = not MATRIX_UNITS.isdisjoint(cpu_flags().split())
+    if model.dtype != torch.bfloat16 or not has_units or kernels.instruction_set == AMX.name:
         return KernelChoice(is_compiled=True)
     linears = [linear for _, linear in packable(model)]
 

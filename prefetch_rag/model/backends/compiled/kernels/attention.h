@@ -2,6 +2,9 @@
 // Each lane holds one query: a row of one of the heads that share a KV head.
 #pragma once
 #include "vectors.h"
+#ifdef __AMX_BF16__
+#include "amx_attention.h"
+#endif
 
 #define MAX_WIDTH 256
 #define WIDTH_UNIT 16
@@ -70,6 +73,35 @@ INLINE void widen_block(const bf16 *from, int keys, int width, float *block) {
     memset(block + keys * width, 0, (BLOCK_KEYS - keys) * width * sizeof(float));
 }
 
+// `weights[BLOCK_KEYS, vectors]`, of which `count` keys exist. `block` is scratch.
+INLINE void score_block(const int vectors, const bf16 *keys, int count, int width,
+                        const vec *queries, vec *weights, float *block) {
+#ifdef __AMX_BF16__
+    if (width % AMX_TERMS == 0) {
+        amx_scores(vectors, whole_block(keys, count, width, (bf16 *)block), width, queries, weights);
+        return;
+    }
+#endif
+    widen_block(keys, count, width, block);
+    mix(vectors, weights, BLOCK_KEYS, NULL, block, width, 1, queries, width,
+        keys + BLOCK_KEYS * width);
+}
+
+INLINE void mix_block(const int vectors, const bf16 *values, int count, int width, vec *weights,
+                      const vec *kept, vec *sums, float *block) {
+#ifdef __AMX_BF16__
+    if (width % AMX_TERMS == 0) {
+        vec scratch[MAX_WIDTH * (1 + TILE_VECTORS)];
+        values = whole_block(values, count, width, (bf16 *)block);
+        amx_mix(vectors, values, width, weights, kept, sums, scratch);
+        return;
+    }
+#endif
+    widen_block(values, count, width, block);
+    mix(vectors, sums, width, kept, block, 1, width, weights, BLOCK_KEYS,
+        values + BLOCK_KEYS * width);
+}
+
 INLINE void attend_with(const int vectors, const Tile *tile) {
     int width = tile->width, window = tile->window ? tile->window : INT32_MAX;
     vec queries[MAX_WIDTH * TILE_VECTORS], sums[MAX_WIDTH * TILE_VECTORS];
@@ -88,14 +120,15 @@ INLINE void attend_with(const int vectors, const Tile *tile) {
     EACH(v, vectors) peak[v] = splat(-1e30f), total[v] = splat(0);
 
     int is_few = vectors == 1 && tile->count <= LANES / 2 && width % (FEW_VECTORS * LANES) == 0;
+#ifdef __AMX_BF16__
+    if (width % AMX_TERMS == 0) pair_terms(vectors, queries, width, queries), is_few = 0;
+#endif
     int lowest = tile->positions[0], highest = tile->positions[tile->count - 1];
     // Blocks begin at fixed positions, so that a query's result does not depend on the others.
     for (int first = MAX(0, lowest - window + 1) / BLOCK_KEYS * BLOCK_KEYS; first <= highest;
          first += BLOCK_KEYS) {
         int keys = MIN(BLOCK_KEYS, highest + 1 - first);
-        widen_block(tile->keys + (long)first * width, keys, width, block);
-        mix(vectors, weights, BLOCK_KEYS, NULL, block, width, 1, queries, width,
-            tile->keys + (long)(first + BLOCK_KEYS) * width);
+        score_block(vectors, tile->keys + (long)first * width, keys, width, queries, weights, block);
         if (first + BLOCK_KEYS - 1 > lowest || highest - first >= window)
             for (int key = 0; key < BLOCK_KEYS; key++)
                 EACH(v, vectors) {
@@ -114,12 +147,14 @@ INLINE void attend_with(const int vectors, const Tile *tile) {
             total[v] = multiply_add(total[v], kept[v], added);
             peak[v] = top;
         }
-        widen_block(tile->values + (long)first * width, keys, width, block);
-        const bf16 *next = tile->values + (long)(first + BLOCK_KEYS) * width;
-        if (is_few)
-            mix_few((float *)sums, tile->count, width, kept[0], weights, block, next);
-        else
-            mix(vectors, sums, width, kept, block, 1, width, weights, BLOCK_KEYS, next);
+        const bf16 *values = tile->values + (long)first * width;
+        if (is_few) {
+            widen_block(values, keys, width, block);
+            mix_few((float *)sums, tile->count, width, kept[0], weights, block,
+                    values + BLOCK_KEYS * width);
+        } else {
+            mix_block(vectors, values, keys, width, weights, kept, sums, block);
+        }
     }
     if (is_few) {
         for (int query = 0; query < tile->count; query++)
@@ -136,10 +171,16 @@ INLINE void attend_with(const int vectors, const Tile *tile) {
 }
 
 static void attend(const Tile *tile) {
+#ifdef __AMX_BF16__
+    amx_begin();
+#endif
     if (tile->count <= LANES)
         attend_with(1, tile);
     else if (tile->count <= 2 * LANES)
         attend_with(2, tile);
     else
         attend_with(3, tile);
+#ifdef __AMX_BF16__
+    amx_end();
+#endif
 }

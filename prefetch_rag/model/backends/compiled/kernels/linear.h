@@ -2,6 +2,9 @@
 #pragma once
 #include "quantised.h"
 #include "wide.h"
+#ifdef __AMX_BF16__
+#include "amx_linear.h"
+#endif
 
 typedef struct {
     const float *weight, *bias;  // with a bias it is a LayerNorm, and without one an RMSNorm
@@ -20,10 +23,14 @@ static void normalise(const Norm *norm, const float *values, int count, float *o
                                      norm->bias ? load(norm->bias + at) : splat(0)));
 }
 
-// One of `rows`, into the integers that the matrix multiplies.
+// One of `rows`, into the numbers that the matrix multiplies.
 static void pack(const Matrix *matrix, const float *values, float *packed, long row, int rows) {
     if (matrix->format >= INT8)
         pack_bytes(matrix->inputs, values, (InputGroup *)packed + row, rows);
+#ifdef __AMX_BF16__
+    else if (matrix->format == BF16)
+        pack_bf16(matrix->inputs, values, packed, row);
+#endif
     else
         pack_shorts(matrix, values, packed, row);
 }
@@ -47,6 +54,10 @@ static void multiply(Thread *thread, const Matrix *matrix, const float *packed, 
         multiply_panels(INT4, thread, matrix, (const InputGroup *)packed, rows, out, adds);
     else if (matrix->format == INT8)
         multiply_panels(INT8, thread, matrix, (const InputGroup *)packed, rows, out, adds);
+#ifdef __AMX_BF16__
+    else if (matrix->format == BF16)
+        multiply_bf16(thread, matrix, packed, rows, out, adds);
+#endif
     else
         multiply_wide(thread, matrix, packed, rows, out, adds);
 }
