@@ -172,6 +172,11 @@ def test_the_student_scores_as_the_teacher_does_on_the_true_kv(make_llm, name):
     student = Student(reference(name), torch.device("cpu"), model.runtime.rotation)
     true, stored = (student.divergence(example, list(it)) for it in (example.true, example.stored))
     assert true.abs().max() < 1e-4 < stored.max()
+    repaired = student.log_probabilities(
+        example, list(example.stored), None, range(len(example.ids))
+    )
+    expected = student.log_probabilities(example, list(example.true))
+    torch.testing.assert_close(repaired, expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("reuse", ["off", "exact", "repair"])

@@ -1,13 +1,14 @@
 """SmolLM2-135M against stock transformers, over a real Chroma."""
 
 import threading
+from statistics import mean
 
 import pytest
 import torch
 from langchain_core.runnables import RunnableLambda
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.divergence import divergence
+from benchmarks.divergence import Scorer, divergence, kl
 from langchain_prefetch_rag import PredictivePrefetchLLM
 from prefetch_rag import PrefetchConfig
 from prefetch_rag.model.text.chat import Message
@@ -94,6 +95,20 @@ def test_each_correction_and_repair_come_closer_to_the_full_prefill(
     uncorrected.prebuild(used)
     assert repaired < learned < fitted < total(store=store, repair_share=0, calibration="fitted")
     assert "switched off" in ask(uncorrected, next(iter(stock_answers)))[1].notes[0]
+
+
+def test_the_shipped_codec_adds_little_to_int8_after_repair(stock_answers, real_llm, corpus, store):
+    used = [each for each in corpus if any(each.page_content in p for p in stock_answers)]
+    wide = PredictivePrefetchLLM(model=SMALL_MODEL, store=store, codec="int8")
+    wide.prebuild(used)
+    scorers, added = [Scorer(llm._engine) for llm in (wide, real_llm)], []
+    for (prompt, answer), question in zip(stock_answers.items(), QUESTIONS, strict=True):
+        call = [Message("user", prompt)], question, len(answer), answer
+        (expected, _), (found, report) = (each.scores(*call) for each in scorers)
+        assert report.repaired_tokens and not report.exact
+        added.append(kl(expected, found))
+    print(added)
+    assert 0 < mean(added) < 0.005
 
 
 def test_a_fetched_chunk_changes_the_answer(real_llm, chroma, corpus):

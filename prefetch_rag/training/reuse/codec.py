@@ -1,7 +1,7 @@
 """Fitting the codec's transform to what errors in the KV cost the answers.
 
 That cost is the Fisher information of each plane. A few planes, and a few directions in each, carry
-nearly all of it.
+most of it. Repaired rows are computed here: they read heads that the question's own rows ignore.
 """
 
 from collections.abc import Iterable
@@ -18,13 +18,13 @@ from prefetch_rag.store.tensor_file import TensorFile
 from prefetch_rag.training.reuse.simulation import Simulation
 from prefetch_rag.training.reuse.student import Student
 
-# Nats a token on the text of the fit, to first order. Other text loses about three times as much.
-KL, COARSE_KL = 0.0004, 0.0018
+# Nats a token on the text of the fit, to first order. Other text loses up to twice as much.
+KL, COARSE_KL = 0.001, 0.0052
 # A step that costs more than this on held-out text is made finer.
 MAX_HELD_OUT_KL = 0.002
 MIN_BITS, MIN_COARSE_BITS, MAX_BITS = 0.8, 0.4, 5
-# Other text leans on other planes, so their differences count for a little less than was seen.
-TEMPER = 0.85
+# Other text leans on other planes, so their differences count for less than was seen.
+TEMPER = 0.6
 
 
 class CodecScore(NamedTuple):
@@ -43,7 +43,7 @@ class Sensitivity:
         example, positions = simulation.example, simulation.tokens.positions
         self._spread.add(example.stored[..., positions, :])
         kv = [each.requires_grad_() for each in simulation.kv(None)]
-        logs = self._student.log_probabilities(example, kv)
+        logs = self._student.log_probabilities(example, kv, computed=simulation.computed())
         # With random signs, this gradient's outer product is the Fisher information in the mean.
         draw = torch.Generator().manual_seed(self.count)
         signs = torch.randint(2, logs.shape, generator=draw).to(logs) * 2 - 1
@@ -84,8 +84,10 @@ def score_codec(
             stored = codec.encode(own, transform)
             own[:] = codec.decode(codec.unpack(stored, transform), slice(None))
             size, tokens = size + sum(it.nbytes for it in stored.values()), tokens + run.length
-        expected = student.log_probabilities(example, simulation.kv(None))
-        found = student.log_probabilities(example, simulation.kv(None, decoded))
+        expected, found = (
+            student.log_probabilities(example, kv, computed=simulation.computed())
+            for kv in (simulation.kv(None), simulation.kv(None, decoded))
+        )
         kls.append(float((expected.exp() * (expected - found)).sum(-1).mean()))
     return CodecScore(size / tokens, mean(kls))
 

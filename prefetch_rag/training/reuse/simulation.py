@@ -1,6 +1,6 @@
 """An example's KV as answering would leave it, and what each part of its error costs.
 
-A repaired row is almost the true one, so training copies that and computes none.
+A repaired row is almost the true one, so the correction's training copies that and computes none.
 """
 
 from typing import NamedTuple
@@ -27,6 +27,12 @@ class Simulation:
         repairs = choose_repairs(REPAIR_POLICIES[0], candidates, share)
         positions = self.tokens.positions
         self.is_repaired = torch.isin(positions, positions.new_tensor(repairs))
+
+    def computed(self) -> list[int]:
+        """The rows that are computed over stored KV: repairs, and the text between chunks."""
+        positions = self.tokens.positions
+        stale = set(positions[~self.is_repaired].tolist())
+        return [at for at in range(int(positions[0]), len(self.example.ids)) if at not in stale]
 
     def planes(self, kv: Tensor, correction: CorrectionNetwork) -> Tensor:
         return kv[tuple(correction.planes.T)][:, self.tokens.positions].float()

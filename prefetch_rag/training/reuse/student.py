@@ -1,5 +1,6 @@
 """The model reading an example's questions and answers over given KV, with gradients."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,11 +14,15 @@ from prefetch_rag.model.positions import Rotation
 from prefetch_rag.training.reuse.examples import Example
 
 _ATTENTION = "prefetch_rag_student"
+_NO_TAIL = -1
 
 
 @dataclass
 class _Pass:
-    """All of an example's tails at once. Each sees the context, and itself."""
+    """All of an example's tails at once. Each sees the context, and itself.
+
+    Rows of no tail are rows of the context, and take the place of its KV.
+    """
 
     kv: list[Tensor]
     rotation: Rotation
@@ -37,7 +42,9 @@ class _Pass:
             before = torch.arange(self.kv[0].shape[2], device=self.positions.device)
             distance = self.positions[:, None] - torch.cat([before, self.positions])
             hidden = (distance < 0) | (distance >= window) if window else distance < 0
-            hidden[:, len(before) :] |= self.tails[:, None] != self.tails
+            is_context = self.tails == _NO_TAIL
+            hidden[:, len(before) :] |= (self.tails[:, None] != self.tails) & ~is_context
+            hidden[:, self.positions[is_context]] = True
             self._masks[window] = torch.where(hidden, -torch.inf, 0)
         return self._masks[window]
 
@@ -87,15 +94,19 @@ class Student:
         return (theirs.exp() * (theirs - self.log_probabilities(example, kv, attention))).sum(-1)
 
     def log_probabilities(
-        self, example: Example, kv: list[Tensor], attention: list[Tensor] | None = None
+        self,
+        example: Example,
+        kv: list[Tensor],
+        attention: list[Tensor] | None = None,
+        computed: Sequence[int] = (),
     ) -> Tensor:
         """Of the teacher's likeliest tokens and the rest, over each layer's fp32 KV.
 
-        `attention` gets each layer's `[heads, the answers' tokens, context]`.
+        `attention` gets each layer's `[heads, the answers' tokens, context]`. The `computed`
+        rows of the context are computed over the others, as repair does.
         """
-        ids: list[int] = []
-        positions: list[int] = []
-        tails: list[int] = []
+        ids, positions = [example.ids[at] for at in computed], list(computed)
+        tails = [_NO_TAIL] * len(computed)
         scored: list[int] = []
         for number, (prompt, answer) in enumerate(example.tails):
             own = prompt + answer[:-1]
