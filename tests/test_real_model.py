@@ -107,7 +107,6 @@ def test_the_shipped_codec_adds_little_to_int8_after_repair(stock_answers, real_
         (expected, _), (found, report) = (each.scores(*call) for each in scorers)
         assert report.repaired_tokens and not report.exact
         added.append(kl(expected, found))
-    print(added)
     assert 0 < mean(added) < 0.005
 
 

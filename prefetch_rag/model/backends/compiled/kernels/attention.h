@@ -78,7 +78,8 @@ INLINE void score_block(const int vectors, const bf16 *keys, int count, int widt
                         const vec *queries, vec *weights, float *block) {
 #ifdef __AMX_BF16__
     if (width % AMX_TERMS == 0) {
-        amx_scores(vectors, whole_block(keys, count, width, (bf16 *)block), width, queries, weights);
+        keys = whole_block(keys, count, width, (bf16 *)block);
+        amx_scores(vectors, keys, width, queries, weights);
         return;
     }
 #endif
@@ -128,7 +129,8 @@ INLINE void attend_with(const int vectors, const Tile *tile) {
     for (int first = MAX(0, lowest - window + 1) / BLOCK_KEYS * BLOCK_KEYS; first <= highest;
          first += BLOCK_KEYS) {
         int keys = MIN(BLOCK_KEYS, highest + 1 - first);
-        score_block(vectors, tile->keys + (long)first * width, keys, width, queries, weights, block);
+        long offset = (long)first * width;
+        score_block(vectors, tile->keys + offset, keys, width, queries, weights, block);
         if (first + BLOCK_KEYS - 1 > lowest || highest - first >= window)
             for (int key = 0; key < BLOCK_KEYS; key++)
                 EACH(v, vectors) {
@@ -147,7 +149,7 @@ INLINE void attend_with(const int vectors, const Tile *tile) {
             total[v] = multiply_add(total[v], kept[v], added);
             peak[v] = top;
         }
-        const bf16 *values = tile->values + (long)first * width;
+        const bf16 *values = tile->values + offset;
         if (is_few) {
             widen_block(values, keys, width, block);
             mix_few((float *)sums, tile->count, width, kept[0], weights, block,
