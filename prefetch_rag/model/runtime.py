@@ -1,5 +1,6 @@
 """A model's back end, thread and scheduler, shared by every LLM object that runs it."""
 
+import logging
 import math
 import os
 import threading
@@ -19,7 +20,9 @@ from prefetch_rag.model.sequence import TunedSequence, kv_heads, step_together
 from prefetch_rag.scheduling.events import Steps
 from prefetch_rag.scheduling.scheduler import Scheduler
 from prefetch_rag.scheduling.worker import Worker
-from prefetch_rag.util.openmp import release_openmp_threads
+from prefetch_rag.util.openmp import has_lasting_threads, release_openmp_threads
+
+logger = logging.getLogger(__name__)
 
 
 class Runtime:
@@ -92,6 +95,12 @@ _loading = threading.Lock()
 def _forget_the_parents() -> None:
     global _loading
     _loading = threading.Lock()
+    if _runtimes and has_lasting_threads(torch._C.__file__):
+        logger.warning(
+            "this torch's OpenMP hangs after a fork, so the child runs on one thread: "
+            "upgrade torch, or make the LLM after forking"
+        )
+        torch.set_num_threads(1)
     _runtimes.clear()
 
 

@@ -19,6 +19,11 @@ def release_openmp_threads() -> None:
         pause(_SOFT_PAUSE)
 
 
+def has_lasting_threads(library: str) -> bool:
+    """Whether a loaded library runs on a GNU OpenMP whose teams we cannot end."""
+    return hasattr(ctypes.CDLL(library), "GOMP_parallel") and not _find_pause()
+
+
 @cache
 def _find_pause() -> Callable[[int], int] | None:
     try:
