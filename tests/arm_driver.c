@@ -40,7 +40,7 @@ static void show(const float *values, int count) {
 }
 
 static void run_format(int format) {
-    Layer layer = {.scaling = 0.5f, .width = WIDTH, .window = 35, .activation = format % 2};
+    Layer layer = {.scaling = 0.5f, .branch_scale = 0.7f, .width = WIDTH, .window = 35, .activation = format % 2};
     Matrix *matrices[] = {&layer.query, &layer.key, &layer.value, &layer.output, &layer.gate, &layer.up, &layer.down};
     int outputs[] = {4 * WIDTH, HEADS * WIDTH, HEADS * WIDTH, SIZE, INNER, INNER, SIZE};
     int inputs[] = {SIZE, SIZE, SIZE, 4 * WIDTH, SIZE, SIZE, INNER};

@@ -29,6 +29,19 @@ INSTRUCTION_SETS = build.usable_instruction_sets()
 pytestmark = needs_kernels = pytest.mark.skipif(not INSTRUCTION_SETS, reason="no kernels here")
 
 SIZES = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 32, "initializer_range": 0.08}
+MULTIPLIERS = {
+    "embedding_multiplier": 3,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 4,
+}
+GRANITE_4 = {
+    "layer_types": ["attention"] * 2,
+    "position_embedding_type": "rope",
+    "num_local_experts": 0,
+    "shared_intermediate_size": 192,
+    "mamba_n_heads": 4,
+}
 FAMILIES = {
     "llama": ("llama", {"num_attention_heads": 6}),
     "biases, no shared heads": (
@@ -41,6 +54,8 @@ FAMILIES = {
     "qwen3": ("qwen3", {"num_key_value_heads": 1}),
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
     "gemma3": ("gemma3_text", MIXED),
+    "granite": ("granite", MULTIPLIERS),
+    "granite 4": ("granitemoehybrid", MULTIPLIERS | GRANITE_4),
     "phi3": ("phi3", {"sliding_window": 40, **rope("default", partial_rotary_factor=0.75)}),
     "phi": ("phi", {"head_dim": 48}),
 }
@@ -337,6 +352,7 @@ def hooked():
         (pruned, "sizes that its config"),
         (lambda: adapted(torch.bfloat16, use_dora=True), "wrapped"),
         (lambda: bf16_model(hidden_act="gelu"), "gelu"),
+        (lambda: bf16_model("granite 4", num_local_experts=2), "experts"),
         (lambda: bf16_model(head_dim=24), "multiples"),
         (lambda: tiny_model("gemma2", head_dim=16).bfloat16(), "gemma2"),
     ],

@@ -60,7 +60,7 @@ class Layer(Struct):
     _fields_ = (
         *_fields(Matrix, "query key value output gate up down"),
         *_fields(Norm, "attention_norm mlp_norm query_norm key_norm after_attention after_mlp"),
-        ("scaling", c_float),
+        *_fields(c_float, "scaling branch_scale"),
         *_fields(c_int, "number width window activation table is_parallel"),
     )
 

@@ -14,6 +14,7 @@ SIZE_UNIT, WIDTH_UNIT = 32, 16
 MAX_HEAD_WIDTH = 256
 # To the enum in `layer.c`.
 ACTIVATIONS = {"silu": 0, "gelu_pytorch_tanh": 1, "gelu_new": 1}
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
 _PLAIN_MODULES = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.Dropout, nn.Identity)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict)
 
@@ -26,6 +27,10 @@ class Family(NamedTuple):
     norm_offset: float = 0
     is_parallel: bool = False
     has_window_in_config: bool = False
+    inner_size: str = "intermediate_size"
+    """The config's name for the width of the MLP."""
+    has_multipliers: bool = False
+    """The config scales the embeddings, the residual branches and the logits, as Granite's does."""
 
 
 _ATTENTION = {"query": "self_attn.q_proj", "key": "self_attn.k_proj", "value": "self_attn.v_proj"}
@@ -37,6 +42,8 @@ _LINEARS = _ATTENTION | {
 }
 _FUSED = dict.fromkeys(_ATTENTION, "self_attn.qkv_proj")
 _FUSED |= dict.fromkeys(("gate", "up"), "mlp.gate_up_proj")
+_SHARED_MLP = dict.fromkeys(("gate", "up"), "shared_mlp.input_linear")
+_SHARED_MLP["down"] = "shared_mlp.output_linear"
 _NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
 _HEAD_NORMS = {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
 _GEMMA_NORMS = {
@@ -51,6 +58,10 @@ FAMILIES = {
     "qwen3": Family(_LINEARS, _NORMS | _HEAD_NORMS),
     "smollm3": Family(_LINEARS, _NORMS),
     "gemma3_text": Family(_LINEARS, _NORMS | _HEAD_NORMS | _GEMMA_NORMS, norm_offset=1),
+    "granite": Family(_LINEARS, _NORMS, has_multipliers=True),
+    "granitemoehybrid": Family(
+        _LINEARS | _SHARED_MLP, _NORMS, inner_size="shared_intermediate_size", has_multipliers=True
+    ),
     "phi3": Family(_LINEARS | _FUSED, _NORMS, has_window_in_config=True),
     "phi": Family(
         _ATTENTION | {"output": "self_attn.dense", "up": "mlp.fc1", "down": "mlp.fc2"},
@@ -106,10 +117,16 @@ def why_unsuited(model: Any) -> str | None:
     config, family = model.config, model.config.model_type
     if family not in FAMILIES:
         return f"it is a {family} model, and they run {', '.join(FAMILIES)}"
+    if kinds := set(getattr(config, "layer_types", None) or []) - _LAYER_TYPES:
+        return f"it has {' and '.join(sorted(kinds))} layers"
+    if getattr(config, "num_local_experts", 0):
+        return "it is a mixture of experts"
+    if model.model.rotary_emb is None:
+        return "it does not use rotary positions"
     if name := _foreign_module(model):
         return f"its module {name!r} is wrapped, replaced or hooked"
     width = kv_heads(config)[1]
-    sizes = (config.hidden_size, config.intermediate_size, width * config.num_attention_heads)
+    sizes = (*_shapes(config)["down"], width * config.num_attention_heads)
     if any(size % SIZE_UNIT for size in sizes):
         return f"its sizes {sizes} are not multiples of {SIZE_UNIT}"
     if width % WIDTH_UNIT or width > MAX_HEAD_WIDTH:
@@ -148,7 +165,8 @@ def _foreign_module(model: Any) -> str | None:
 
 
 def _shapes(config: Any) -> dict[str, tuple[int, int]]:
-    (heads, width), hidden, inner = kv_heads(config), config.hidden_size, config.intermediate_size
+    (heads, width), hidden = kv_heads(config), config.hidden_size
+    inner = getattr(config, FAMILIES[config.model_type].inner_size)
     queries = width * config.num_attention_heads
     return {
         "query": (queries, hidden),

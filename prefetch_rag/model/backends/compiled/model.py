@@ -50,7 +50,10 @@ class CompiledModel(nn.Module):
         self._family = FAMILIES[self.config.model_type]
         self._layer_types: list[str] = getattr(self.rotary, "layer_types", [])
         self._embed = model.model.embed_tokens.forward
-        self._norm = self._as_norm(model.model.get_submodule(self._family.final_norm))
+        self._embedding_scale = self._multiplier("embedding_multiplier")
+        # The output layer is linear, so the norm before it can scale the logits.
+        final_norm = model.model.get_submodule(self._family.final_norm)
+        self._norm = self._as_norm(final_norm, 1 / self._multiplier("logits_scaling"))
 
         parts = [linears_of(layer, self.config) for layer in model.model.layers]
         *matrices, last = _as_matrices(
@@ -67,10 +70,13 @@ class CompiledModel(nn.Module):
         # Kept between steps: fresh memory costs a page fault every 4 KB.
         self._scratch = torch.empty(4, 0)
 
-    def _as_norm(self, norm: Any) -> Norm:
+    def _multiplier(self, name: str) -> float:
+        return float(getattr(self.config, name)) if self._family.has_multipliers else 1
+
+    def _as_norm(self, norm: Any, scale: float = 1) -> Norm:
         bias = getattr(norm, "bias", None)
         return Norm(
-            weight=norm.weight.detach().float() + self._family.norm_offset,
+            weight=(norm.weight.detach().float() + self._family.norm_offset) * scale,
             bias=None if bias is None else bias.detach().float().contiguous(),
             epsilon=norm.eps if hasattr(norm, "eps") else norm.variance_epsilon,
         )
@@ -83,6 +89,7 @@ class CompiledModel(nn.Module):
             **matrices,
             **{name: self._as_norm(layer.get_submodule(at)) for name, at in family.norms.items()},
             scaling=attention.scaling,
+            branch_scale=self._multiplier("residual_multiplier"),
             number=number,
             width=attention.head_dim,
             window=getattr(windowed, "sliding_window", None) or 0,
@@ -124,7 +131,7 @@ class CompiledModel(nn.Module):
             for row in order
         ]
         positions, capacities, caches, ids = torch.tensor(columns).T.contiguous()
-        hidden = self._embed(ids).detach().float()
+        hidden = self._embed(ids).detach().float() * self._embedding_scale
         cos, sin = self._tables(hidden, positions[None] + shift)
 
         floats = max(packed_floats(len(hidden), self._widest), len(hidden) * self._widest)

@@ -8,7 +8,7 @@ enum { SILU, GELU_TANH };
 typedef struct {
     Matrix query, key, value, output, gate, up, down;
     Norm attention_norm, mlp_norm, query_norm, key_norm, after_attention, after_mlp;
-    float scaling;
+    float scaling, branch_scale;  // of the attention scores, and of what joins the hidden states
     int number, width, window, activation;
     int table;        // of the rotary tables; -1 for none
     int is_parallel;  // the MLP reads the layer's input, and not the attention's result
@@ -119,23 +119,25 @@ INLINE vec activate(int activation, vec x) {
 }
 
 // Adds `rows->third` to the hidden states, through a norm if there is one.
-static void add_branch(Thread *thread, const Norm *norm, const Rows *rows, float *hidden, int count,
-                       int size) {
+static void add_branch(Thread *thread, const Layer *layer, const Norm *norm, const Rows *rows,
+                       float *hidden, int count) {
+    int size = layer->query.inputs;
     SHARE(row, count) {
         float *branch = rows->third + row * size, *to = hidden + row * size;
         if (norm->weight) normalise(norm, branch, size, branch);
-        for (int at = 0; at < size; at += LANES) store(to + at, load(to + at) + load(branch + at));
+        for (int at = 0; at < size; at += LANES)
+            store(to + at, load(to + at) + load(branch + at) * layer->branch_scale);
     }
     barrier(thread);
 }
 
 // Adds the product of the packed rows to the hidden states.
-static void project(Thread *thread, const Matrix *matrix, const Norm *norm, const Rows *rows,
-                    float *hidden, int count) {
-    multiply(thread, matrix, rows->packed, count, norm->weight ? rows->third : hidden,
-             !norm->weight);
+static void project(Thread *thread, const Layer *layer, const Matrix *matrix, const Norm *norm,
+                    const Rows *rows, float *hidden, int count) {
+    int is_direct = !norm->weight && layer->branch_scale == 1;
+    multiply(thread, matrix, rows->packed, count, is_direct ? hidden : rows->third, is_direct);
     barrier(thread);
-    if (norm->weight) add_branch(thread, norm, rows, hidden, count, matrix->outputs);
+    if (!is_direct) add_branch(thread, layer, norm, rows, hidden, count);
 }
 
 static void feed_forward(Thread *thread, const Layer *layer, const Rows *rows, float *hidden,
@@ -153,7 +155,7 @@ static void feed_forward(Thread *thread, const Layer *layer, const Rows *rows, f
         pack(&layer->down, values, rows->packed, row, count);
     }
     barrier(thread);
-    project(thread, &layer->down, &layer->after_mlp, rows, hidden, count);
+    project(thread, layer, &layer->down, &layer->after_mlp, rows, hidden, count);
 }
 
 static void run_layer(Thread *thread, const Layer *layer, const Rows *rows) {
@@ -169,10 +171,10 @@ static void run_layer(Thread *thread, const Layer *layer, const Rows *rows) {
         multiply(thread, &layer->output, rows->packed, count, rows->third, 0);
         barrier(thread);
     } else {
-        project(thread, &layer->output, &layer->after_attention, rows, hidden, count);
+        project(thread, layer, &layer->output, &layer->after_attention, rows, hidden, count);
     }
     feed_forward(thread, layer, rows, hidden, count);
-    if (layer->is_parallel) add_branch(thread, &layer->after_attention, rows, hidden, count, size);
+    if (layer->is_parallel) add_branch(thread, layer, &layer->after_attention, rows, hidden, count);
     SHARE(row, rows->watched)
         memcpy(rows->states + (layer->number * rows->watched + row) * size,
                hidden + (count - rows->watched + row) * size, size * sizeof(float));
