@@ -2,10 +2,14 @@
 
 import json
 import os
+import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from itertools import count
 
+import numpy
 import pytest
 from xxhash import xxh3_128_hexdigest
 
@@ -37,8 +41,8 @@ def docs(tmp_path):
 
 @pytest.fixture
 def index(cli, docs, tmp_path, tiny_folder):
-    return lambda *paths: cli(
-        "index", *paths or [docs], "--index", tmp_path / "index", "--model", tiny_folder
+    return lambda *arguments: cli(
+        "index", *arguments or [docs], "--index", tmp_path / "index", "--model", tiny_folder
     )
 
 
@@ -95,15 +99,116 @@ def test_names_that_are_not_unicode_are_kept_apart(index, docs, tmp_path, caplog
     assert (contents(tmp_path / "index"), "gone" in caplog.text) == ({A, B, C}, False)
 
 
-def test_an_id_in_two_files_is_named_on_every_run(index, docs, tmp_path):
-    (docs / "1.jsonl").write_text(records(x=A))
+@pytest.mark.parametrize("runs", [[["1.jsonl"], ["2.jsonl"]], [["2.jsonl", "1.jsonl"]]])
+def test_two_files_may_use_the_same_ids(index, docs, tmp_path, runs):
+    (docs / "1.jsonl").write_text(records(x=A, y=C))
     (docs / "2.jsonl").write_text(records(x=B, y=C))
+    assert {index(*(docs / name for name in names))[0] for names in runs} == {0}
+    assert contents(tmp_path / "index") == {A, B, C}
+    assert len(Index.open(tmp_path / "index").search(C, 4)) == 3
+    assert "4 documents as 4 chunks: 0 added, 0 removed" in index()[1]
+    (docs / "2.jsonl").write_text(records(x=B, y=C, z=A[9:]))
+    assert "1 added, 0 removed" in index()[1]
+    (docs / "1.jsonl").unlink()
+    assert index(docs / "1.jsonl")[0] == 0
+    assert contents(tmp_path / "index") == {B, C, A[9:]}
+
+
+def test_an_id_that_one_file_repeats_is_named_on_every_run(index, docs):
+    (docs / "1.jsonl").write_text(f"{records(x=A)}\n{records(x=B)}")
     for _ in range(2):
         status, _, err = index()
-        assert (status, "2.jsonl: the id 'x' is taken" in err) == (1, True)
-    (docs / "1.jsonl").unlink()
+        assert (status, "1.jsonl: the id 'x' is taken" in err) == (1, True)
+
+
+SECRET = "The budget of Project Qzxfalcon is 73 million dollars."
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_deleted_text_is_in_no_file_of_the_index(index, cli, docs, tmp_path, is_edited):
+    folder = tmp_path / "index"
+
+    def holders(*needles):
+        files = {
+            path.name: path.read_bytes().lower() for path in folder.rglob("*") if path.is_file()
+        }
+        return {name for name, data in files.items() if any(it.lower() in data for it in needles)}
+
+    (docs / "a.txt").write_text(A)
+    (docs / "secret.txt").write_text(f"{SECRET} {B}")
+    index()
+    assert cli("ask", "What is the budget?", "--index", folder, "--max-new-tokens", 2)[0] == 0
+    assert {"chroma.sqlite3", "vocab.index.json"} <= holders(b"Qzxfalcon")
+    opened = Index.open(folder)
+    vector = opened._chroma.call("get", ids=[str(docs / "secret.txt")], include=["embeddings"])
+    opened._chroma._close()
+    with next(folder.rglob("data_level0.bin")).open("r+b") as graph:  # Chroma does this by chance.
+        graph.seek(-100, os.SEEK_END)
+        graph.write(SECRET.encode())
+    (docs / "secret.txt").write_text(B) if is_edited else (docs / "secret.txt").unlink()
     assert index()[0] == 0
-    assert contents(tmp_path / "index") == {B, C}
+    assert not holders(b"Qzxfalcon", b"73 million")
+    with closing(sqlite3.connect(folder / "chroma" / "chroma.sqlite3")) as database:
+        blocks = database.execute("SELECT block FROM embedding_fulltext_search_data").fetchall()
+    assert blocks and not any(b"zxf" in block for (block,) in blocks)
+    first, second = vector["embeddings"][0][:2]
+    for path in (folder / "chroma").rglob("data_level0.bin"):
+        numbers = numpy.fromfile(path, "float32")
+        assert not (numpy.isclose(numbers[:-1], first) & numpy.isclose(numbers[1:], second)).any()
+    assert Index.open(folder).search(A, 1)[0].chunk.text == A
+
+
+@pytest.mark.parametrize(
+    ("named", "change"),
+    [
+        ("share", lambda share: [path.rename(share / f".{path.name}") for path in share.iterdir()]),
+        ("share", shutil.rmtree),
+        ("", lambda share: (share / "rows.jsonl").unlink()),
+        ("share/rows.jsonl", lambda share: (share / "rows.jsonl").unlink()),
+        ("", lambda share: (share / "rows.jsonl").write_text("")),
+    ],
+    ids=["empty", "missing", "below", "file", "truncated"],
+)
+def test_what_is_suddenly_empty_stays_unless_asked(index, docs, tmp_path, named, change):
+    (share := docs / "share").mkdir()
+    (share / "rows.jsonl").write_text(records(x=A, y=B))
+    (docs / "c.txt").write_text(C)
+    index()
+    change(share)
+    for _ in range(2):
+        status, _, err = index(docs / named)
+        assert (status, "keeps its 2 documents; pass --allow-empty" in err) == (1, True)
+    assert contents(tmp_path / "index") == {A, B, C}
+    assert index(docs / named, "--allow-empty")[0] == 0
+    assert contents(tmp_path / "index") == {C}
+
+
+def test_an_index_that_was_emptied_can_be_filled_again(index, docs, tmp_path):
+    (docs / "a.txt").write_text(A)
+    index()
+    (docs / "a.txt").unlink()
+    assert index()[0] == 1
+    assert "0 added, 1 removed" in index(docs, "--allow-empty")[1]
+    (docs / "b.txt").write_text(B)
+    index()
+    assert [it.chunk.text for it in Index.open(tmp_path / "index").search(A, 5)] == [B]
+
+
+def test_links_that_lead_out_are_skipped_and_counted(index, docs, tmp_path):
+    (outside := tmp_path / "docs-private").mkdir()
+    (outside / "b.txt").write_text(B)
+    (docs / ".data").mkdir()
+    (docs / ".data" / "c.txt").write_text(C)
+    (docs / "z.txt").write_text(A)
+    links = {"file.txt": outside / "b.txt", "folder": outside, "up": "..", "chain.txt": "file.txt"}
+    links |= {"again.txt": "z.txt", "c.txt": ".data/c.txt", "here": ".", "loop.png": "loop.png"}
+    for name, target in links.items():
+        (docs / name).symlink_to(target)
+    assert index(docs / "file.txt")[0] == 0
+    assert contents(tmp_path / "index") == {B}
+    status, out, err = index()
+    assert (status, "Skipped 4 links that lead out" in err, "2 documents" in out) == (0, True, True)
+    assert contents(tmp_path / "index") == {A, C}
 
 
 def test_a_run_that_ends_before_any_of_its_writes_is_finished_by_the_next(

@@ -16,8 +16,9 @@ from prefetch_rag.config import Settings
 from prefetch_rag.corpus.chunking import Document, Passage, split
 from prefetch_rag.corpus.cutting import cutter_for
 from prefetch_rag.corpus.index import Index
+from prefetch_rag.corpus.ledger import read_ledger, write_ledger
 from prefetch_rag.corpus.manifest import EMBEDDER, LEDGER, PARTS, Manifest, read_manifest
-from prefetch_rag.corpus.scan import Scan, read_ledger, write_ledger
+from prefetch_rag.corpus.scan import Scan
 from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import PrefetchRagError, require_extra
 from prefetch_rag.reporting.report import BuildReport
@@ -33,8 +34,9 @@ def index_files(
     chroma: str | None,
     store: str | None,
     workers: int | None,
+    allow_empty: bool,
 ) -> bool:
-    """Index what can be read, and name what cannot. Says whether everything could."""
+    """Index what can be read, and name what cannot. Return whether everything could be read."""
     if workers:
         require_extra("ray", "ray")
     with ExitStack() as stack:
@@ -46,7 +48,8 @@ def index_files(
         index = Index(folder, manifest, creates=True) if old else None
         held = list(index.everything()) if index is not None else []
         leave_out = [*(folder / part for part in PARTS), Path(manifest.store_for(folder))]
-        scan = Scan(paths, leave_out, held, read_ledger(folder / LEDGER), manifest.embedder)
+        ledger = read_ledger(folder / LEDGER)
+        scan = Scan(paths, leave_out, held, ledger, manifest.embedder, allow_empty)
         is_whole = name_problems(scan, may_be_empty=bool(held))
         settings = Settings(model=manifest.model, store=manifest.store_for(folder))
         engine = Engine(settings)
@@ -84,7 +87,7 @@ def _announce(engine: Engine, wanted: list[Passage], is_local: bool) -> None:
 
 
 def add_documents(documents: list[Document], folder: Path, engine: Engine) -> str:
-    """Make an index hold these documents alone. Returns a line that sums it up."""
+    """Make an index hold these documents alone, and return a line that sums up the change."""
     cutter = cutter_for(EMBEDDER)
     passages = [passage for document in documents for passage in split(document, cutter)]
     with _only_indexer(folder):
@@ -95,10 +98,15 @@ def add_documents(documents: list[Document], folder: Path, engine: Engine) -> st
 
 
 def name_problems(scan: Scan, may_be_empty: bool = False) -> bool:
-    """Says whether there was none."""
+    """Print what a scan skipped and what it could not read. Return whether it read everything."""
     if count := scan.skipped.total():
         kinds = ", ".join(f"{number} {kind}" for kind, number in scan.skipped.most_common(10))
         warn(f"Skipped {count} file{'s' * (count > 1)} of a kind that is not read: {kinds}.")
+    if count := len(scan.outward_links):
+        warn(
+            f"Skipped {count} link{'s that lead' if count > 1 else ' that leads'} out of the "
+            f"folder, such as {min(scan.outward_links)}. Name a link to follow it."
+        )
     cannot_fit = not (scan.passages or may_be_empty)
     *first, last = scan.problems or ["there is no text in these paths"]
     for problem in first if cannot_fit else scan.problems:
@@ -122,7 +130,7 @@ def _only_indexer(folder: Path) -> Iterator[None]:
 def _revised(
     old: Manifest | None, model: str | None, chroma: str | None, store: str | None
 ) -> Manifest:
-    """Folders are named in full, because `ask` may run from elsewhere."""
+    """Apply the options to a manifest. Paths become absolute, as `ask` may run elsewhere."""
     manifest = old.model_copy() if old else Manifest(model=DEFAULT_MODEL)
     if model:
         manifest.model = str(Path(model).resolve()) if Path(model).is_dir() else model
@@ -135,7 +143,7 @@ def _revised(
 
 
 def _update(index: Index, engine: Engine, held: list[Passage], wanted: list[Passage]) -> str:
-    """Chroma changes after the store, so that a killed run still sees what is outdated."""
+    """Change the store and then Chroma, so that a killed run's successor sees what is outdated."""
     outdated = [passage.chunk.id for passage in set(held).difference(wanted)]
     new = sorted(set(wanted).difference(held), key=lambda passage: passage.chunk.id)
     if outdated:
@@ -145,7 +153,7 @@ def _update(index: Index, engine: Engine, held: list[Passage], wanted: list[Pass
 
 
 def _summary(passages: list[Passage], changes: str, built: BuildReport, present: int) -> str:
-    documents = len({passage.document_id for passage in passages})
+    documents = len({(passage.source, passage.document_id) for passage in passages})
     return (
         f"Indexed {documents} documents as {len(passages)} chunks: {changes}. KV: {built.built} "
         f"built, {built.already_stored + present} already stored, {len(built.skipped)} skipped."

@@ -56,11 +56,15 @@ def index(
     workers: Annotated[
         int | None, typer.Option(min=1, help="Store the KV on this many Ray workers.")
     ] = None,
+    allow_empty: Annotated[
+        bool,
+        typer.Option("--allow-empty", help="Remove the documents of a folder that is now empty."),
+    ] = False,
 ) -> None:
     """Bring an index up to date with these files, and store their KV."""
     from prefetch_rag.cli.indexing import index_files
 
-    if not index_files(paths, folder, model, chroma, store, workers):
+    if not index_files(paths, folder, model, chroma, store, workers, allow_empty):
         raise typer.Exit(1)
 
 

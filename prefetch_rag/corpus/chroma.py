@@ -13,6 +13,7 @@ import chromadb
 from chromadb.config import Settings
 from filelock import FileLock, Timeout
 
+from prefetch_rag.corpus.erasing import erase_deleted
 from prefetch_rag.corpus.manifest import CHROMA, Manifest
 from prefetch_rag.errors import PrefetchRagError, UnreachableError, describe
 from prefetch_rag.util.files import make_private_dir
@@ -24,10 +25,13 @@ T = TypeVar("T")
 # Chroma's own client would wait for ever.
 SERVER_TIMEOUT_S = 30.0
 WRITER_PATIENCE_S = 5.0
+# Chroma saves its vectors, and empties its log of writes, after this many writes.
+USUAL_SYNC, LEAST_SYNC = 1000, 2
 
 
 class Collection:
-    """Its revision changes before and after each update, which tells readers in other processes."""
+    """A collection whose revision changes before and after each update, so that readers in other
+    processes notice."""
 
     def __init__(self, folder: Path, manifest: Manifest, creates: bool) -> None:
         self._folder = folder / CHROMA
@@ -63,7 +67,7 @@ class Collection:
 
     @contextmanager
     def reading(self) -> Iterator[str]:
-        """Yields the revision."""
+        """Hold the collection still, and yield its revision."""
         with self._alone():
             fresh = partial(self._client.get_collection, self._name, embedding_function=None)
             revision = _revision_of(self._ask(fresh))
@@ -79,13 +83,29 @@ class Collection:
             yield
             self._revise()
 
+    def erase_deleted(self) -> None:
+        """Leave nothing of a deleted record in an embedded Chroma's files."""
+        if self._url:
+            return
+        with self._alone():
+            self.call("modify", configuration={"hnsw": {"sync_threshold": LEAST_SYNC}})
+            self._close()  # The threshold is read when the collection is opened.
+            self._connect(creates=False)
+            self.call("delete", ids=[uuid.uuid4().hex for _ in range(LEAST_SYNC)])
+            self.call("modify", configuration={"hnsw": {"sync_threshold": USUAL_SYNC}})
+            self._close()
+            try:
+                erase_deleted(self._folder)
+            finally:
+                self._connect(creates=False)
+
     def _revise(self) -> None:
         self._revision = uuid.uuid4().hex
         self.call("modify", metadata={"revision": self._revision})
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
-        """Embedded Chroma is not safe across processes."""
+        """Keep other processes out, since an embedded Chroma is not safe across them."""
         if self._url:
             yield
             return

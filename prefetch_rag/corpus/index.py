@@ -9,6 +9,8 @@ from itertools import count as count_from
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import numpy
+
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.corpus.chroma import Collection
 from prefetch_rag.corpus.chunking import Passage
@@ -40,7 +42,7 @@ class Index:
 
     @classmethod
     def open(cls, folder: Path, chroma: str | None = None) -> Self:
-        """An index that holds something. `chroma` is where its server is now."""
+        """Open an index that holds something. `chroma` is the URL of a server that has moved."""
         if (manifest := read_manifest(folder)) is None:
             raise PrefetchRagError(f"there is no index in {folder}: run `prefetch-rag index` first")
         manifest.chroma = chroma or manifest.chroma
@@ -86,14 +88,26 @@ class Index:
 
     def update(self, removed: list[str], added: list[Passage]) -> None:
         with self._chroma.reading() as revision:
-            if not (removed or added) and Keywords.load(self._folder / KEYWORDS, revision):
-                return
-        with self._chroma.writing():  # also after a killed run, whose readers saw only a part
+            # The keywords are saved last, so they show that the run before this one finished.
+            was_finished = Keywords.load(self._folder / KEYWORDS, revision) is not None
+        if was_finished and not (removed or added):
+            return
+        with self._chroma.writing():
             for batch in _batches(removed):
-                self._chroma.call("delete", ids=list(batch))
+                self._remove(list(batch))
             self._add(added)
+            if removed or not was_finished:
+                self._chroma.erase_deleted()
         with self._chroma.reading() as revision:
             self._keywords_of(revision).save(self._folder / KEYWORDS, revision)
+
+    def _remove(self, ids: list[str]) -> None:
+        """Overwrite these records and then delete them, since Chroma keeps a deleted vector."""
+        found = self._chroma.call("get", ids=ids, include=["embeddings"])
+        if ids := found["ids"]:
+            noise = numpy.random.default_rng().normal(size=found["embeddings"].shape)
+            self._chroma.call("update", ids=ids, embeddings=noise, documents=[""] * len(ids))
+            self._chroma.call("delete", ids=ids)
 
     def _keywords_of(self, revision: str) -> Keywords:
         if self._keywords and self._loading.locked():  # the old ones serve until the new are built
@@ -120,14 +134,18 @@ class Index:
                 advance()
 
     def search(self, query: str, count: int) -> list[Passage]:
-        return self.passages(self.rank([query], count)[0])
+        """Return the best passages. A text that several files hold is returned once."""
+        distinct: dict[str, Passage] = {}
+        for passage in self.passages(self.rank([query], max(count, FUSION_DEPTH))[0]):
+            distinct.setdefault(passage.titled_text, passage)
+        return list(distinct.values())[:count]
 
     def passages(self, ids: list[str]) -> list[Passage]:
         found = _as_passages(self._chroma.call("get", ids=ids)) if ids else ()
         return sorted(found, key=lambda passage: ids.index(passage.chunk.id))
 
     def rank(self, queries: list[str], count: int) -> list[list[str]]:
-        """For each query, the best ids by meaning and by words, fused by reciprocal rank."""
+        """Return each query's best ids by meaning and by words, fused by reciprocal rank."""
         if not queries:
             return []
         depth, vectors = max(count, FUSION_DEPTH), self._embed(queries)

@@ -11,7 +11,7 @@ import bm25s
 
 from prefetch_rag.util.files import TEMPORARY_PREFIX, make_private_dir
 
-FORMAT = 1
+FORMAT = 2
 _IDS = "ids.json"
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
@@ -28,7 +28,7 @@ class Keywords:
 
     @classmethod
     def build(cls, texts: Iterable[tuple[str, str]]) -> Self:
-        """From pairs of id and text."""
+        """Index pairs of an id and a text."""
         words = {id: found for id, text in texts if (found := _words(text))}
         scorer = bm25s.BM25()
         if words:
@@ -47,7 +47,8 @@ class Keywords:
 
     def save(self, folder: Path, revision: str) -> None:
         unfinished = folder.with_name(TEMPORARY_PREFIX + folder.name)
-        shutil.rmtree(folder, ignore_errors=True)
+        for each in (folder, unfinished):
+            shutil.rmtree(each, ignore_errors=True)
         if self._ids:
             make_private_dir(unfinished)
             self._scorer.save(unfinished, show_progress=False)

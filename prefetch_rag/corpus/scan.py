@@ -1,10 +1,9 @@
-"""What an index should hold, given what it holds and what some paths hold today."""
+"""Deciding what an index should hold, given what it holds and what some paths hold today."""
 
-import json
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import xxhash
@@ -12,22 +11,21 @@ import xxhash
 from prefetch_rag.corpus.chunking import Passage, split
 from prefetch_rag.corpus.cutting import BY_CHARACTERS, cutter_for
 from prefetch_rag.corpus.files import NotTextError, read_bytes
-from prefetch_rag.corpus.listing import files_in, is_gone, source_of
+from prefetch_rag.corpus.ledger import seal
+from prefetch_rag.corpus.listing import empty_folder_above, files_in, is_gone, is_under, source_of
 from prefetch_rag.corpus.manifest import EMBEDDER
 from prefetch_rag.corpus.reading import is_readable_kind, read_file
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.util.files import write_atomically
 
 logger = logging.getLogger(__name__)
 
-LEDGER_FORMAT = 1
-# Part of each seal. Raise it when files are read or cut in a new way, so that they are read again.
-READING = 2
-
 
 class Scan:
-    """The ledger has a seal of each file's bytes together with its passages. So it can only spare
-    a file its parsing: whatever is lost or half done in Chroma breaks the seal."""
+    """Reads the files in some paths, and compares them with the passages that an index holds.
+
+    Without an embedder, chunks are cut by their characters. Unless `allow_empty` is set, a folder
+    or file that has lost all of its documents is a problem, and the documents stay.
+    """
 
     def __init__(
         self,
@@ -36,117 +34,140 @@ class Scan:
         held: Iterable[Passage] = (),
         ledger: Mapping[str, str] | None = None,
         embedder: str | None = EMBEDDER,
+        allow_empty: bool = False,
     ) -> None:
-        """Without an embedder, chunks are cut by their characters."""
         self.problems: list[str] = []
         self.skipped: Counter[str] = Counter()
-        """By suffix, the files in folders that are of a kind that is not read."""
-        self._embedder = embedder
+        """This counts, by suffix, the files in folders that are of a kind that is not read."""
+        self.outward_links: set[str] = set()
+        """These links lead out of their folder, and were not followed."""
         self.ledger = dict(ledger or {})
+        self._embedder = embedder
+        self._named = {source_of(path) for path in paths}
         self._held: defaultdict[str, list[Passage]] = defaultdict(list)
-        self._documents: dict[str, list[Passage]] = {}
-        self._chunk_ids: set[str] = set()
         for passage in held:
             self._held[passage.source].append(passage)
-        named = {source_of(path) for path in paths}
-        for path, source in self._files(paths, {each.resolve() for each in leave_out}):
-            if not (source in named or is_readable_kind(path)):
-                self.skipped[path.suffix.lower()] += 1
-                continue
-            try:
-                self._add(path, self._read(path, source))
-                self._held.pop(source, None)
-            except PrefetchRagError as error:  # what the index has of it stays
-                if isinstance(error, NotTextError) and not (path.suffix or source in named):
-                    self.skipped["with no extension"] += 1
-                else:
-                    self.problems.append(str(error))
-        self.passages = [passage for each in self._documents.values() for passage in each]
-        """Of the files that were read."""
-        self.others = list(self._others(named))
-        """What stays of other files."""
-        sources = {passage.source for passage in (*self.passages, *self.others)}
-        self.ledger = {source: seal for source, seal in self.ledger.items() if source in sources}
+        self._owners = {it.chunk.id: it.source for each in self._held.values() for it in each}
 
-    def _files(self, paths: list[Path], leave_out: set[Path]) -> list[tuple[Path, str]]:
+        files = self._files(paths, {each.resolve() for each in leave_out})
+        read = self._read_all(files)
+        unread = [source for source in self._held if source not in read]
+        leaving = {source for source in unread if self._leaves(source, source in files)}
+        if not allow_empty:
+            leaving -= (spared := self._emptied(leaving, files, read))
+            read = {source: each for source, each in read.items() if source not in spared}
+        self.others = [
+            passage
+            for source, each in self._held.items()
+            if source not in read and source not in leaving
+            for passage in each
+        ]
+        """These passages stay, though their files were not read."""
+        self._owners = {id: source for id, source in self._owners.items() if source not in leaving}
+        self.passages = [it for source in read for it in self._placed(source, *read[source])]
+        """These passages come from the files that were read."""
+        sources = {passage.source for passage in (*self.passages, *self.others)}
+        self.ledger = {source: each for source, each in self.ledger.items() if source in sources}
+
+    def _files(self, paths: list[Path], leave_out: set[Path]) -> dict[str, Path]:
+        """Return the files to read, by their sources."""
+
         def unlisted(error: OSError) -> None:
             self.problems.append(f"{error.filename}: {error.strerror}")
 
         found: dict[str, Path] = {}
         for path in paths:
             if path.is_dir():
-                found |= {source: file for file, source in files_in(path, leave_out, unlisted)}
+                listed = files_in(path, leave_out, unlisted, self.outward_links.add)
+                found |= {source: file for file, source in listed}
             elif path.exists():
                 found[source_of(path)] = path
-            elif not any(_is_under(source, {source_of(path)}) for source in self._held):
+            elif not any(is_under(source, {source_of(path)}) for source in self._held):
                 raise PrefetchRagError(f"{path} does not exist")
-        return [(path, source) for source, path in found.items()]
+        for source, path in list(found.items()):
+            if not (source in self._named or is_readable_kind(path)):
+                self.skipped[found.pop(source).suffix.lower()] += 1
+        return found
 
-    def _read(self, path: Path, source: str) -> list[Passage]:
+    def _read_all(self, files: Mapping[str, Path]) -> dict[str, tuple[str, list[Passage]]]:
+        """Return the hash and the passages of each file that can be read."""
+        read = {}
+        for source, path in files.items():
+            try:
+                read[source] = self._read(path, source)
+            except PrefetchRagError as error:
+                if isinstance(error, NotTextError) and not (path.suffix or source in self._named):
+                    self.skipped["with no extension"] += 1
+                else:
+                    self.problems.append(str(error))
+        return read
+
+    def _read(self, path: Path, source: str) -> tuple[str, list[Passage]]:
         digest = xxhash.xxh3_128_hexdigest(read_bytes(path)) if is_readable_kind(path) else ""
-        if self.ledger.get(source) == _seal(digest, held := self._held.get(source, [])):
-            return held
+        if self.ledger.get(source) == seal(digest, held := self._held.get(source, [])):
+            return digest, held
         documents: dict[str, list[Passage]] = {}
+        chunk_ids: set[str] = set()
         for document in read_file(path):
             cutter = cutter_for(self._embedder) if self._embedder else BY_CHARACTERS
             passages = split(document, cutter, source)
-            if documents.setdefault(document.id, passages) != passages:
-                self._is_taken(path, document.id)
-                digest = ""  # so that the next run names it again
-        passages = [passage for each in documents.values() for passage in each]
-        self.ledger[source] = _seal(digest, passages)
-        return passages
+            own = {passage.chunk.id for passage in passages}
+            if document.id not in documents and chunk_ids.isdisjoint(own):
+                documents[document.id] = passages
+                chunk_ids |= own
+            elif documents.get(document.id) != passages:
+                self.problems.append(f"{path}: the id {document.id!r} is taken by another document")
+                digest = ""  # This breaks the seal, so that the next run names the problem again.
+        return digest, [passage for each in documents.values() for passage in each]
 
-    def _add(self, path: Path, passages: list[Passage]) -> None:
-        for id, own in _by_document(passages).items():
-            chunk_ids = {passage.chunk.id for passage in own}
-            if id not in self._documents and self._chunk_ids.isdisjoint(chunk_ids):
-                self._documents[id] = own
-                self._chunk_ids |= chunk_ids
-            elif _content(self._documents.get(id, [])) != _content(own):
-                self._is_taken(path, id)
+    def _leaves(self, source: str, is_listed: bool) -> bool:
+        """Say whether the passages of a file that was not read should leave the index."""
+        if not is_listed and is_under(source, self.outward_links):
+            return True
+        if not is_gone(source):
+            return False
+        if not (is_named := is_under(source, self._named)):
+            logger.warning("%s is gone; name it or its folder to remove it", source)
+        return is_named
 
-    def _is_taken(self, path: Path, id: str) -> None:
-        self.problems.append(f"{path}: the id {id!r} is taken by another document")
+    def _emptied(
+        self,
+        leaving: set[str],
+        files: Iterable[str],
+        read: Mapping[str, tuple[str, list[Passage]]],
+    ) -> set[str]:
+        """Return the sources that look like an unmounted share or a failed export, and say so.
 
-    def _others(self, roots: set[str]) -> Iterator[Passage]:
-        for source, passages in self._held.items():
-            if is_lost := is_gone(source):
-                if _is_under(source, roots):
-                    continue
-                logger.warning("%s is gone; name it or its folder to remove it", source)
-            ids = (p.document_id for p in passages if p.chunk.id in self._chunk_ids)
-            replaced = {*ids, *(self._documents.keys() & {p.document_id for p in passages})}
-            if replaced and not is_lost:
-                logger.warning("%s: %d documents were replaced by id", source, len(replaced))
-            yield from (passage for passage in passages if passage.document_id not in replaced)
+        Those are the files of a named folder that has none left. Any other folder or file counts
+        only if it lost several documents, since deleting the last one is an everyday thing.
+        """
+        bare = self._named - {it.as_posix() for source in files for it in Path(source).parents}
+        places = defaultdict(list)
+        for source in sorted(leaving):
+            named = next((it for up in Path(source).parents if (it := up.as_posix()) in bare), None)
+            if place := named or (is_gone(source) and empty_folder_above(source)):
+                places[place].append(source)
+        places.update({it: [it] for it in read if it in self._held and not read[it][1]})
+        spared: set[str] = set()
+        for place, sources in places.items():
+            count = len({(it, each.document_id) for it in sources for each in self._held[it]})
+            if count > 1 or (place in bare and place not in read):
+                spared.update(sources)
+                self.problems.append(
+                    f"{place} is empty or missing, so the index keeps its {count} "
+                    f"document{'s' * (count > 1)}; pass --allow-empty to remove what it held"
+                )
+        return spared
 
-
-def _is_under(source: str, roots: set[str]) -> bool:
-    return source in roots or any(each.as_posix() in roots for each in Path(source).parents)
-
-
-def _by_document(passages: list[Passage]) -> dict[str, list[Passage]]:
-    documents = defaultdict(list)
-    for passage in passages:
-        documents[passage.document_id].append(passage)
-    return documents
-
-
-def _content(passages: list[Passage]) -> list[tuple[str, str, str]]:
-    return sorted((each.chunk.id, each.title, each.chunk.text) for each in passages)
-
-
-def _seal(digest: str, passages: list[Passage]) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps([READING, digest, _content(passages)]).encode())
-
-
-def read_ledger(path: Path) -> dict[str, str]:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        if (saved := json.loads(path.read_bytes()))["format"] == LEDGER_FORMAT:
-            return dict(saved["files"])
-    return {}
-
-
-def write_ledger(path: Path, ledger: Mapping[str, str]) -> None:
-    write_atomically(path, json.dumps({"format": LEDGER_FORMAT, "files": ledger}).encode())
+    def _placed(self, source: str, digest: str, passages: list[Passage]) -> list[Passage]:
+        """Seal a file's passages. An id that another file has taken gets this file's name."""
+        placed, own = [], {passage.chunk.id for passage in passages}
+        for passage in passages:
+            id = passage.chunk.id
+            while self._owners.setdefault(id, source) != source or (
+                id != passage.chunk.id and id in own
+            ):
+                id = f"{source}#{id}"
+            placed.append(replace(passage, chunk=replace(passage.chunk, id=id)))
+        self.ledger[source] = seal(digest, placed)
+        return placed
