@@ -95,7 +95,7 @@ class Settings(Decoding):
     store: str | Path | None = None
     reuse: Reuse = "repair"
     repair_share: float | None = Field(default=None, ge=0, le=1)
-    """`None` is the calibration's."""
+    """With `None`, each prompt gets the share that keeps it within the error budget."""
     calibration: Calibration = Field(default="auto", union_mode="left_to_right")
     codec: CodecName = "auto"
     """`"auto"` is `"transform"`, but leaves entries of other codecs as they are."""

@@ -49,10 +49,12 @@ def components():
 
 @pytest.fixture
 def make_llm(store, components):
-    """An LLM on a tiny model, in fp32."""
+    """Make an LLM on a tiny model, in fp32. Its repair share is set, so that even a short prompt
+    uses stored KV."""
 
     def make(model=None, tokenizer=None, kind=PredictivePrefetchLLM, **options):
         defaults = {"store": store, "dtype": "float32", "max_new_tokens": 12, "build_misses": False}
+        defaults["repair_share"] = 0.15
         model, tokenizer = model or tiny_model(), tokenizer or tiny_tokenizer()
         return built_from(components, kind)(model=model, tokenizer=tokenizer, **defaults | options)
 

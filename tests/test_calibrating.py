@@ -6,16 +6,13 @@ import shutil
 import pytest
 import torch
 
-from benchmarks.divergence import kl
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.cli.calibrating import calibrate_model
-from prefetch_rag.engine.components import CORRECTIONS
 from prefetch_rag.model.text.chat import Message
 from prefetch_rag.reuse.calibration import folder as calibration_folder
 from prefetch_rag.reuse.calibration import regression
-from prefetch_rag.reuse.calibration.drift import Drift
-from prefetch_rag.reuse.calibration.quick_fit import OutOfTimeError, QuickFit
-from prefetch_rag.reuse.corrections.fitted import FittedCorrection
+from prefetch_rag.reuse.calibration.fitter import OutOfTimeError, QuickFitter
+from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.store.tensor_file import (
     TensorFile,
     read_metadata,
@@ -26,96 +23,64 @@ from prefetch_rag.training.reuse import run
 from prefetch_rag.training.reuse.examples import Teacher
 from prefetch_rag.training.reuse.prompts import Context
 from prefetch_rag.training.reuse.student import Student
-from tests.helpers import ask, entries, faults, hits, rag_prompt
+from tests.helpers import ask, entries, hits, rag_prompt
 from tests.seams import model_of
 from tests.test_families import MOVABLE, reference
-from tests.tiny import ROWS, A, B, C, chat_ids, stock_text, tiny_model, tiny_tokenizer
+from tests.tiny import ROWS, A, B, C, stock_text, tiny_model, tiny_tokenizer
 
 PROMPT = rag_prompt(A, B, C)
-# Examples are limited by their size here, and never by the clock.
-EXAMPLES_BYTES = 12 * 2**20
 
 
 @pytest.fixture(autouse=True)
 def own_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("PREFETCH_RAG_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(run, "MAX_EXAMPLES_BYTES", 1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_examples():
+    """The examples are limited by their number here, and never by the clock."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(run, "MAX_EXAMPLES", 4)
+        patch.setattr(run, "MAX_HELD_OUT", 1)
+        yield
 
 
 @pytest.fixture(scope="module")
 def made(tiny_folder, tmp_path_factory):
     out = tmp_path_factory.mktemp("calibration")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(run, "MAX_EXAMPLES_BYTES", EXAMPLES_BYTES)
-        assert calibrate_model(str(tiny_folder), None, "", 30, out)
+    assert calibrate_model(str(tiny_folder), None, "", 30, out)
     return out
 
 
-def figures(printed):
-    return {name: float(it) for name, it in re.findall(r"(before|after) +([\d.]+)", printed)}
+@pytest.fixture
+def corpus_file(tmp_path):
+    (path := tmp_path / "corpus.txt").write_text("\n\n".join(it["text"] for it in ROWS), "utf-8")
+    return path
 
 
-@pytest.mark.parametrize("correction", CORRECTIONS[:-1], ids=lambda each: each.__name__)
-def test_a_correction_comes_closer_to_stock_than_the_quick_fit(
-    make_llm, components, made, scores, correction
-):
-    model, texts = tiny_model(), [row["text"][:400].strip() for row in ROWS[:24]]
-    prompts = [rag_prompt(*texts[start::6]) for start in range(6)]
-    with torch.no_grad():
-        inputs = (torch.tensor([chat_ids(tiny_tokenizer(), each)]) for each in prompts)
-        expected = torch.stack([model(each).logits[0, -1] for each in inputs])
-    found = []
-    for kind in (correction, FittedCorrection):
-        components.corrections = [kind]
-        llm = make_llm(model, calibration=made, repair_share=0.15, max_new_tokens=1)
-        llm.prebuild(texts)
-        scores.clear()
-        reports = [ask(llm, each)[1] for each in prompts]
-        assert {(each.calibration, *each.notes) for each in reports} == {(kind.name,)}
-        found.append(kl(expected, torch.stack(scores)))
-    assert found[0] < found[1]
-
-
-def test_without_out_every_later_llm_finds_it(
-    cli, make_llm, store, tiny_folder, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(run, "MAX_EXAMPLES_BYTES", EXAMPLES_BYTES)
-    for row in ROWS:
-        (tmp_path / f"{row['id']}.txt").write_text(row["text"], encoding="utf-8")
-    earlier = make_llm()
-    earlier.prebuild([A, B, C])
-    report = ask(earlier, PROMPT)[1]
-    assert report.calibration == "fitted"
-    assert "prefetch-rag calibrate --model" in report.notes[0]
-
-    corpus = [each for path in tmp_path.glob("*.txt") for each in ("--corpus", path)]
-    status, printed, _ = cli("calibrate", "--model", tiny_folder, *corpus)
-    assert (status, "It was kept" in printed) == (0, True)
-    assert figures(printed)["after"] < figures(printed)["before"]
-    report = ask(make_llm(), PROMPT)[1]
-    assert (report.calibration, report.notes) == ("learned", [])
-    assert [hit for _, hit in hits(report)] == [True] * 3
-
+def test_without_out_every_later_llm_finds_it(cli, make_llm, store, tiny_folder, corpus_file):
+    make_llm().prebuild([A, B, C])
+    status, printed, errors = cli("calibrate", "--model", tiny_folder, "--corpus", corpus_file)
+    assert status == 0, errors
     assert float(re.search(r"was fitted: .* KL of ([\d.]+)", printed)[1]) < 0.003
     make_llm().prebuild([ROWS[0]["text"]])
     kinds = sorted(read_metadata(each)["transform"].partition("-")[0] for each in entries(store))
     assert kinds == ["fitted"] * 3 + ["learned"]
-    assert [hit for _, hit in hits(ask(make_llm(), rag_prompt(A, ROWS[0]["text"]))[1])] == [
-        True
-    ] * 2
+    report = ask(make_llm(), rag_prompt(A, ROWS[0]["text"]))[1]
+    assert [hit for _, hit in hits(report)] == [True] * 2
 
 
-def test_a_result_that_is_no_better_is_not_kept(cli, make_llm, tiny_folder, monkeypatch):
-    monkeypatch.setattr(run, "RATE", 100)
-    status, printed, _ = cli("calibrate", "--model", tiny_folder)
-    assert (status, "no better" in printed) == (0, True)
-    assert figures(printed)["after"] > figures(printed)["before"]
-    llm = make_llm()
-    llm.prebuild([A])
-    assert ask(llm, PROMPT)[1].calibration == "fitted"
+def test_a_second_run_that_is_no_better_keeps_the_codec(cli, tiny_folder, made, tmp_path):
+    out = shutil.copytree(made, tmp_path / "again")
+    status, printed, _ = cli("calibrate", "--model", tiny_folder, "--out", out)
+    assert (status, "stays as it was" in printed) == (0, True)
+    before, after = (read_tensor_file(it / calibration_folder.TRANSFORM) for it in (made, out))
+    torch.testing.assert_close(before.tensors, after.tensors, atol=0, rtol=0)
 
 
-def test_a_killed_run_resumes_with_the_examples_that_it_had(cli, tiny_folder, monkeypatch):
+def test_a_killed_run_leaves_no_text_and_resumes(
+    cli, tiny_folder, corpus_file, monkeypatch, tmp_path
+):
     taught, example, kills = [], Teacher.example, [SystemExit(137)]
 
     def teaching(teacher, context):
@@ -126,8 +91,16 @@ def test_a_killed_run_resumes_with_the_examples_that_it_had(cli, tiny_folder, mo
         return result
 
     monkeypatch.setattr(Teacher, "example", teaching)
-    assert cli("calibrate", "--model", tiny_folder)[0] == 137
-    status, _, errors = cli("calibrate", "--model", tiny_folder)
+    command = ("calibrate", "--model", tiny_folder, "--corpus", corpus_file)
+    assert cli(*command)[0] == 137
+    (left,) = (it for it in (tmp_path / "cache" / "calibrating").rglob("*") if it.stat().st_size)
+    tensors, metadata = read_tensor_file(left)
+    # No tensor has a row for each token, from which the text could be decoded.
+    width = tensors["sums"].shape[-1]
+    assert max(size for it in tensors.values() for size in it.shape) == width
+    assert list(metadata) == ["next"]
+    status, _, errors = cli(*command)
+    assert not left.exists()
     assert (status, "Resuming" in errors) == (0, True)
     assert len(set(taught)) == len(taught) > 1
 
@@ -154,7 +127,7 @@ def test_a_model_whose_kv_cannot_move_is_refused(cli, tmp_path):
 
 def test_an_interrupted_quick_fit_ends_as_an_unbroken_one(make_llm, monkeypatch, tmp_path):
     def fit():
-        return QuickFit(model_of(make_llm()), None)
+        return QuickFitter(model_of(make_llm()), None)
 
     with pytest.raises(OutOfTimeError):
         fit().result(deadline=0)
@@ -164,19 +137,23 @@ def test_an_interrupted_quick_fit_ends_as_an_unbroken_one(make_llm, monkeypatch,
 
 
 @pytest.mark.parametrize("name", MOVABLE)
-def test_the_student_scores_as_the_teacher_does_on_the_true_kv(make_llm, name):
+def test_the_student_scores_as_stock_does_once_nothing_is_stale(make_llm, name):
     model = model_of(make_llm(reference(name)))
-    teacher = Teacher(model, Drift(TensorFile({}, {"absent": "it is not needed here"})))
+    teacher = Teacher(model, QuickFit(TensorFile({}, {"absent": "it is not needed here"})))
     chats = [[Message("user", rag_prompt(A[:99], B[:99], question=it))] for it in ("Who?", "Why?")]
     example = teacher.example(Context([A[:99], B[:99]], ["Who?", "Why?"], chats, False))
     student = Student(reference(name), torch.device("cpu"), model.runtime.rotation)
-    true, stored = (student.divergence(example, list(it)) for it in (example.true, example.stored))
-    assert true.abs().max() < 1e-4 < stored.max()
-    repaired = student.log_probabilities(
-        example, list(example.stored), None, range(len(example.ids))
+    rows = []
+    with torch.no_grad():
+        for prompt, answer in example.tails:
+            ids = torch.tensor([example.ids + prompt + answer[:-1]])
+            rows.append(reference(name)(ids).logits[0, -len(answer) :].log_softmax(-1))
+    expected = torch.cat(rows).gather(1, example.top_ids)
+    stale, repaired = (
+        student.log_probabilities(it, list(example.kv))[:, :-1]
+        for it in (example, example._replace(stale=[]))
     )
-    expected = student.log_probabilities(example, list(example.true))
-    torch.testing.assert_close(repaired, expected, atol=1e-3, rtol=0)
+    assert (repaired - expected).abs().max() < 1e-3 < (stale - expected).abs().max()
 
 
 @pytest.mark.parametrize("reuse", ["off", "exact", "repair"])
@@ -189,40 +166,15 @@ def test_without_stored_kv_the_scores_are_stocks(make_llm, made, reuse):
     assert (report.exact, report.calibration) == (True, None)
 
 
-def test_the_share_is_the_calibrations_unless_one_is_given(make_llm, made, tmp_path):
-    folder = shutil.copytree(made, tmp_path / "half")
-    tensors, metadata = read_tensor_file(folder / calibration_folder.LEARNED)
-    write_tensor_file(
-        folder / calibration_folder.LEARNED, TensorFile(tensors, metadata | {"share": "0.5"})
-    )
-    shares = []
-    for options in ({}, {"repair_share": 0.25}, {"repair_share": 0}):
-        llm = make_llm(calibration=folder, max_new_tokens=1, memory_cap_mb=0, **options)
-        llm.prebuild([A, B, C])
-        report = ask(llm, PROMPT)[1]
-        shares.append(report.repaired_tokens / (report.repaired_tokens + report.reused_tokens))
-    assert shares == pytest.approx([0.5, 0.25, 0], abs=0.01)
-
-
-def test_look_alikes_get_more_repair_at_once_and_are_never_redone(make_llm, made):
-    alike = A.replace("847", "312").replace("Verrin", "Halden")
-    llm = make_llm(calibration=made, repair_share=0.1)
-    llm.prebuild([A, B, alike])
-    unlike, like = (ask(llm, rag_prompt(A, it), max_new_tokens=1)[1] for it in (B, alike))
-    assert like.repaired_tokens > 2 * unlike.repaired_tokens
-    whole = ask(llm, rag_prompt(A, alike))[1]
-    assert (faults(whole), whole.repaired_tokens < whole.reused_tokens) == ([], True)
-
-
 def test_a_folder_that_cannot_be_used_is_refused_with_its_cause(make_llm, made, tmp_path):
     with pytest.raises(PrefetchRagError, match="wrote none there"):
         make_llm(calibration=tmp_path)
     with pytest.raises(PrefetchRagError, match="made for another model"):
         make_llm(tiny_model(seed=1), calibration=str(made))
     folder = shutil.copytree(made, tmp_path / "later")
-    tensors, metadata = read_tensor_file(folder / calibration_folder.LEARNED)
+    tensors, metadata = read_tensor_file(folder / calibration_folder.QUICK_FIT)
     write_tensor_file(
-        folder / calibration_folder.LEARNED, TensorFile(tensors, metadata | {"version": "2"})
+        folder / calibration_folder.QUICK_FIT, TensorFile(tensors, metadata | {"version": "2"})
     )
     with pytest.raises(PrefetchRagError, match="version '2'"):
         make_llm(calibration=folder)
@@ -230,7 +182,7 @@ def test_a_folder_that_cannot_be_used_is_refused_with_its_cause(make_llm, made, 
 
 def test_the_users_damaged_calibration_is_reported_and_left_out(make_llm, made):
     folder = calibration_folder.CalibrationFolder.of_user(model_of(make_llm()).signature).path
-    path = shutil.copytree(made, folder) / calibration_folder.LEARNED
+    path = shutil.copytree(made, folder) / calibration_folder.QUICK_FIT
     path.write_bytes(path.read_bytes()[:-9])
     llm = make_llm()
     llm.prebuild([A])
@@ -245,12 +197,12 @@ def test_a_given_calibration_spares_a_new_machine_the_quick_fit(make_llm, made, 
 
 def test_each_shipped_calibration_is_whole_and_small():
     folders = [
-        path.parent for path in calibration_folder.SHIPPED.glob(f"*/{calibration_folder.LEARNED}")
+        path.parent for path in calibration_folder.SHIPPED.glob(f"*/{calibration_folder.QUICK_FIT}")
     ]
     assert {each.name for each in folders} == {"SmolLM2-135M-Instruct", "SmolLM2-360M-Instruct"}
     for path in folders:
-        signature = read_tensor_file(path / calibration_folder.LEARNED).metadata["signature"]
+        signature = read_tensor_file(path / calibration_folder.QUICK_FIT).metadata["signature"]
         folder = calibration_folder.CalibrationFolder.shipped(signature)
-        assert folder.path == path and folder.learned() and not folder.quick_fit().absent_reason
+        assert folder.path == path and not folder.quick_fit().absent_reason
         assert folder.transform().tensors["step"] > 0
         assert sum(each.stat().st_size for each in path.iterdir()) < 20e6

@@ -10,7 +10,6 @@ from prefetch_rag.model import decoder
 from prefetch_rag.model.text.chat import Message
 from prefetch_rag.reuse.repair import decode_time
 from prefetch_rag.reuse.repair.look_alikes import look_alike_positions
-from prefetch_rag.scheduling import scheduler
 from tests.helpers import ask, documents, faults, rag_prompt, retriever_of
 from tests.seams import foresee, runtime_of
 from tests.test_families import MOVABLE, reference
@@ -22,6 +21,7 @@ from tests.tiny import (
     ids_of,
     scripted_model,
     stock_ids,
+    stock_text,
     tiny_model,
     tiny_tokenizer,
 )
@@ -81,20 +81,13 @@ def test_drafts_change_no_token_of_it(make_llm, chunks, components, picked):
     assert (text, report.repaired_tokens) == (plain, undrafted.repaired_tokens)
 
 
-@pytest.mark.parametrize("step_rows", [512, 40], ids=["one step", "several"])
-def test_a_look_alike_is_computed_in_full_and_the_report_says_so(
-    make_llm, computed, monkeypatch, step_rows
-):
-    monkeypatch.setattr(scheduler, "MAX_STEP_ROWS", 2 * step_rows)
-    monkeypatch.setattr(scheduler, "DECODE_ROWS", 16)
-    llm = make_llm()
+def test_look_alikes_get_a_full_prefill_and_the_report_says_so(make_llm):
+    llm = make_llm(model := tiny_model(), repair_share=None)
     llm.prebuild([A, LIKE_A])
-    computed.clear()
-    _, report = ask(llm, rag_prompt(A, LIKE_A))
-    second_half = set(range(report.prompt_tokens - len(ids_of(LIKE_A)), report.prompt_tokens))
-    assert not second_half.difference(*computed[2:])  # the first two steps read the prompt
-    assert report.reused_tokens > 0
-    assert "look-alikes" in faults(report)[0]
+    text, report = ask(llm, rag_prompt(A, LIKE_A))
+    assert text == stock_text(model, tiny_tokenizer(), rag_prompt(A, LIKE_A), 12)
+    assert (report.exact, report.reused_tokens) == (True, 0)
+    assert "look-alikes" in report.notes[0]
 
 
 def test_a_share_of_zero_repairs_nothing(make_llm):
@@ -118,7 +111,7 @@ def test_it_follows_a_join_at_once_and_counts_only_the_callers_prompt(make_llm):
     llm = make_llm(retriever=retriever, prefetch=config, repair_share=0.3, max_new_tokens=2)
     llm.prebuild([A, B, LIKE_A])
     _, report = ask(llm, rag_prompt(B))
-    assert "look-alikes" in faults(report)[0]
+    assert report.retrievals[0].chunk_ids == ["a", "like"]
     assert 0 < report.reused_tokens < report.reused_tokens + report.repaired_tokens
     assert report.reused_tokens + report.repaired_tokens <= len(ids_of(B))
 

@@ -21,7 +21,7 @@ SOURCE = "Source: {'source': 'docs/reports/annual/2024/verrin-tidal-power.md', '
     ids=["in order", "reversed", "a copy"],
 )
 def test_overlap_is_no_reason_to_compute_a_chunk_again(make_llm, chunks):
-    llm = make_llm(repair_share=0.1, max_new_tokens=30)
+    llm = make_llm(repair_share=None, max_new_tokens=1)
     llm.prebuild(chunks)
     _, report = ask(llm, rag_prompt(*chunks))
     assert faults(report) == []
@@ -29,7 +29,7 @@ def test_overlap_is_no_reason_to_compute_a_chunk_again(make_llm, chunks):
 
 
 def test_metadata_lines_cost_the_chunks_behind_them_nothing(make_llm):
-    llm = make_llm(repair_share=0.1, max_new_tokens=30)
+    llm = make_llm(repair_share=None, max_new_tokens=1)
     llm.prebuild([A, B, C])
     _, report = ask(llm, rag_prompt(*(f"{SOURCE}Content: {each}" for each in (A, B, C))))
     assert faults(report) == []

@@ -12,7 +12,7 @@ from benchmarks.divergence import Scorer, divergence, kl
 from langchain_prefetch_rag import PredictivePrefetchLLM
 from prefetch_rag import PrefetchConfig
 from prefetch_rag.model.text.chat import Message
-from prefetch_rag.store.model_store import DRIFT, write_calibration
+from prefetch_rag.store.model_store import QUICK_FIT, write_calibration
 from prefetch_rag.store.tensor_file import TensorFile
 from tests.helpers import SMALL_MODEL, ask, is_mostly_reused, rag_prompt
 from tests.seams import built_from
@@ -69,10 +69,10 @@ def test_figures_are_read_right_from_stored_kv(real_llm, chroma, question, figur
     text, report = ask(real_llm, prompt_for(chroma, question, k=3))
     assert figure in text
     assert is_mostly_reused(report)
-    assert (report.calibration, report.notes) == ("learned", [])
+    assert (report.calibration, report.notes) == ("fitted", [])
 
 
-def test_each_correction_and_repair_come_closer_to_the_full_prefill(
+def test_the_quick_fit_and_repair_come_closer_to_the_full_prefill(
     stock, stock_answers, real_llm, corpus, store
 ):
     references = []
@@ -86,14 +86,13 @@ def test_each_correction_and_repair_come_closer_to_the_full_prefill(
         cases = zip(stock_answers, QUESTIONS, references, strict=True)
         return sum(divergence(engine, [Message("user", p)], q, logits) for p, q, logits in cases)
 
-    repaired, learned = (total(store=real_llm.store, repair_share=s) for s in (0.2, 0))
-    fitted = total(store=real_llm.store, repair_share=0, calibration="fitted")
+    repaired, fitted = (total(store=real_llm.store, repair_share=s) for s in (0.2, 0))
     uncorrected = PredictivePrefetchLLM(model=SMALL_MODEL, store=store, calibration="fitted")
     folder, absent = uncorrected._engine.model_folder, TensorFile({}, {"absent": "switched off"})
-    write_calibration(folder / DRIFT, folder.name, absent)
+    write_calibration(folder / QUICK_FIT, folder.name, absent)
     used = [each for each in corpus if any(each.page_content in p for p in stock_answers)]
     uncorrected.prebuild(used)
-    assert repaired < learned < fitted < total(store=store, repair_share=0, calibration="fitted")
+    assert repaired < fitted < total(store=store, repair_share=0, calibration="fitted")
     assert "switched off" in ask(uncorrected, next(iter(stock_answers)))[1].notes[0]
 
 

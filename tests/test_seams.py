@@ -1,4 +1,4 @@
-"""Every listed back end, codec and repair policy. Corrections are in `test_calibrating.py`."""
+"""Every listed back end, codec and repair policy."""
 
 from typing import get_args
 

@@ -14,9 +14,9 @@ from fsspec.implementations.local import LocalFileSystem
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.reuse.building import background
-from prefetch_rag.reuse.calibration.quick_fit import QuickFit
+from prefetch_rag.reuse.calibration.fitter import QuickFitter
 from prefetch_rag.store import remote_model_store, remote_store, transfers
-from prefetch_rag.store.model_store import DRIFT, write_calibration
+from prefetch_rag.store.model_store import QUICK_FIT, write_calibration
 from prefetch_rag.store.tensor_file import TensorFile
 from tests.helpers import ask, documents, entries, faults, hits, rag_prompt, retriever_of, until
 from tests.seams import model_of
@@ -132,10 +132,10 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced_for_all(machine, url):
 
 def test_machines_that_calibrated_differently_agree_on_one(machine, url):
     first, second = machine("first", url), machine("second", url)
-    tensors, metadata = QuickFit(model_of(second), None).result().content
+    tensors, metadata = QuickFitter(model_of(second), None).result().content
     folder = second._engine.model_folder
     write_calibration(
-        folder / DRIFT, folder.name, TensorFile(tensors, metadata | {"on": "another"})
+        folder / QUICK_FIT, folder.name, TensorFile(tensors, metadata | {"on": "another"})
     )
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda llm, text: llm.prebuild([text]), [first, second], [A, B]))

@@ -15,9 +15,6 @@ from benchmarks.gpu.rig import Rig, prompt_of
 from prefetch_rag.model.attention import KERNELS
 from prefetch_rag.model.backends.selfcheck import check_resuming, error_of
 from prefetch_rag.model.sequence import TunedSequence, step_together
-from prefetch_rag.reuse.corrections.features import FEATURES, StoredTokens
-from prefetch_rag.reuse.corrections.network import CorrectionNetwork
-from prefetch_rag.reuse.corrections.planes import Planes
 from prefetch_rag.scheduling.events import Rows
 from prefetch_rag.store.codecs import CODECS
 
@@ -142,25 +139,6 @@ def the_plain_path(model: Any, device: torch.device) -> Errors:
     yield torch.tensor(float(not check_resuming(model, IDS).is_right))
 
 
-def the_learned_correction(model: Any, device: torch.device) -> Errors:
-    """It has no stock counterpart, so the reference is the CPU."""
-    rig, positions = Rig(model, device), torch.arange(10, 60)
-    tokens = StoredTokens(positions, positions % 7, positions // 30, torch.rand(50, FEATURES))
-    _step(sequence := TunedSequence(rig.backend), range(64))
-    network = CorrectionNetwork(2, sequence.kv.shape[-1])
-    network.planes.copy_(torch.tensor([[1, 0, 1], [0, 1, 0]]))
-    network.shift.normal_()
-    (on_cpu := TunedSequence(rig.backend)).kv = sequence.kv.to("cpu", copy=True)
-    for each in (on_cpu, sequence):
-        rotation = type(rig.rotation)(
-            rig.rotation.frequencies.to(each.kv.device), rig.rotation.interleaved
-        )
-        planes = Planes(network.to(each.kv.device), each, rotation, tokens)
-        each.kv[..., 20:25, :] += 1
-        planes.propagate(list(range(20, 25)))
-    yield error_of(sequence.kv[..., :64, :].cpu(), on_cpu.kv[..., :64, :])
-
-
 CHECKS: list[Callable[[Any, torch.device], Errors]] = [
     prefill_repair_and_drafts,
     stored_kv,
@@ -169,6 +147,5 @@ CHECKS: list[Callable[[Any, torch.device], Errors]] = [
     calls_at_once,
     attention_signals,
     the_plain_path,
-    the_learned_correction,
     graphs_that_outlive_others,  # last, because a fault here would end all work on the device
 ]

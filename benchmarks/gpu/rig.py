@@ -18,7 +18,7 @@ from prefetch_rag.model.kv_pool import SequencePool
 from prefetch_rag.model.kv_transfer import KVTransfer, transfer_by_layer
 from prefetch_rag.model.sequence import TunedSequence, step_together
 from prefetch_rag.model.text.prompt import PromptEncoder
-from prefetch_rag.reuse.calibration.drift import offset_features
+from prefetch_rag.reuse.calibration.quick_fit import offset_features
 from prefetch_rag.reuse.repair.policy import Candidates, choose_repairs
 from prefetch_rag.reuse.repair.query_guided import query_guided
 from prefetch_rag.scheduling.events import Steps
@@ -68,7 +68,7 @@ class Rig:
         return Stored(ids, codec, {name: pinned(it.cpu(), kv.device) for name, it in tensors})
 
     def load(self, sequence: TunedSequence, chunks: Sequence[Stored]) -> list[range]:
-        """With a drift correction of zeros, which costs what any does."""
+        """With a quick fit of zeros, which costs what any does."""
         sequence.reserve(len(prompt_of(chunks)))
         places, transfers = list[range](), []
         with sequence.copy_stream.aside():

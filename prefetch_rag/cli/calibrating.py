@@ -1,4 +1,4 @@
-"""`prefetch-rag calibrate`."""
+"""`prefetch-rag calibrate` makes a model's quick fit, and learns its codec."""
 
 import os
 import sys
@@ -17,14 +17,15 @@ from prefetch_rag.corpus.scan import Scan
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.model.loading import load_model, text_model
+from prefetch_rag.reuse.calibration.fitter import OutOfTimeError, QuickFitter
 from prefetch_rag.reuse.calibration.folder import (
     QUICK_FIT,
     CalibrationFolder,
     choose_calibration,
     learned_transform,
 )
-from prefetch_rag.reuse.calibration.quick_fit import OutOfTimeError, QuickFit
 from prefetch_rag.reuse.preamble import model_id
+from prefetch_rag.training.reuse.examples import Teacher
 from prefetch_rag.training.reuse.mixture import Source
 from prefetch_rag.training.reuse.run import Outcome, Run
 from prefetch_rag.training.reuse.student import Student
@@ -38,7 +39,7 @@ LINE_EVERY = 10
 
 
 def calibrate_on_files(model: str, paths: list[Path], minutes: float, out: Path | None) -> bool:
-    """Says whether every file could be read, and the time was enough."""
+    """Return whether every file could be read and the time was enough."""
     if not paths:
         return calibrate_model(model, None, "", minutes, out)
     scan = Scan(paths, leave_out=[out] if out else [], embedder=None)
@@ -60,37 +61,35 @@ def calibrate_model(
     make_private_dir(folder.path)
     if not os.access(folder.path, os.W_OK):  # now, and not after an hour
         raise PrefetchRagError(f"cannot write to {folder.path}")
-    given, before, _ = choose_calibration(start, signature, loaded.name)
+    given = choose_calibration(start, signature).folder
     job = content_hash(f"{model_id(loaded)} {corpus_name} {folder.path.resolve()}")
 
-    with _alone(work := cache_dir() / "calibrating" / job):
+    with _alone(checkpoint := cache_dir() / "calibrating" / f"{job}.safetensors"):
         try:
-            drift = QuickFit(loaded, given).result(deadline)
+            quick_fit = QuickFitter(loaded, given).result(deadline)
             student = Student(text_model(load_model(model, None)), runtime.device, runtime.rotation)
             with _shown() as show:
-                run = Run(loaded, student, work, before, max(deadline - time.monotonic(), 1), show)
+                seconds = max(deadline - time.monotonic(), 1)
+                run = Run(Teacher(loaded, quick_fit), student, corpus, checkpoint, seconds, show)
                 if run.is_resumed:
                     warn("Resuming an unfinished calibration.")
-                earlier = learned_transform(start, signature)
-                outcome = run.finish(drift, corpus, earlier)
+                outcome = run.finish(earlier := learned_transform(start, signature))
         except OutOfTimeError as error:
             warn(f"error: out of time: {error}. Run it again to go on, or raise --minutes")
             return False
-        is_better = outcome.after_kl < outcome.before_kl
-        if is_better or out:  # a folder that was asked for can always be used
-            folder.save(loaded.name, drift, outcome.learned if is_better else before)
-        if transform := outcome.transform or (earlier if out else None):
+        folder.save(loaded.name, quick_fit)
+        if transform := outcome.transform or earlier:
             folder.save_transform(loaded.name, transform)
-        run.clean_up()
-    print(printable(_summary(outcome, is_better, out)))
+        checkpoint.unlink(missing_ok=True)
+    print(printable(_summary(outcome, out)))
     return True
 
 
 @contextmanager
-def _alone(work: Path) -> Iterator[None]:
-    make_private_dir(work.parent)
+def _alone(checkpoint: Path) -> Iterator[None]:
+    make_private_dir(checkpoint.parent)
     try:
-        held = FileLock(work.with_suffix(".lock")).acquire(timeout=0)
+        held = FileLock(checkpoint.with_suffix(".lock")).acquire(timeout=0)
     except Timeout:
         raise PrefetchRagError("another process is running this same calibration") from None
     with held:
@@ -113,27 +112,15 @@ def _shown() -> Iterator[Callable[[float, str], None]]:
         yield show
 
 
-def _summary(outcome: Outcome, is_better: bool, out: Path | None) -> str:
+def _summary(outcome: Outcome, out: Path | None) -> str:
     lines = [
-        f"Trained on {outcome.trained_on} contexts. KL from the full prefill, in nats a token, on "
-        f"{outcome.held_out} held-out ones:",
-        f"  quick fit alone  {outcome.fitted_kl:.4f}",
-        f"  before           {outcome.before_kl:.4f}",
-        f"  after            {outcome.after_kl:.4f}",
-    ]
-    if is_better:
-        lines.append(f"It was kept, with repair_share={outcome.learned.repair_share:g}.")
-    else:
-        lines.append(
-            "That is no better, so the calibration stays as it was. More --minutes may help."
-        )
-    lines.append(
         f"The codec {'was fitted' if outcome.transform else 'stays as it was'}: "
-        f"{outcome.codec.bytes_a_token:,.0f} bytes a token, at a KL of {outcome.codec.kl:.4f} from "
-        f"lossless entries."
-    )
+        f"{outcome.score.bytes_a_token:,.0f} bytes a token, at a KL of {outcome.score.kl:.4f} from "
+        f"lossless entries.",
+        f"The fit read {outcome.trained_on} contexts, and was judged on {outcome.held_out} others.",
+    ]
     if out:
         lines.append(f"Use it with calibration={str(out)!r}.")
-    elif is_better or outcome.transform:
+    elif outcome.transform:
         lines.append("Every LLM that is made on this model from now on uses it.")
     return "\n".join(lines)

@@ -165,7 +165,7 @@ def calibrate(
         typer.Option(help="A folder for `calibration=`. By default every LLM finds it."),
     ] = None,
 ) -> None:
-    """Learn how to correct a model's stored KV, and what to repair. Run it again to resume."""
+    """Learn a codec that about halves a model's store. Run it again to resume."""
     if not 0 < minutes < math.inf:
         raise typer.BadParameter("it must be a number above 0", param_hint="--minutes")
     from prefetch_rag.cli.calibrating import calibrate_on_files

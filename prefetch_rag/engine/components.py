@@ -8,14 +8,9 @@ from prefetch_rag.model.backends.selection import BACKENDS
 from prefetch_rag.model.drafts import Drafter
 from prefetch_rag.model.sampling import Sampler
 from prefetch_rag.prefetch.factory import PrefetcherFactory
-from prefetch_rag.reuse.corrections.base import Correction
-from prefetch_rag.reuse.corrections.fitted import FittedCorrection
-from prefetch_rag.reuse.corrections.learned import LearnedCorrection
 from prefetch_rag.reuse.repair.policy import RepairPolicy
 from prefetch_rag.reuse.repair.query_guided import query_guided
 
-# The first that the calibration allows is used. The last needs none.
-CORRECTIONS: tuple[type[Correction], ...] = (LearnedCorrection, FittedCorrection)
 # The first is the default.
 REPAIR_POLICIES: tuple[RepairPolicy, ...] = (query_guided,)
 
@@ -25,7 +20,6 @@ class Components:
     """Tests and benchmarks pass their own."""
 
     backends: Sequence[type[Backend]] = BACKENDS
-    corrections: Sequence[type[Correction]] = CORRECTIONS
     repair_policy: RepairPolicy = REPAIR_POLICIES[0]
     sampler: Callable[..., Sampler] = Sampler
     drafter: type[Drafter] = Drafter

@@ -18,6 +18,7 @@ from prefetch_rag.reuse.matching.spans import tokens_of
 from prefetch_rag.reuse.prefill import Prefiller, PrefillResult
 from prefetch_rag.reuse.prefixes.recent import Prefix, Turn, shared_length
 from prefetch_rag.reuse.prefixes.states import boundaries_of
+from prefetch_rag.reuse.repair.decode_time import DecodeRepair
 from prefetch_rag.scheduling.events import Notice, Steps
 
 
@@ -30,6 +31,7 @@ class Context:
         recorder: Recorder,
         make_room: Callable[[int], bool],
         request: Request,
+        repair_share: float | None,
     ) -> None:
         """`make_room` says whether the prompt may grow to so many tokens."""
         self.match = match
@@ -39,7 +41,8 @@ class Context:
         self._make_room = make_room
         self._request = request
         self._asked = match.prompt
-        self._repair = prefiller.decode_repair()
+        self._repair_share = repair_share
+        self._repair = DecodeRepair(prefiller.planner.encoder)
         self._inherited = 0
 
     def prefill(self) -> Steps[tuple[list[int], Tensor]]:
@@ -47,7 +50,7 @@ class Context:
         prompt, why_plain = self.match.prompt, self.sequence.fallback_reason
         result = yield from self._prefill([], held=0)
         self._inherited = result.restored
-        self._repair.begin(result.staleness, self._inherited)
+        self._repair.begin(result.staleness, self._inherited, result.share)
         self._recorder.prefilled(prompt, result)
         self._recorder.report.note(why_plain)
         for chunk in self.match.chunks:
@@ -62,11 +65,6 @@ class Context:
         self._recorder.repaired(
             (yield from self._repair.before_token(decoder, remaining, is_first))
         )
-        if self._repair.redid_look_alikes:
-            self._recorder.report.note(
-                "chunks that repeat the wording before them were computed again in full, because "
-                "stored KV confuses look-alikes"
-            )
 
     def join(self, fetched: list[Chunk], ids: list[int]) -> Steps[tuple[list[int], Tensor] | None]:
         """Put new chunks into the prompt, and replay what stands behind them. Returns as
@@ -84,7 +82,7 @@ class Context:
         held = min(shared_length(before.ids, prompt.ids), len(prompt.ids) - 1)
         result = yield from self._prefill(answer, held)
         self._inherited = min(self._inherited, held)
-        self._repair.begin(result.staleness, self._inherited)
+        self._repair.begin(result.staleness, self._inherited, result.share)
         self._recorder.replayed(result, held)
         return prompt.ids + answer, result.logits
 
@@ -128,4 +126,8 @@ class Context:
             boundaries = [] if answer else boundaries_of(self.match, closed)
             return (yield from self._prefiller.prefill_plainly(sequence, ids, boundaries))
         prefix = Prefix(ids, sequence.kv, None, self._repair.staleness).cut(held) if held else None
-        return (yield from self._prefiller.prefill(sequence, self.match, answer, prefix))
+        return (
+            yield from self._prefiller.prefill(
+                sequence, self.match, answer, self._repair_share, prefix
+            )
+        )

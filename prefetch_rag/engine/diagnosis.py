@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from prefetch_rag.model.backends.cpu import cpu_name
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.model.text.chat import Chat
-from prefetch_rag.reuse.calibration.folder import choose_calibration
+from prefetch_rag.reuse.calibration.folder import learned_transform
 
 
 class Obstacle(BaseModel):
@@ -40,14 +40,13 @@ def diagnose(model: LoadedModel) -> Diagnosis:
     if why_not := runtime.why_not_relocatable():
         obstacles.append(Obstacle(cause=why_not, fix=None))
     else:
-        choice = choose_calibration("auto", model.signature, model.name)
-        reuse, calibration = (
-            "stored chunks at any position",
-            "learned" if choice.learned else "fitted",
-        )
-        if not choice.learned:
+        is_learned = learned_transform("auto", model.signature) is not None
+        reuse, calibration = "stored chunks at any position", "learned" if is_learned else "fitted"
+        if not is_learned:
             fix = f"prefetch-rag calibrate --model {shlex.quote(model.name)}"
-            obstacles.append(Obstacle(cause="it has no learned calibration", fix=fix))
+            obstacles.append(
+                Obstacle(cause="it has no learned codec, which about halves the store", fix=fix)
+            )
         if capabilities.tuned_length < runtime.window:
             cause = f"calls of over {capabilities.tuned_length} tokens take the plain path"
             obstacles.append(Obstacle(cause=cause, fix="fewer chunks, or a lower max_new_tokens"))

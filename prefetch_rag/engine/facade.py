@@ -32,8 +32,8 @@ from prefetch_rag.reuse.building.encoder import EntryEncoder
 from prefetch_rag.reuse.building.estimate import Estimate, estimate
 from prefetch_rag.reuse.building.handle import ChunkFeed
 from prefetch_rag.reuse.building.prebuild import not_stored, prebuild
+from prefetch_rag.reuse.calibration.fitter import QuickFitter
 from prefetch_rag.reuse.calibration.folder import choose_calibration, learned_transform
-from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.store.remote_store import open_store
 
@@ -49,9 +49,7 @@ class Engine:
         try:
             self._store = open_store(settings)
             self._model = model = LoadedModel(settings, components.backends)
-            self._calibration = choose_calibration(
-                settings.calibration, model.signature, model.name
-            )
+            self._calibration = choose_calibration(settings.calibration, model.signature)
             self._prefetchers = components.prefetchers(settings.prefetch, model)
             self._wire(settings, components)
         except PermissionError as error:
@@ -80,17 +78,19 @@ class Engine:
         self._builder: ChunkBuilder | None = None
         self._background: BackgroundBuilder | None = None
         if model.runtime.rotation:
-            quick_fit = QuickFit(model, self._calibration.folder)
+            fitter = QuickFitter(model, self._calibration.folder)
             learned = partial(learned_transform, settings.calibration, model.signature)
-            entries = EntryEncoder(settings.codec, learned, quick_fit)
-            self._builder = ChunkBuilder(model, self._chunks, entries, quick_fit)
+            entries = EntryEncoder(settings.codec, learned, fitter)
+            self._builder = ChunkBuilder(model, self._chunks, entries, fitter)
         if self._builder and settings.build_misses and not self._chunks.why_unused:
             self._background = BackgroundBuilder(self._builder)
             weakref.finalize(self, self._background.stop)
         self._log = CallLog(model.name, uses_chunks=settings.reuse == "repair")
         self._fetching = Fetching(self._prefetchers, self._chunks)
         stages = self._chunks, prefiller, self._fetching, self._background
-        self._pipeline = Pipeline(model, *stages, components, settings.working_kv_mb)
+        self._pipeline = Pipeline(
+            model, *stages, components, settings.working_kv_mb, settings.repair_share
+        )
 
     def variant(self, components: Components | None = None, **reuse_settings: Any) -> Self:
         """An engine on the same model, store and calibration, with empty memory caches."""

@@ -42,6 +42,7 @@ class Pipeline:
     builder: BackgroundBuilder | None
     components: Components
     working_kv_mb: float
+    repair_share: float | None
 
     def run(self, call: Call, recorder: Recorder) -> Steps[FinishReason]:
         """One job on the model's thread."""
@@ -68,7 +69,13 @@ class Pipeline:
             with runtime.sequence(length) as sequence:
                 make_room = partial(self._make_room, call, length, reservation)
                 context = Context(
-                    match, sequence, self.prefiller, recorder, make_room, call.request
+                    match,
+                    sequence,
+                    self.prefiller,
+                    recorder,
+                    make_room,
+                    call.request,
+                    self.repair_share,
                 )
                 return (yield from self._generate(call, context, recorder))
 

@@ -35,8 +35,6 @@ def make_prefiller(
     saved = SavedPrefixes(model.encoder, segments) if settings.reuse == "exact" else None
     prefixes = PrefixCache(store, 0 if settings.reuse == "off" else half_memory, saved)
 
-    correction = next(filter(None, (it.of(calibration, runtime) for it in components.corrections)))
-    share = correction.repair_share if settings.repair_share is None else settings.repair_share
-    planner = Planner(model.encoder, components.repair_policy, share, correction.look_alike_shares)
+    planner = Planner(model.encoder, components.repair_policy)
     chunks = ChunkCache(store, model_store, why_unused)
-    return Prefiller(prefixes, chunks, planner, correction, runtime.rotation, calibration.note)
+    return Prefiller(prefixes, chunks, planner, runtime.rotation, calibration.note)

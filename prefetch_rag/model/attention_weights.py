@@ -15,15 +15,14 @@ def attention_of(step: Step, layer: int, position: int) -> Tensor:
     return weigh(stacked, keys).float().flatten(0, 1)
 
 
-def attention_weights(step: Step, position: int, head_weights: Tensor | None = None) -> Tensor:
-    """The root mean square of each key's weight: a few sharp heads do the copying, and a plain
-    mean would drown them. Without `[layers, heads]` weights, over the later half of the layers."""
-    if head_weights is None:
-        layers, heads = len(step.queries), len(step.queries[0].rows)
-        head_weights = torch.zeros(layers, heads)
-        head_weights[layers // 2 :] = 1 / ((layers - layers // 2) * heads)
+def attention_weights(step: Step, position: int) -> Tensor:
+    """Return the root mean square of each key's weight, over the later half of the layers.
+
+    A few sharp heads do the copying, and a plain mean would drown them.
+    """
+    layers = range(len(step.queries) // 2, len(step.queries))
     squares = torch.zeros(position + 1, device=step.index.device)
-    for layer in head_weights.any(1).nonzero()[:, 0].tolist():
+    for layer in layers:
         weights = attention_of(step, layer, position)
-        squares[-weights.shape[1] :] += head_weights[layer].to(weights) @ weights.square()
-    return squares.sqrt()
+        squares[-weights.shape[1] :] += weights.square().mean(0)
+    return (squares / len(layers)).sqrt()

@@ -80,10 +80,10 @@ class Decoder:
             return []
         return self.drafter.draft(limit, likely, self._drafting.row_cost())
 
-    def attention_weights(self, head_weights: Tensor | None) -> Tensor:
+    def attention_weights(self) -> Tensor:
         """How much the row that gave `logits` attends to each token of `ids`."""
         assert isinstance(self._sequence, TunedSequence)
-        return self._sequence.attention_weights(len(self.ids) - 1, head_weights)
+        return self._sequence.attention_weights(len(self.ids) - 1)
 
     def inner_state(self) -> Tensor:
         """Of the row that gave `logits`."""

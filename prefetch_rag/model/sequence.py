@@ -122,10 +122,10 @@ class TunedSequence:
         )
         return step
 
-    def attention_weights(self, position: int, head_weights: Tensor | None = None) -> Tensor:
+    def attention_weights(self, position: int) -> Tensor:
         """How much a row that the last step scored attends to each position up to its own."""
         assert self._last
-        return attention_weights(self._last, position, head_weights)
+        return attention_weights(self._last, position)
 
     def queries(self) -> list[Tensor]:
         """Each layer's `[heads, rows, width]`, of the rows that the last step scored."""

@@ -58,8 +58,8 @@ class Report(BaseModel):
     """Output tokens that were guessed ahead, confirmed, and so cost no step."""
     exact: bool = True
     """No approximate KV was used."""
-    calibration: Literal["learned", "fitted"] | None = None
-    """What corrected the stored KV. `None` if there was none, or it was used as stored."""
+    calibration: Literal["fitted"] | None = None
+    """This is `"fitted"` if the quick fit corrected stored KV, and otherwise `None`."""
     ttft_s: float | None = None
     """`None` if the call was cancelled before its first token."""
     first_grounded_s: float | None = None

@@ -5,12 +5,14 @@ import torch
 from prefetch_rag.model.kv_transfer import KVTransfer, transfer_by_layer
 from prefetch_rag.model.positions import Rotation
 from prefetch_rag.model.sequence import TunedSequence
-from prefetch_rag.reuse.calibration.drift import Drift, offset_features
+from prefetch_rag.reuse.calibration.quick_fit import QuickFit, offset_features
 from prefetch_rag.reuse.planning import PrefillPlan
 from prefetch_rag.store.codecs import CODECS
 
 
-def assemble(sequence: TunedSequence, plan: PrefillPlan, rotation: Rotation, drift: Drift) -> None:
+def assemble(
+    sequence: TunedSequence, plan: PrefillPlan, rotation: Rotation, quick_fit: QuickFit
+) -> None:
     with sequence.copy_stream.aside():
         transfers = []
         for chunk, (at, row, length, order) in plan.placements:
@@ -21,7 +23,7 @@ def assemble(sequence: TunedSequence, plan: PrefillPlan, rotation: Rotation, dri
                 slice(row, row + length),
                 sequence.kv[..., at : at + length, :],
                 offset_features(range(row, row + length)),
-                drift.shifts(order, plan.question_first),
+                quick_fit.shifts(order, plan.question_first),
                 *rotation.tables(torch.arange(at, at + length)),
                 chunk.entry.codec,
             )

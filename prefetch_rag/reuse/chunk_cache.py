@@ -5,12 +5,12 @@ from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
 
-from prefetch_rag.reuse.calibration.drift import Drift
+from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.reuse.matching.spans import ChunkMatch
 from prefetch_rag.scheduling.events import Steps, Wait
 from prefetch_rag.store.folder import Store
 from prefetch_rag.store.keys import ChunkKey
-from prefetch_rag.store.model_store import DRIFT, Entry, ModelStore, read_calibration
+from prefetch_rag.store.model_store import QUICK_FIT, Entry, ModelStore, read_calibration
 from prefetch_rag.store.tensor_file import AbsentError, MissError
 from prefetch_rag.util.threads import in_background
 
@@ -23,7 +23,7 @@ class ChunkCache:
         self.why_unused = why_unused
         # Now, so that no first token waits for these.
         self.model_store.refresh()
-        self.drift = None if why_unused else self.read_drift()
+        self.quick_fit = None if why_unused else self.read_quick_fit()
 
     def download(self, chunks: list[ChunkMatch], has_retriever: bool) -> Steps[str | None]:
         """Bring these entries from a remote store. Returns what is wrong with that store."""
@@ -89,15 +89,15 @@ class ChunkCache:
     def read(self, key: ChunkKey) -> Entry:
         """Raises `MissError`."""
         entry = self.model_store.read(key)
-        if self.drift is None or self.drift.name != entry.calibration:
-            self.drift = self.read_drift()
-        if self.drift is None or self.drift.name != entry.calibration:
+        if self.quick_fit is None or self.quick_fit.name != entry.calibration:
+            self.quick_fit = self.read_quick_fit()
+        if self.quick_fit is None or self.quick_fit.name != entry.calibration:
             raise MissError("the calibration that it was built with is missing or damaged")
         return entry
 
-    def read_drift(self) -> Drift | None:
+    def read_quick_fit(self) -> QuickFit | None:
         with suppress(MissError):
-            return Drift(
-                read_calibration(self.model_store.path / DRIFT, self.model_store.path.name)
+            return QuickFit(
+                read_calibration(self.model_store.path / QUICK_FIT, self.model_store.path.name)
             )
         return None

@@ -9,6 +9,12 @@ from prefetch_rag.reuse.matching.spans import ChunkMatch, StoredRun
 from prefetch_rag.reuse.repair.look_alikes import look_alike_positions, overlap_positions
 from prefetch_rag.reuse.repair.policy import Candidates, RepairPolicy, choose_repairs
 
+DEFAULT_SHARE = 0.15
+LOOK_ALIKES = (
+    "the chunks were computed in full, because some repeat the wording before them, and stored "
+    "KV confuses such look-alikes"
+)
+
 
 class Placement(NamedTuple):
     chunk: ChunkMatch
@@ -25,32 +31,35 @@ class PrefillPlan(NamedTuple):
     """Positions that are only loaded."""
     rows: list[int]
     """All positions to compute."""
-    look_alikes: set[int]
+    share: float
+    """This is the repair share that the prompt got. Decode-time repair spends by it too."""
+    note: str | None = None
+    """This says why stored KV was left unused, if it was."""
 
 
 @dataclass(frozen=True)
 class Planner:
     encoder: PromptEncoder
     policy: RepairPolicy
-    repair_share: float
-    look_alike_shares: float
 
-    def plan(self, match: Match, ids: list[int], start: int) -> PrefillPlan:
-        """For the prompt's `ids` and any answer so far, of which the first `start` are in place."""
-        # The last token is always computed: its scores are not stored.
+    def plan(self, match: Match, ids: list[int], start: int, share: float | None) -> PrefillPlan:
+        """Plan the prompt's `ids` and any answer so far, of which the first `start` are in place.
+
+        A `share` of `None` leaves the choice to the planner.
+        """
+        # The last token is always computed, because its scores are not stored.
         placements = _place(match, range(start, len(ids) - 1))
-        stored = [run.positions for _, run in placements]
-        repairs, look_alikes = list[int](), set[int]()
-        if stored:
-            shared = overlap_positions(match.prompt, match.chunks)
-            look_alikes, share = look_alike_positions(ids, stored, shared), self.repair_share
-            extra = len(look_alikes) * (min(1, self.look_alike_shares * share) - share)
-            candidates = Candidates(self.encoder, ids, stored, match.question.text)
-            repairs = choose_repairs(self.policy, candidates, share, round(extra))
+        stored, note = [run.positions for _, run in placements], None
+        if share is None:
+            share, shared = DEFAULT_SHARE, overlap_positions(match.prompt, match.chunks)
+            if look_alike_positions(ids, stored, shared):
+                placements, stored, note = [], [], LOOK_ALIKES
+        candidates = Candidates(self.encoder, ids, stored, match.question.text)
+        repairs = choose_repairs(self.policy, candidates, share) if stored else []
         stale = sorted(set[int]().union(*stored).difference(repairs))
         rows = sorted(set(range(start, len(ids))).difference(stale))
         is_first = match.question.is_first
-        return PrefillPlan(ids, placements, is_first, repairs, stale, rows, look_alikes)
+        return PrefillPlan(ids, placements, is_first, repairs, stale, rows, share, note)
 
 
 def _place(match: Match, allowed: range) -> list[Placement]:

@@ -10,12 +10,10 @@ from prefetch_rag.model.positions import Rotation
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.reuse.assemble import assemble
 from prefetch_rag.reuse.chunk_cache import ChunkCache
-from prefetch_rag.reuse.corrections.base import Corrected, Correction
 from prefetch_rag.reuse.matching.match import Match
 from prefetch_rag.reuse.planning import Planner, PrefillPlan
 from prefetch_rag.reuse.prefixes.cache import PrefixCache
 from prefetch_rag.reuse.prefixes.recent import Prefix
-from prefetch_rag.reuse.repair.decode_time import DecodeRepair
 from prefetch_rag.reuse.repair.staleness import Staleness
 from prefetch_rag.scheduling.events import Steps
 
@@ -27,7 +25,8 @@ class PrefillResult:
     """How many tokens at the start were in place, or copied from an earlier call."""
     repaired: list[int] = field(default_factory=list)
     staleness: Staleness = field(default_factory=Staleness)
-    calibration: Literal["learned", "fitted"] | None = None
+    share: float = 0
+    calibration: Literal["fitted"] | None = None
     notes: list[str | None] = field(default_factory=list)
 
 
@@ -36,12 +35,16 @@ class Prefiller:
     prefixes: PrefixCache
     chunks: ChunkCache
     planner: Planner
-    correction: Correction
     rotation: Rotation | None
     calibration_note: str | None
 
     def prefill(
-        self, sequence: TunedSequence, match: Match, answer: list[int], held: Prefix | None = None
+        self,
+        sequence: TunedSequence,
+        match: Match,
+        answer: list[int],
+        share: float | None,
+        held: Prefix | None = None,
     ) -> Steps[PrefillResult]:
         """Of the prompt and the answer so far. After a join, the sequence has `held` in place."""
         ids, has_forgotten = match.prompt.ids + answer, self.chunks.store.watch_forgets()
@@ -52,17 +55,22 @@ class Prefiller:
         if prefix.logits is not None:
             return PrefillResult(prefix.logits, len(ids))
         prefix = prefix.cut(len(ids) - 1)
-        plan = self.planner.plan(match, ids, len(prefix.ids))
-        rows, errors, look_alikes = yield from self._load(sequence, plan)
-        logits = (yield from sequence.compute(ids, rows, keep=1))[0]
+        plan = self.planner.plan(match, ids, len(prefix.ids), share)
+        if plan.stale:
+            assert self.rotation and self.chunks.quick_fit
+            assemble(sequence, plan, self.rotation, self.chunks.quick_fit)
+        logits = (yield from sequence.compute(ids, plan.rows, keep=1))[0]
 
         if not held and prefix.staleness.is_exact and not has_forgotten():
             opening = _exact_opening(plan, sequence.kv, logits)
             if len(opening.ids) > len(prefix.ids):
                 self.prefixes.keep_exact(opening)
-        staleness = prefix.staleness.extended(errors, look_alikes)
+        staleness = prefix.staleness.extended(plan.stale)
         name, note = (None, None) if staleness.is_exact else self._calibration()
-        return PrefillResult(logits, len(prefix.ids), plan.repairs, staleness, name, [fault, note])
+        notes = [fault, plan.note, note]
+        return PrefillResult(
+            logits, len(prefix.ids), plan.repairs, staleness, plan.share, name, notes
+        )
 
     def prefill_plainly(
         self, sequence: PlainSequence, ids: list[int], boundaries: list[int]
@@ -80,22 +88,11 @@ class Prefiller:
         logits = yield from sequence.compute(ids, range(done, len(ids)), keep=1)
         return PrefillResult(logits[0], restored)
 
-    def decode_repair(self) -> DecodeRepair:
-        planner = self.planner
-        return DecodeRepair(planner.encoder, planner.repair_share, self.correction.head_weights)
-
-    def _load(self, sequence: TunedSequence, plan: PrefillPlan) -> Steps[Corrected]:
-        if not plan.stale:
-            return Corrected(plan.rows, {}, set())
-        assert self.rotation and self.chunks.drift
-        assemble(sequence, plan, self.rotation, self.chunks.drift)
-        return (yield from self.correction.correct(sequence, plan))
-
-    def _calibration(self) -> tuple[Literal["learned", "fitted"] | None, str | None]:
-        drift = self.chunks.drift
-        if self.correction.name == "fitted" and drift and drift.absent_reason:
-            return None, f"stored KV was used without drift correction: {drift.absent_reason}"
-        return self.correction.name, self.calibration_note
+    def _calibration(self) -> tuple[Literal["fitted"] | None, str | None]:
+        quick_fit = self.chunks.quick_fit
+        if quick_fit and quick_fit.absent_reason:
+            return None, f"stored KV was used without the quick fit: {quick_fit.absent_reason}"
+        return "fitted", self.calibration_note
 
 
 def _exact_opening(plan: PrefillPlan, kv: Tensor, logits: Tensor) -> Prefix:

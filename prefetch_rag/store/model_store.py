@@ -26,7 +26,7 @@ from prefetch_rag.util.files import list_dir, write_atomically
 from prefetch_rag.util.lru import Lru
 
 ABOUT = "model.json"
-DRIFT = "drift.safetensors"
+QUICK_FIT = "drift.safetensors"
 # File systems stamp times coarsely, so a folder that changed this recently may change unseen.
 _SETTLE_NS = 2_000_000_000
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from torch import Tensor
 
 from prefetch_rag.store.keys import ChunkKey, KeyIndex
-from prefetch_rag.store.model_store import DRIFT, Entry, ModelStore, entry_path, keys_in
+from prefetch_rag.store.model_store import QUICK_FIT, Entry, ModelStore, entry_path, keys_in
 from prefetch_rag.store.quota import DiskQuota
 from prefetch_rag.store.tensor_file import (
     AbsentError,
@@ -114,7 +114,7 @@ class RemoteModelStore(ModelStore):
     def agree_on_calibration(self) -> None:
         """The first to arrive in the store stands, because entries are tied to theirs."""
         self._copy_transforms()
-        path = self.path / DRIFT
+        path = self.path / QUICK_FIT
         was_there = self._remote.has(path)
         if not self._adopt_calibration() and _is_sound(own := _bytes_of(path)):
             self._remote.put(path, own, replaces=was_there)
@@ -139,7 +139,7 @@ class RemoteModelStore(ModelStore):
                 write_atomically(path, data)
 
     def _adopt_calibration(self) -> bool:
-        path = self.path / DRIFT
+        path = self.path / QUICK_FIT
         (header,) = self._remote.get([path], _HEADER_BYTES)
         if not header:
             return False
@@ -151,7 +151,7 @@ class RemoteModelStore(ModelStore):
 
     def _copy(self, keys: list[ChunkKey], with_ids: bool) -> None:
         found = self._remote.get([entry_path(self.path, key) for key in keys])
-        if any(found) and not (self.path / DRIFT).exists():
+        if any(found) and not (self.path / QUICK_FIT).exists():
             self._adopt_calibration()
         for key, data in zip(keys, found, strict=True):
             if data is None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from prefetch_rag.store.model_store import ABOUT, DRIFT, read_calibration
+from prefetch_rag.store.model_store import ABOUT, QUICK_FIT, read_calibration
 from prefetch_rag.store.quota import KINDS, stored_files
 from prefetch_rag.store.tensor_file import LaterFormatError, MissError, checksum, read_tensor_file
 from prefetch_rag.store.transforms import Transforms
@@ -48,11 +48,11 @@ def summarise(folder: Path) -> ModelSummary:
 def verify(folder: Path) -> Iterator[Problem]:
     calibration = None
     try:
-        calibration = checksum(read_calibration(folder / DRIFT, folder.name))
+        calibration = checksum(read_calibration(folder / QUICK_FIT, folder.name))
     except MissError as miss:
         # Its entries are kept: the next build may restore the very same calibration.
-        if (folder / DRIFT).exists():
-            yield _problem(folder / DRIFT, miss)
+        if (folder / QUICK_FIT).exists():
+            yield _problem(folder / QUICK_FIT, miss)
         elif stored_files(folder, "chunks"):
             yield Problem(path=folder, reason="its calibration is missing", is_waste=False)
     paths = [file.path for kind in KINDS for file in stored_files(folder, kind)]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from prefetch_rag.chunk import Chunk, content_hash
 from prefetch_rag.errors import describe
 from prefetch_rag.reuse.building.builder import ChunkBuilder
-from prefetch_rag.reuse.calibration.drift import Drift
+from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.scheduling.worker import Priority
 from prefetch_rag.util.files import require_free_disk
 from prefetch_rag.util.lru import Lru
@@ -30,7 +30,7 @@ class BackgroundBuilder:
     def __init__(self, builder: ChunkBuilder) -> None:
         self._failure: str | None = None
         self._builder = builder
-        self._drift: Drift | None = None
+        self._quick_fit: QuickFit | None = None
         self._waiting: Lru[Chunk, bytes | None] = Lru(MAX_WAITING)
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
@@ -50,7 +50,7 @@ class BackgroundBuilder:
             failure = describe(error)
         if failure:
             return f"missed chunks are not being stored: {failure}"
-        return None if self._drift or self._builder.is_quick_fit_at_hand() else FITTING_NOTE
+        return None if self._quick_fit or self._builder.is_quick_fit_at_hand() else FITTING_NOTE
 
     def add_names(self, hits: list[Chunk], has_forgotten: Callable[[], bool]) -> None:
         """A document that is ingested again has new ids for texts that are already stored."""
@@ -85,7 +85,7 @@ class BackgroundBuilder:
     def _run(self) -> None:
         SHOW_PROGRESS.set(False)
         self._stopped.wait(PAUSE_S)
-        self._drift = None  # its file may have been deleted since the last builds
+        self._quick_fit = None  # its file may have been deleted since the last builds
         while waiting := self._next():
             try:
                 self._build(*waiting)
@@ -110,9 +110,9 @@ class BackgroundBuilder:
         if isinstance(tokenised := builder.tokenise(chunk), str):
             return
         require_free_disk(builder.store.path)
-        self._drift = self._drift or builder.calibrated()
+        self._quick_fit = self._quick_fit or builder.calibrated()
         if builder.store.follow_deletions() != last_deletion:
             return  # another machine may have forgotten it since it was missed
         builder.store.share_name(chunk)
         if builder.is_wanted(chunk) and not self._stopped.is_set():
-            builder.build([tokenised], self._drift, Priority.MISS)
+            builder.build([tokenised], self._quick_fit, Priority.MISS)

@@ -10,14 +10,14 @@ from filelock import FileLock
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.reuse.building.encoder import EntryEncoder
-from prefetch_rag.reuse.calibration.drift import Drift
+from prefetch_rag.reuse.calibration.fitter import QuickFitter
 from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.reuse.chunk_cache import ChunkCache
 from prefetch_rag.reuse.preamble import Preamble
 from prefetch_rag.scheduling.events import Steps
 from prefetch_rag.scheduling.worker import Priority
 from prefetch_rag.store.keys import MIN_CHARACTERS, ChunkKey
-from prefetch_rag.store.model_store import DRIFT, entry_path, write_calibration
+from prefetch_rag.store.model_store import QUICK_FIT, entry_path, write_calibration
 from prefetch_rag.store.tensor_file import MissError, TensorFile
 from prefetch_rag.util.files import make_private_dir
 
@@ -30,7 +30,7 @@ class TokenisedChunk(NamedTuple):
 
 class ChunkBuilder:
     def __init__(
-        self, model: LoadedModel, cache: ChunkCache, entries: EntryEncoder, quick_fit: QuickFit
+        self, model: LoadedModel, cache: ChunkCache, entries: EntryEncoder, fitter: QuickFitter
     ) -> None:
         self.store = cache.store
         self.model_store = cache.model_store
@@ -39,7 +39,7 @@ class ChunkBuilder:
         self._model_name = model.name
         self._cache = cache
         self._entries = entries
-        self._quick_fit = quick_fit
+        self._fitter = fitter
         self._preamble = Preamble(model.runtime, model.encoder)
 
     def introduce(self) -> None:
@@ -72,10 +72,10 @@ class ChunkBuilder:
         return self.store.aliases.has(chunk.id, key)
 
     def build(
-        self, batch: list[TokenisedChunk], drift: Drift, priority: Priority = Priority.BUILD
+        self, batch: list[TokenisedChunk], quick_fit: QuickFit, priority: Priority = Priority.BUILD
     ) -> list[int]:
         """Store one named chunk, or several that fit one step. Returns the size of each entry."""
-        entries = self._runtime.worker.run(self._compute(batch, drift), priority)
+        entries = self._runtime.worker.run(self._compute(batch, quick_fit), priority)
         sizes = []
         for (chunk, _, _), (tensors, label) in zip(batch, entries, strict=True):
             # `forget` may have run while the chunk waited, or may run during the write.
@@ -90,14 +90,14 @@ class ChunkBuilder:
                     self.store.delete_chunks({key})
         return sizes
 
-    def _compute(self, batch: list[TokenisedChunk], drift: Drift) -> Steps[list[TensorFile]]:
+    def _compute(self, batch: list[TokenisedChunk], quick_fit: QuickFit) -> Steps[list[TensorFile]]:
         read = yield from self._preamble.prefill_chunks([each.ids for each in batch])
         entries = []
         for kv, (_, ids, ends) in zip(read, batch, strict=True):
             yield None
-            entry, label = self._entries.encode(drift.fold(kv))
+            entry, label = self._entries.encode(quick_fit.fold(kv))
             entry["ids"], entry["ends"] = (torch.tensor(x, dtype=torch.int32) for x in (ids, ends))
-            entries.append(TensorFile(entry, label | {"calibration": drift.name}))
+            entries.append(TensorFile(entry, label | {"calibration": quick_fit.name}))
         return entries
 
     def try_out(self, tokenised: TokenisedChunk) -> tuple[int, float]:
@@ -110,24 +110,26 @@ class ChunkBuilder:
 
     def is_quick_fit_at_hand(self) -> bool:
         """It reads no file."""
-        return bool(self._cache.drift or self._quick_fit.given)
+        return bool(self._cache.quick_fit or self._fitter.given)
 
     def has_calibration(self) -> bool:
         self.model_store.agree_on_calibration()
-        return self._cache.read_drift() is not None
+        return self._cache.read_quick_fit() is not None
 
-    def calibrated(self) -> Drift:
-        """The store's drift correction for this model. What builds lack is fitted now."""
+    def calibrated(self) -> QuickFit:
+        """The store's quick fit for this model. What builds lack is fitted now."""
         self.model_store.agree_on_calibration()
-        if not (drift := self._cache.read_drift()):
+        if not (quick_fit := self._cache.read_quick_fit()):
             make_private_dir(self.model_store.path)
             with FileLock(self.model_store.path / ".calibrating", mode=0o600):
-                if not (drift := self._cache.read_drift()):
-                    drift = self._quick_fit.result()
+                if not (quick_fit := self._cache.read_quick_fit()):
+                    quick_fit = self._fitter.result()
                     write_calibration(
-                        self.model_store.path / DRIFT, self.model_store.path.name, drift.content
+                        self.model_store.path / QUICK_FIT,
+                        self.model_store.path.name,
+                        quick_fit.content,
                     )
                     self.model_store.agree_on_calibration()  # another machine may have been quicker
-                    drift = self._cache.read_drift() or drift
-        self._entries.prepare(self.model_store, drift)
-        return drift
+                    quick_fit = self._cache.read_quick_fit() or quick_fit
+        self._entries.prepare(self.model_store, quick_fit)
+        return quick_fit

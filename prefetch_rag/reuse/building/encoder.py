@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from prefetch_rag.config import CodecName
-from prefetch_rag.reuse.calibration.drift import Drift
+from prefetch_rag.reuse.calibration.fitter import QuickFitter
 from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.store.codecs import CODECS, DEFAULT_CODEC
 from prefetch_rag.store.codecs.transform import for_encoding
@@ -15,23 +15,23 @@ from prefetch_rag.store.tensor_file import TensorFile
 
 class EntryEncoder:
     def __init__(
-        self, setting: CodecName, learned: Callable[[], TensorFile | None], quick_fit: QuickFit
+        self, setting: CodecName, learned: Callable[[], TensorFile | None], fitter: QuickFitter
     ) -> None:
         self._setting = setting
         self._name = DEFAULT_CODEC if setting == "auto" else setting
         self._codec = CODECS[self._name]
         self._learned = learned
-        self._quick_fit = quick_fit
+        self._fitter = fitter
         self._chosen: tuple[str, TensorFile] | None = None
 
     def accepts(self, codec: str) -> bool:
         """Whether an entry may stay in this codec."""
         return self._setting in ("auto", codec)
 
-    def prepare(self, store: ModelStore, drift: Drift) -> None:
+    def prepare(self, store: ModelStore, quick_fit: QuickFit) -> None:
         """See that the store holds the transform, which may take a fit."""
         if self._codec.needs_transform:
-            found = self._learned() or store.transforms.best() or self._quick_fit.transform(drift)
+            found = self._learned() or store.transforms.best() or self._fitter.transform(quick_fit)
             name = store.add_transform(found)
             if not self._chosen or self._chosen[0] != name:
                 self._chosen = name, for_encoding(found)

@@ -53,7 +53,7 @@ class _Build:
     def __init__(self, builder: ChunkBuilder) -> None:
         self.report = BuildReport()
         self._builder = builder
-        self._drift = builder.calibrated()
+        self._quick_fit = builder.calibrated()
         self._batch: dict[str, TokenisedChunk] = {}
         self._batch_tokens = 0
         self._written = 0
@@ -79,7 +79,7 @@ class _Build:
         if batch:
             if self._builder.store.is_default:
                 require_free_disk(self._builder.store.path)
-            sizes = self._builder.build(batch, self._drift)
+            sizes = self._builder.build(batch, self._quick_fit)
             self._written += sum(sizes)
             self.report.built += len(sizes)
 

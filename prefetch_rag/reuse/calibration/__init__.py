@@ -1,1 +1,1 @@
-"""What is known about a model's stored KV: the quick fit, and what was learned on top."""
+"""A model's calibration is its quick fit, and the transform of its codec."""

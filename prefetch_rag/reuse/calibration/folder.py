@@ -1,4 +1,4 @@
-"""What `prefetch-rag calibrate` makes for a model, and where an LLM finds it."""
+"""This module reads and writes the folders that `prefetch-rag calibrate` makes for a model."""
 
 import logging
 from dataclasses import dataclass
@@ -6,13 +6,10 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import torch
-from torch import Tensor
 
 from prefetch_rag.config import Calibration
 from prefetch_rag.errors import PrefetchRagError, describe
-from prefetch_rag.reuse.calibration.drift import Drift
-from prefetch_rag.reuse.corrections.features import StoredTokens
-from prefetch_rag.reuse.corrections.network import CorrectionNetwork
+from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.store.tensor_file import (
     AbsentError,
     MissError,
@@ -26,50 +23,14 @@ from prefetch_rag.util.files import cache_dir
 logger = logging.getLogger(__name__)
 
 VERSION = "1"
-LEARNED = "learned.safetensors"
 QUICK_FIT = "quick-fit.safetensors"
 TRANSFORM = "transform.safetensors"
 SHIPPED = Path(__file__).parent / "shipped"
 
 
-class RepairModel(NamedTuple):
-    """The divergence that a stale token causes in a row, in nats, is about the row's entropy, times
-    the token's error, times the sum over heads of a weight and the squared attention."""
-
-    head_weights: Tensor
-    """`[layers, heads]`, zero in most layers."""
-    error_weights: Tensor
-
-    def errors(self, tokens: StoredTokens) -> Tensor:
-        return (tokens.features @ self.error_weights).exp()
-
-
-@dataclass(frozen=True)
-class Learned:
-    correction: CorrectionNetwork
-    repair: RepairModel
-    repair_share: float
-
-    def content(self) -> TensorFile:
-        tensors = self.correction.state_dict() | self.repair._asdict()
-        return TensorFile(
-            {name: it.cpu() for name, it in tensors.items()}, {"share": str(self.repair_share)}
-        )
-
-    @classmethod
-    def of(cls, content: TensorFile) -> Self:
-        tensors = dict(content.tensors)
-        repair = RepairModel(*map(tensors.pop, RepairModel._fields))
-        planes, _, width = tensors["mean"].shape
-        with torch.device("meta"):  # random weights would move the user's generator on
-            correction = CorrectionNetwork(planes, width)
-        correction.load_state_dict(tensors, assign=True)
-        return cls(correction.requires_grad_(False), repair, float(content.metadata["share"]))
-
-
 @dataclass(frozen=True)
 class CalibrationFolder:
-    """A quick fit, and what was learnt on top of it, if any. Reading raises `MissError`."""
+    """A folder holds a quick fit and a learned codec. Reading either may raise `MissError`."""
 
     path: Path
     signature: str
@@ -85,18 +46,15 @@ class CalibrationFolder:
                 return cls(path.parent, signature)
         return None
 
-    def learned(self) -> Learned | None:
-        if (self.path / QUICK_FIT).exists() and not (self.path / LEARNED).exists():
-            self._read(QUICK_FIT)
-            return None
-        return Learned.of(self._read(LEARNED))
+    def check(self) -> None:
+        self._read(QUICK_FIT)
 
-    def quick_fit(self) -> Drift:
+    def quick_fit(self) -> QuickFit:
         tensors, metadata = self._read(QUICK_FIT)
         if "absent" in metadata:
-            return Drift(TensorFile({}, {"absent": metadata["absent"]}))
+            return QuickFit(TensorFile({}, {"absent": metadata["absent"]}))
         own = (tensors["codes"] * tensors["scales"]).half()
-        return Drift(TensorFile({"own": own, "place": tensors["place"].float()}, {}))
+        return QuickFit(TensorFile({"own": own, "place": tensors["place"].float()}, {}))
 
     def transform(self) -> TensorFile:
         return TensorFile(self._read(TRANSFORM).tensors, {"kind": "learned"})
@@ -107,12 +65,9 @@ class CalibrationFolder:
     def _label(self, model: str) -> dict[str, str]:
         return {"version": VERSION, "signature": self.signature, "model": model}
 
-    def save(self, model: str, drift: Drift, learned: Learned | None) -> None:
+    def save(self, model: str, quick_fit: QuickFit) -> None:
         label = self._label(model)
-        if learned:
-            tensors, metadata = learned.content()
-            write_tensor_file(self.path / LEARNED, TensorFile(tensors, metadata | label))
-        tensors, metadata = drift.content
+        tensors, metadata = quick_fit.content
         if tensors:  # in 8 bits, with a scale for each input
             scales = tensors["own"].float().abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
             codes = (tensors["own"] / scales).round().to(torch.int8)
@@ -129,17 +84,10 @@ class CalibrationFolder:
 
 
 class CalibrationChoice(NamedTuple):
-    """The calibration that an LLM's setting stands for."""
+    """This is the folder that an LLM's setting stands for, and why another was passed over."""
 
     folder: CalibrationFolder | None
-    learned: Learned | None
     note: str | None = None
-
-
-ADVICE = (
-    "stored KV had only the quick fit: `prefetch-rag calibrate --model {model}` learns a "
-    "correction that needs less repair, and a codec that about halves the store"
-)
 
 
 def learned_transform(setting: Calibration, signature: str) -> TensorFile | None:
@@ -158,27 +106,25 @@ def learned_transform(setting: Calibration, signature: str) -> TensorFile | None
     return None
 
 
-def choose_calibration(setting: Calibration, signature: str, model: str) -> CalibrationChoice:
+def choose_calibration(setting: Calibration, signature: str) -> CalibrationChoice:
     if isinstance(setting, Path):
         folder = CalibrationFolder(setting.expanduser(), signature)
         try:
-            learned = folder.learned()
+            folder.check()
         except MissError as miss:
             is_absent = isinstance(miss, AbsentError)
             cause = "`prefetch-rag calibrate --out` wrote none there" if is_absent else miss
             raise PrefetchRagError(f"cannot use the calibration in {setting}: {cause}") from miss
-        return CalibrationChoice(folder, learned, None if learned else ADVICE.format(model=model))
-    shipped = CalibrationFolder.shipped(signature)
-    if setting == "fitted":
-        return CalibrationChoice(shipped, None)
+        return CalibrationChoice(folder)
     fault = None
-    for folder in filter(None, (CalibrationFolder.of_user(signature), shipped)):
+    if setting == "auto":
+        folder = CalibrationFolder.of_user(signature)
         try:
-            if learned := folder.learned():
-                return CalibrationChoice(folder, learned, fault)
+            folder.check()
+            return CalibrationChoice(folder)
         except AbsentError:
-            continue
+            pass
         except MissError as miss:
             fault = f"the calibration in {folder.path} was not used: {describe(miss)}"
             logger.warning("%s", fault)
-    return CalibrationChoice(shipped, None, fault or ADVICE.format(model=model))
+    return CalibrationChoice(CalibrationFolder.shipped(signature), fault)

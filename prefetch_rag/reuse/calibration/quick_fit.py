@@ -1,87 +1,88 @@
-"""A model's drift correction for a new store: remembered, shipped, or fitted a topic at a time."""
+"""The quick fit predicts how a chunk's KV in a real prompt differs from its stored KV.
 
-import logging
+For each layer, `true - stored ≈ stored @ own + place_features @ place`. The first term is folded
+in when an entry is built; the second is added when a prompt is assembled.
+"""
+
 import math
-import time
-from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 
-from prefetch_rag.errors import PrefetchRagError, describe
-from prefetch_rag.model.loaded import LoadedModel
-from prefetch_rag.reuse.calibration import regression
-from prefetch_rag.reuse.calibration.drift import Drift
-from prefetch_rag.reuse.calibration.folder import CalibrationFolder
-from prefetch_rag.reuse.calibration.quick_transform import quick_transform
-from prefetch_rag.reuse.preamble import Preamble, model_id
-from prefetch_rag.store.model_store import read_calibration, write_calibration
-from prefetch_rag.store.tensor_file import MissError, TensorFile
-from prefetch_rag.util.files import cache_dir
-from prefetch_rag.util.progress import progress
+import torch
+from torch import Tensor
 
-logger = logging.getLogger(__name__)
+from prefetch_rag.store.tensor_file import TensorFile, checksum
+
+# Wider KV than this is fitted head by head: a full matrix would need far more samples.
+MAX_FULL_WIDTH = 1024
+# Chunks further on in a prompt are corrected as the chunk with this number is.
+MAX_ORDER = 6
 
 
-class OutOfTimeError(PrefetchRagError):
-    """What was done is kept, and the next attempt goes on from there."""
+def place_features(offsets: range, order: int, question_first: bool) -> Tensor:
+    """`[tokens, features]` for the tokens at `offsets` in the prompt's chunk number `order`."""
+    in_chunk, in_prompt = offset_features(offsets), _order_features(order, question_first)
+    return (in_chunk[:, :, None] * in_prompt).flatten(1)
 
 
+def offset_features(offsets: range) -> Tensor:
+    offset = torch.arange(offsets.start, offsets.stop, dtype=torch.float32)
+    return torch.stack([torch.ones_like(offset), (-offset / 3).exp(), (-offset / 30).exp()], 1)
+
+
+def _order_features(order: int, question_first: bool) -> Tensor:
+    features = [1, order == 0, order == 1, math.log1p(min(order, MAX_ORDER)), question_first]
+    return torch.tensor(features, dtype=torch.float32)
+
+
+def head_groups(kv: Tensor) -> int:
+    _, _, heads, _, width = kv.shape
+    return 1 if 2 * heads * width <= MAX_FULL_WIDTH else heads
+
+
+def as_rows(kv: Tensor) -> Tensor:
+    """`[layers, 2, heads, tokens, width]` as `[layers, groups, tokens, values of a group]`."""
+    return torch.unflatten(kv, 2, (head_groups(kv), -1)).permute(0, 2, 4, 1, 3, 5).flatten(3)
+
+
+def as_kv(rows: Tensor, width: int) -> Tensor:
+    split = torch.unflatten(rows, 3, (2, -1, width))
+    return split.permute(0, 3, 1, 4, 2, 5).flatten(2, 3).contiguous()
+
+
+@dataclass(frozen=True)
 class QuickFit:
-    def __init__(self, model: LoadedModel, given: CalibrationFolder | None) -> None:
-        self._model = model
-        self._runtime = model.runtime
-        self._encoder = model.encoder
-        self._model_id = model_id(model)
-        self.given = given
-        self._folder = cache_dir() / f"calibrations-v{regression.VERSION}"
-        self._name = f"{self._model_id}-{regression.TOPICS}.safetensors"
+    """This holds the weights of the fit, or the reason that the model has none."""
 
-    def result(self, deadline: float = math.inf) -> Drift:
-        """A remembered one comes first, since entries may have been built with it."""
-        if content := self._read(self._name):
-            return Drift(content)
-        if self.given:
-            try:
-                return self.given.quick_fit()
-            except MissError as miss:
-                logger.warning("the quick fit in %s is made anew: %s", self.given.path, miss)
-        return self._fit(deadline)
+    content: TensorFile
 
-    def transform(self, drift: Drift) -> TensorFile:
-        """The codec's, for a model that has no learned one."""
-        name = f"transform-{self._model_id}-{drift.name}.safetensors"
-        if not (transform := self._read(name)):
-            transform = self._runtime.worker.run(quick_transform(self._model, drift))
-            self._write(name, transform)
-        return transform
+    @cached_property
+    def name(self) -> str:
+        return checksum(self.content)
 
-    def _fit(self, deadline: float) -> Drift:
-        runtime, unfinished = self._runtime, f"unfinished-{self._name}"
-        preamble, saved = Preamble(runtime, self._encoder), self._read(unfinished)
-        seen = regression.Observations.of(saved) if saved else regression.Observations()
-        with progress(
-            "Calibrating this model (once)", regression.TOPICS + 1 - seen.topics
-        ) as advance:
-            while seen.topics < regression.TOPICS:
-                runtime.worker.run(regression.observe_next(runtime, self._encoder, preamble, seen))
-                self._write(unfinished, seen.content())
-                advance()
-                if time.monotonic() > deadline:
-                    raise OutOfTimeError(
-                        f"the quick fit has read {seen.topics} of {regression.TOPICS} topics"
-                    )
-            drift = runtime.worker.run(regression.solve(runtime, seen))
-            advance()
-        self._write(self._name, drift.content)
-        with suppress(OSError):
-            (self._folder / unfinished).unlink()
-        return drift
+    @property
+    def absent_reason(self) -> str | None:
+        return self.content.metadata.get("absent")
 
-    def _read(self, name: str) -> TensorFile | None:
-        with suppress(MissError):
-            return read_calibration(self._folder / name, self._model_id)
-        return None
+    def fold(self, kv: Tensor) -> Tensor:
+        if self.absent_reason:
+            return kv
+        rows = as_rows(kv).clone(memory_format=torch.contiguous_format)
+        # A layer at a time, so that the weights in fp32 stay in the CPU's cache.
+        for layer, own in zip(rows, self.content.tensors["own"], strict=True):
+            layer += layer @ own.to(kv)
+        return as_kv(rows, kv.shape[-1])
 
-    def _write(self, name: str, content: TensorFile) -> None:
-        try:
-            write_calibration(self._folder / name, self._model_id, content)
-        except OSError as error:
-            logger.warning("cannot save %s: %s", self._folder / name, describe(error))
+    def shifts(self, order: int, question_first: bool) -> Tensor | None:
+        """`[layers, 2, heads, offset features, width]`: what a chunk's place adds to its KV."""
+        if self.absent_reason:
+            return None
+        if (key := (min(order, MAX_ORDER), question_first)) not in self._shifts:
+            features = _order_features(*key)
+            place = torch.unflatten(self.content.tensors["place"].float(), 3, (-1, len(features)))
+            self._shifts[key] = (place * features[:, None]).sum(4)
+        return self._shifts[key]
+
+    @cached_property
+    def _shifts(self) -> dict[tuple[int, bool], Tensor]:
+        return {}

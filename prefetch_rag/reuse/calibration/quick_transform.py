@@ -11,7 +11,7 @@ from prefetch_rag.model.attention import own_part
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.model.sequence import kv_shapes
 from prefetch_rag.model.text.chat import Message
-from prefetch_rag.reuse.calibration.drift import Drift
+from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.reuse.calibration.transform_fit import Spread, TransformFit
 from prefetch_rag.reuse.preamble import FIXED_DAY, Preamble
 from prefetch_rag.samples.topics import foreign_topics, sample_topics
@@ -26,14 +26,14 @@ QUERIES = 32
 DISTANCES = (3, 29, 110, 290, 530, 910, 1700)
 
 
-def quick_transform(model: LoadedModel, drift: Drift) -> Steps[TensorFile]:
+def quick_transform(model: LoadedModel, quick_fit: QuickFit) -> Steps[TensorFile]:
     preamble, spread = Preamble(model.runtime, model.encoder), Spread()
     queries = torch.zeros(())
     topics = [*sample_topics()[: PASSAGES - 2], *foreign_topics()[:2]]
     for topic in topics:
         ids = model.encoder.encode_text(passage := topic["passages"][0].strip())[0]
         (kv,) = yield from preamble.prefill_chunks([ids[: preamble.max_chunk_tokens]])
-        spread.add(drift.fold(kv))
+        spread.add(quick_fit.fold(kv))
         # The reply copies, as answers do.
         chat = [Message("user", f"{passage[:200]}\n\n{topic['questions'][0]}")]
         asked = model.encoder.encode(chat, FIXED_DAY).ids + ids[: QUERIES // 2]

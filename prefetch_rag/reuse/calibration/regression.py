@@ -1,4 +1,4 @@
-"""Fitting the drift correction, once per model, on the package's own text."""
+"""Fitting the quick fit, once per model, on the package's own text."""
 
 import random
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from torch import Tensor
 from prefetch_rag.model.runtime import Runtime
 from prefetch_rag.model.text.chat import Message
 from prefetch_rag.model.text.prompt import Prompt, PromptEncoder
-from prefetch_rag.reuse.calibration.drift import Drift, as_kv, as_rows, place_features
+from prefetch_rag.reuse.calibration.quick_fit import QuickFit, as_kv, as_rows, place_features
 from prefetch_rag.reuse.matching.spans import matching_runs
 from prefetch_rag.reuse.preamble import FIXED_DAY, Preamble
 from prefetch_rag.samples.topics import sample_topics
@@ -90,7 +90,7 @@ def observe_next(
     seen.topics += 1
 
 
-def solve(runtime: Runtime, seen: Observations) -> Steps[Drift]:
+def solve(runtime: Runtime, seen: Observations) -> Steps[QuickFit]:
     fitted, held_out = seen.fitted, seen.held_out
     if not (fitted.count and held_out.count):
         return _absent("the model's window is too short for the calibration prompts")
@@ -104,11 +104,11 @@ def solve(runtime: Runtime, seen: Observations) -> Steps[Drift]:
     place, own = weights[:, :, : -weights.shape[-1]], weights[:, :, -weights.shape[-1] :]
     with runtime.tuned_sequence() as sequence:
         width = sequence.kv.shape[-1]
-    return Drift(TensorFile({"own": own.half(), "place": as_kv(place, width)}, {}))
+    return QuickFit(TensorFile({"own": own.half(), "place": as_kv(place, width)}, {}))
 
 
-def _absent(reason: str) -> Drift:
-    return Drift(TensorFile({}, {"absent": reason}))
+def _absent(reason: str) -> QuickFit:
+    return QuickFit(TensorFile({}, {"absent": reason}))
 
 
 def _observe(

@@ -24,12 +24,10 @@ class Candidates(NamedTuple):
 RepairPolicy = Callable[[Candidates], Mapping[int, float]]
 
 
-def choose_repairs(
-    policy: RepairPolicy, candidates: Candidates, share: float, extra: int = 0
-) -> list[int]:
-    """A share of the stored positions, and some `extra`."""
+def choose_repairs(policy: RepairPolicy, candidates: Candidates, share: float) -> list[int]:
+    """Return the share of the stored positions that the policy scores highest."""
     scores = policy(candidates)
-    return heapq.nlargest(_budget(share, len(scores)) + extra, scores, key=scores.__getitem__)
+    return heapq.nlargest(_budget(share, len(scores)), scores, key=scores.__getitem__)
 
 
 def _budget(share: float, stored: int) -> int:

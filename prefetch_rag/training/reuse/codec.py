@@ -1,4 +1,4 @@
-"""Fitting the codec's transform to what errors in the KV cost the answers.
+"""This module fits the codec's transform to what errors in the KV cost the answers.
 
 That cost is the Fisher information of each plane. A few planes, and a few directions in each, carry
 most of it. Repaired rows are computed here: they read heads that the question's own rows ignore.
@@ -15,10 +15,11 @@ from prefetch_rag.reuse.calibration.transform_fit import Spread, TransformFit, l
 from prefetch_rag.store.codecs import CODECS, DEFAULT_CODEC
 from prefetch_rag.store.codecs.transform import for_encoding
 from prefetch_rag.store.tensor_file import TensorFile
-from prefetch_rag.training.reuse.simulation import Simulation
+from prefetch_rag.training.reuse.examples import Example
 from prefetch_rag.training.reuse.student import Student
 
-# Nats a token on the text of the fit, to first order. Other text loses up to twice as much.
+# The two steps cost so many nats a token on the text of the fit, to first order.
+# Other text loses up to twice as much.
 KL, COARSE_KL = 0.001, 0.0052
 # A step that costs more than this on held-out text is made finer.
 MAX_HELD_OUT_KL = 0.002
@@ -33,24 +34,32 @@ class CodecScore(NamedTuple):
 
 
 class Sensitivity:
-    def __init__(self, student: Student) -> None:
-        self.count = 0
-        self._student = student
-        self._spread = Spread()
-        self._fisher = torch.zeros(())
+    """This sums the KV's moments and its Fisher information over examples."""
 
-    def add(self, simulation: Simulation) -> None:
-        example, positions = simulation.example, simulation.tokens.positions
-        self._spread.add(example.stored[..., positions, :])
-        kv = [each.requires_grad_() for each in simulation.kv(None)]
-        logs = self._student.log_probabilities(example, kv, computed=simulation.computed())
+    def __init__(self, student: Student, saved: TensorFile | None) -> None:
+        self._student = student
+        self.count, self._spread, self._fisher = 0, Spread(), torch.zeros(())
+        if saved:
+            sums = saved.tensors
+            self.count, self._fisher = int(sums["examples"]), sums["fisher"]
+            self._spread = Spread(int(sums["tokens"]), sums["sums"], sums["squares"])
+
+    def tensors(self) -> dict[str, Tensor]:
+        spread = self._spread
+        counts = {"examples": torch.tensor(self.count), "tokens": torch.tensor(spread.count)}
+        return counts | {"sums": spread.sums, "squares": spread.squares, "fisher": self._fisher}
+
+    def add(self, example: Example) -> None:
+        self._spread.add(example.kv[..., [at for run in example.runs for at in run.positions], :])
+        kv = [each.float().clone().requires_grad_() for each in example.kv]
+        logs = self._student.log_probabilities(example, kv)
         # With random signs, this gradient's outer product is the Fisher information in the mean.
         draw = torch.Generator().manual_seed(self.count)
         signs = torch.randint(2, logs.shape, generator=draw).to(logs) * 2 - 1
         gradients = torch.autograd.grad(
             logs, kv, (logs.detach() / 2).exp() * signs, materialize_grads=True
         )
-        stale = torch.stack(gradients)[..., positions[~simulation.is_repaired], :]
+        stale = torch.stack(gradients)[..., example.stale, :]
         self._fisher = self._fisher + (stale.mT @ stale).cpu().double() / len(logs)
         self.count += 1
 
@@ -71,29 +80,26 @@ def fit_to_fisher(spread: Spread, fisher: Tensor) -> TensorFile:
 
 
 @torch.no_grad()
-def score_codec(
-    student: Student, transform: TensorFile, simulations: Iterable[Simulation]
-) -> CodecScore:
+def score_codec(student: Student, transform: TensorFile, examples: Iterable[Example]) -> CodecScore:
     """The KL is from the same prompts with lossless entries."""
     codec, transform = CODECS[DEFAULT_CODEC], for_encoding(transform)
     kls, size, tokens = [], 0, 0
-    for simulation in simulations:
-        example, decoded = simulation.example, simulation.example.stored.float().clone()
+    for example in examples:
+        decoded = example.kv.float().clone()
         for run in example.runs:
             own = decoded[..., run.position : run.position + run.length, :]
             stored = codec.encode(own, transform)
             own[:] = codec.decode(codec.unpack(stored, transform), slice(None))
             size, tokens = size + sum(it.nbytes for it in stored.values()), tokens + run.length
         expected, found = (
-            student.log_probabilities(example, kv, computed=simulation.computed())
-            for kv in (simulation.kv(None), simulation.kv(None, decoded))
+            student.log_probabilities(example, list(kv)) for kv in (example.kv.float(), decoded)
         )
         kls.append(float((expected.exp() * (expected - found)).sum(-1).mean()))
     return CodecScore(size / tokens, mean(kls))
 
 
 def made_finer(transform: TensorFile, kl: float) -> TensorFile:
-    """So that what cost this KL costs the most that is allowed. KL follows the squared step."""
+    """Shrink steps that cost `kl` until they cost what is allowed. KL follows the squared step."""
     steps = {
         it: transform.tensors[it] * (MAX_HELD_OUT_KL / kl) ** 0.5 for it in ("step", "coarse_step")
     }

@@ -1,66 +1,56 @@
-"""The teacher's part: a context read in full, the same from stored KV, and the full answers."""
+"""An example is a context with stored KV in it, and the answers that a full prefill gave."""
 
-import json
-from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from prefetch_rag.model.decoder import decode_greedily
 from prefetch_rag.model.loaded import LoadedModel
-from prefetch_rag.reuse.calibration.drift import Drift, offset_features
+from prefetch_rag.reuse.calibration.quick_fit import QuickFit, offset_features
 from prefetch_rag.reuse.matching.spans import StoredRun, matching_runs
 from prefetch_rag.reuse.preamble import FIXED_DAY, Preamble
 from prefetch_rag.reuse.prefixes.recent import shared_length
+from prefetch_rag.reuse.repair.policy import Candidates, choose_repairs
+from prefetch_rag.reuse.repair.query_guided import query_guided
 from prefetch_rag.scheduling.events import Steps
-from prefetch_rag.store.tensor_file import TensorFile, read_tensor_file, write_tensor_file
 from prefetch_rag.training.reuse.prompts import Context
 
 ANSWER_TOKENS = 28
-# The teacher's likeliest tokens. All others count as one.
+# The codec is fitted at a low share, where its errors matter most.
+REPAIR_SHARE = 0.15
+# So many of the teacher's likeliest tokens are scored. All others count as one.
 TOP_TOKENS = 64
 
 
 class Example(NamedTuple):
+    """An example can be decoded into its text, so it is never written to a file."""
+
     ids: list[int]
-    """What its prompts share."""
+    """These are the tokens that its prompts share."""
     runs: list[StoredRun]
-    question_first: bool
-    questions: list[str]
+    stale: list[int]
+    """These positions hold stored KV that repair would leave."""
     tails: list[tuple[list[int], list[int]]]
-    """For each question, the rest of its prompt, and the teacher's answer."""
-    true: Tensor
-    stored: Tensor
-    """With drift correction. Both have their keys before rotation."""
+    """For each question, this holds the rest of its prompt and the teacher's answer."""
+    kv: Tensor
+    """The quick fit has corrected it, and its keys are not yet rotated."""
     top_ids: Tensor
-    top_log_probabilities: Tensor
 
-    def save(self, path: Path) -> None:
-        fields = self._asdict()
-        tensors = {name: each for name, each in fields.items() if isinstance(each, Tensor)}
-        metadata = {name: json.dumps(each) for name, each in fields.items() if name not in tensors}
-        write_tensor_file(path, TensorFile(tensors, metadata))
-
-    @classmethod
-    def load(cls, path: Path, device: torch.device) -> Self:
-        """Raises `MissError`."""
-        tensors, metadata = read_tensor_file(path)
-        fields = {name: json.loads(each) for name, each in metadata.items()}
-        fields["runs"] = [StoredRun(*run) for run in fields["runs"]]
-        fields |= {name: each.to(device) for name, each in tensors.items()}
-        return cls(**fields)
+    def computed(self) -> list[int]:
+        """Return the rows that are computed over stored KV: repairs, and text between chunks."""
+        return sorted(set(range(self.runs[0].position, len(self.ids))).difference(self.stale))
 
 
 class Teacher:
-    def __init__(self, model: LoadedModel, drift: Drift) -> None:
+    def __init__(self, model: LoadedModel, quick_fit: QuickFit) -> None:
         self._model = model
-        self._drift = drift
+        self._quick_fit = quick_fit
         self._preamble = Preamble(model.runtime, model.encoder)
         self._read: dict[str, Tensor] = {}
 
     def example(self, context: Context) -> Example | None:
-        """Nothing if the model's window is too short for it."""
+        """Return the example, or None if the model's window is too short for it."""
         texts = ["".join(message.content for message in chat) + "." * 200 for chat in context.chats]
         longest = max(len(self._model.encoder.encode_text(text)[0]) for text in texts)
         if longest + ANSWER_TOKENS > self._preamble.max_chunk_tokens:
@@ -86,9 +76,9 @@ class Teacher:
                     start=shared if number else 0,
                 )
                 tails.append((prompt.ids[shared:], answer))
-            true = runtime.rotation.unrotated(sequence.kv[..., :shared, :], 0)
+            stored = runtime.rotation.unrotated(sequence.kv[..., :shared, :], 0)
 
-        stored, runs, end = true.clone(), [], 0
+        runs, end = [], 0
         self._read = {text: kv for text, kv in self._read.items() if text in context.chunks}
         for order, text in enumerate(context.chunks):
             if (start := first.text.find(text, end)) < 0:  # the template has rewritten it
@@ -96,9 +86,9 @@ class Teacher:
             end, (ids, ends) = start + len(text), encoder.encode_text(text)
             if text not in self._read:
                 (kv,) = yield from self._preamble.prefill_chunks([ids])
-                self._read[text] = self._drift.fold(kv)
+                self._read[text] = self._quick_fit.fold(kv)
             kv = self._read[text]
-            if (shifts := self._drift.shifts(order, context.question_first)) is not None:
+            if (shifts := self._quick_fit.shifts(order, context.question_first)) is not None:
                 kv = kv + (offset_features(range(len(ids))) @ shifts).to(kv)
             for at, row, length in matching_runs(first, start, ids, ends):
                 if (length := min(length, shared - at)) > 0:
@@ -106,8 +96,9 @@ class Teacher:
                     runs.append(StoredRun(at, row, length, order))
         if not runs:
             return None
-        top = torch.stack(scores).log_softmax(-1).topk(min(TOP_TOKENS, len(scores[0]) - 1))
-        # They are compared with a student's, so they are rounded no more than the model's own.
-        true, stored = (each.to(runtime.dtype) for each in (true, stored))
-        asked = context.question_first, context.questions, tails
-        return Example(first.ids[:shared], runs, *asked, true, stored, top.indices, top.values)
+        top = torch.stack(scores).topk(min(TOP_TOKENS, len(scores[0]) - 1)).indices
+        ids, places = first.ids[:shared], [run.positions for run in runs]
+        candidates = Candidates(encoder, ids, places, " ".join(context.questions))
+        repairs = choose_repairs(query_guided, candidates, REPAIR_SHARE)
+        stale = sorted(set[int]().union(*places).difference(repairs))
+        return Example(ids, runs, stale, tails, stored.to(runtime.dtype), top)

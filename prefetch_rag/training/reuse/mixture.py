@@ -1,4 +1,4 @@
-"""Which text the n-th example is made of. Every eighth topic is held out."""
+"""This module chooses the text that each example is made of. Every eighth topic is held out."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ def is_held_out(number: int) -> bool:
     return number // CONTEXTS_A_TOPIC % HELD_OUT_EVERY == 1
 
 
-def context_of(number: int, corpus: Source | None, seed: str) -> Context:
+def context_of(number: int, corpus: Source | None) -> Context:
     """The package's own text is always in the mix, so that a narrow corpus unlearns nothing."""
     text = corpus or sample_topic
     mix: Sequence[Source] = (
@@ -31,5 +31,5 @@ def context_of(number: int, corpus: Source | None, seed: str) -> Context:
         *(code_topic, text, record_topic, text, text, sample_topic, text, foreign_topic),
     )
     topic = number // CONTEXTS_A_TOPIC
-    drawn = mix[topic % len(mix)](random.Random(f"{seed} topic {topic}"))
-    return make_context(drawn, random.Random(f"{seed} context {number}"))
+    drawn = mix[topic % len(mix)](random.Random(f"topic {topic}"))
+    return make_context(drawn, random.Random(f"context {number}"))

@@ -1,6 +1,5 @@
-"""The model reading an example's questions and answers over given KV, with gradients."""
+"""The student reads an example's questions and answers over given KV, with gradients."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,16 +18,15 @@ _NO_TAIL = -1
 
 @dataclass
 class _Pass:
-    """All of an example's tails at once. Each sees the context, and itself.
+    """One pass reads all of an example's tails. Each tail sees the context and itself.
 
-    Rows of no tail are rows of the context, and take the place of its KV.
+    Rows that belong to no tail are rows of the context, and take the place of its KV.
     """
 
     kv: list[Tensor]
     rotation: Rotation
     positions: Tensor
     tails: Tensor
-    attention: list[Tensor] | None
     _masks: dict[int | None, Tensor] = field(default_factory=dict)
 
     def context(self, layer: int) -> tuple[Tensor, Tensor]:
@@ -72,8 +70,6 @@ def _attend(
     mask = reading.mask(sliding_window).repeat(heads // len(keys), 1)
     stacked = query.float().reshape(len(keys), -1, width)
     weights = key_weights(stacked, keys, mask, scaling or width**-0.5, softcap, s_aux)
-    if reading.attention is not None:
-        reading.attention.append(weights.detach().reshape(heads, rows, -1))
     return (weights @ values).view(1, heads, rows, -1).transpose(1, 2).to(query.dtype), None
 
 
@@ -86,25 +82,12 @@ class Student:
         AttentionInterface.register(_ATTENTION, _attend)
         self._model.config._attn_implementation = _ATTENTION
 
-    def divergence(
-        self, example: Example, kv: list[Tensor], attention: list[Tensor] | None = None
-    ) -> Tensor:
-        """The KL from the teacher at each token of its answers."""
-        theirs = _with_the_rest(example.top_log_probabilities)
-        return (theirs.exp() * (theirs - self.log_probabilities(example, kv, attention))).sum(-1)
+    def log_probabilities(self, example: Example, kv: list[Tensor]) -> Tensor:
+        """Score the teacher's likeliest tokens, and the rest as one, over each layer's fp32 KV.
 
-    def log_probabilities(
-        self,
-        example: Example,
-        kv: list[Tensor],
-        attention: list[Tensor] | None = None,
-        computed: Sequence[int] = (),
-    ) -> Tensor:
-        """Of the teacher's likeliest tokens and the rest, over each layer's fp32 KV.
-
-        `attention` gets each layer's `[heads, the answers' tokens, context]`. The `computed`
-        rows of the context are computed over the others, as repair does.
+        The context's rows that are not stale are computed over the others, as repair does.
         """
+        computed = example.computed()
         ids, positions = [example.ids[at] for at in computed], list(computed)
         tails = [_NO_TAIL] * len(computed)
         scored: list[int] = []
@@ -113,18 +96,17 @@ class Student:
             scored += range(len(ids) + len(prompt) - 1, len(ids) + len(own))
             positions += range(len(example.ids), len(example.ids) + len(own))
             ids, tails = ids + own, tails + [number] * len(own)
-        tensor = example.top_ids.new_tensor
+        top_ids = example.top_ids.clone()  # autograd refuses what was made in inference mode
+        tensor = top_ids.new_tensor
         logits = self._model(
             input_ids=tensor([ids]),
             position_ids=tensor([positions]),
             use_cache=False,
             logits_to_keep=tensor(scored),
-            reading=_Pass(kv, self._rotation, tensor(positions), tensor(tails), attention),
+            reading=_Pass(kv, self._rotation, tensor(positions), tensor(tails)),
         ).logits[0]
         logits = logits if len(logits) == len(scored) else logits[scored]  # it scores every row
-        if attention is not None:
-            attention[:] = [each[:, scored, : len(example.ids)] for each in attention]
-        return _with_the_rest(logits.float().log_softmax(-1).gather(1, example.top_ids))
+        return _with_the_rest(logits.float().log_softmax(-1).gather(1, top_ids))
 
 
 def _with_the_rest(top: Tensor) -> Tensor:

@@ -1,1 +1,0 @@
-"""What is done to stored KV once it is in a prompt."""
