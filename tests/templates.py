@@ -72,6 +72,11 @@ _LLAMA_CONTENT = (
     "{{ raise_exception('One call at a time') if m.tool_calls | length > 1 }}"
     "{{ m.content | tojson if m.role == 'tool' else m.content }}"
 )
+# It lists tools and has a turn for their results, but leaves calls to the message's text.
+_RESULTS_ONLY = (
+    _TOOLS + "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
 _THINK = ("<think>", "</think>")
 
 
@@ -80,7 +85,7 @@ class Family(NamedTuple):
     special: tuple[str, ...] = ()
     added: tuple[str, ...] = ()
     has_tools: bool = True
-    """Its template lists tools and writes calls."""
+    """Its template both lists tools and writes calls."""
 
     def tokenizer(self):
         tokenizer = tiny_tokenizer(self.template)
@@ -140,6 +145,8 @@ FAMILIES = {
         ("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
     ),
     "smollm3": Family(_SMOLLM3, added=(*_THINK, "<tool_call>", "</tool_call>"), has_tools=False),
+    "lfm2.0": Family(_RESULTS_ONLY, ("<|tool_call_start|>", "<|tool_call_end|>"), has_tools=False),
+    "granite3.3": Family(_RESULTS_ONLY, ("<|tool_call|>",), has_tools=False),
     "smollm2": Family(TEMPLATE, has_tools=False),
     "gemma3": Family(_GEMMA3, has_tools=False),
     "unknown calls": Family(

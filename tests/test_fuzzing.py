@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefetch_rag import PrefetchRagError, verify
+from prefetch_rag.model.text.calls import CallReader
 from prefetch_rag.model.text.chat import Chat, Message
 from prefetch_rag.model.text.reply import ReplyReader, ReplySyntax
 from prefetch_rag.prefetch.gaps import Evidence
@@ -87,7 +88,9 @@ def test_a_request_is_understood_or_refused(fields, extra):
 @given(repeated(CALL_PIECES))
 def test_any_reply_is_read_and_nothing_streamed_is_taken_back(name, text):
     encoder, asked = ENCODERS[name], Chat([Message("user", "Hi")], [LOOK_UP])
-    syntax = ReplySyntax(encoder.reasoning, False, asked.tools, encoder.tool_style(asked).syntaxes)
+    syntax = ReplySyntax(
+        encoder.reasoning, False, CallReader(encoder.tool_style(asked).syntaxes, asked.tools)
+    )
     reader, ids = (
         ReplyReader(encoder.backend, encoder.special, syntax),
         encoder.backend.encode(text).ids,

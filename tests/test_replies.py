@@ -1,6 +1,9 @@
 """Reasoning and tool calls, read out of what each family writes."""
 
 import json
+import re
+from pathlib import Path
+from typing import Annotated
 
 import pytest
 from hypothesis import given, settings
@@ -8,8 +11,11 @@ from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.tools import tool
 from llama_index.core.llms import ChatMessage
+from pydantic import Field
 
 import llama_index_prefetch_rag
+from prefetch_rag import PrefetchRagError
+from prefetch_rag.model.text.calls import CallReader
 from prefetch_rag.model.text.chat import Chat, Message, ToolCall
 from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.model.text.reply import ReplyReader, ReplySyntax
@@ -64,7 +70,9 @@ def test_what_a_template_writes_is_read_back(name, arguments):
     )
     written = whole[whole.index("Hi") :].partition("assistant")[2].removeprefix("|>").lstrip("\n")
     written = written.removesuffix("<|im_end|>\n")
-    syntax = ReplySyntax(encoder.reasoning, False, asked.tools, encoder.tool_style(asked).syntaxes)
+    syntax = ReplySyntax(
+        encoder.reasoning, False, CallReader(encoder.tool_style(asked).syntaxes, asked.tools)
+    )
     reader = ReplyReader(encoder.backend, encoder.special, syntax)
     pieces = [it for id in encoder.backend.encode(written).ids for it in reader.push(id)]
     streamed = "".join(each.text for each in [*pieces, *reader.finish()])
@@ -93,6 +101,12 @@ def test_what_a_template_writes_is_read_back(name, arguments):
             '<think>No {"name"} yet.</think>\n'
             f'<tool_call>\n{{"name": "tide", "arguments": {ARGUMENTS}}}\n</tool_call>',
         ),
+        ("granite3.3", f'<|tool_call|>[{{"name": "tide", "arguments": {ARGUMENTS}}}]'),
+        ("granite3.3", f'<tool_call>[\n {{"name": "tide", "arguments": {ARGUMENTS}}}\n]'),
+        ("qwen2", f'```json\n[{{"name": "tide", "arguments": {ARGUMENTS}}}]\n```'),
+        ("lfm2.0", "<|tool_call_start|>[tide(port='Ossel')]<|tool_call_end|>"),
+        ("qwen3", f'<think>I ask.\n<tool_call>{{"name": "tide", "arguments": {ARGUMENTS}}}'),
+        ("qwen3.5", "I ask.\n<function=tide>\n<parameter=port>\nOssel\n</function>\n"),
         ("gemma3", f'<tool_call>\n{{"name": "tide", "arguments": {ARGUMENTS}}}'),
     ],
 )
@@ -281,6 +295,66 @@ def test_a_thought_that_is_cut_off_is_reported_and_a_quoted_tag_stays(saying):
     assert (
         saying("qwen3", "Write <think>a</think>.").invoke("How?").text == "Write <think>a</think>."
     )
+
+
+def test_only_a_call_that_ends_the_turn_leaves_an_open_thought(saying):
+    call = f'<tool_call>{{"name": "tide", "arguments": {ARGUMENTS}}}</tool_call>'
+
+    def reply(text, name="qwen3", **options):
+        message = saying(name, text).bind_tools([tide]).invoke("When?", **options)
+        notes = " ".join(message.response_metadata["prefetch_rag"]["notes"])
+        return message.additional_kwargs["reasoning_content"], len(message.tool_calls), notes
+
+    assert reply(f"<think>{call} or rather {call}\n{call}") == (f"{call} or rather ", 2, "")
+    assert reply(f"<think>Not {call}</think>Noon.") == (f"Not {call}", 0, "")
+    thought, calls, notes = reply(f"<think>{call} No, wait.")
+    assert (thought, calls) == (f"{call} No, wait.", 0)
+    assert "without closing" in notes and "max_new_tokens" not in notes
+    length = len(ENCODERS["qwen3"].backend.encode(f"<think>{call}").ids)
+    assert reply(f"<think>{call} No.", max_new_tokens=length)[:2] == (call, 0)
+
+
+def test_a_model_that_knows_its_tools_by_prompt_may_call_from_an_open_thought(saying):
+    family = FAMILIES["smollm2"]._replace(added=("<think>", "</think>"))
+    tokenizer = family._replace(template=f"{family.template}<think>").tokenizer()
+    llm = saying(
+        "smollm2", f'Hm.<tool_call>{{"name": "tide", "arguments": {ARGUMENTS}}}', tokenizer
+    )
+    assert len(llm.bind_tools([tide]).invoke("When?").tool_calls) == 1
+
+
+Price = Annotated[str, Field(pattern=re.compile(r"^(?!\.)[\d.]+$"))]
+
+
+@tool
+def label(tags: set[str], file: Path | None = None, price: Price = "0") -> None:
+    """Its schema has a keyword, a format and a pattern that llguidance lacks."""
+
+
+def test_what_a_grammar_cannot_hold_is_checked_afterwards(saying):
+    def calling(arguments, **options):
+        text = f'<tool_call>\n{{"name": "label", "arguments": {json.dumps(arguments)}}}'
+        return saying("smollm2", text).bind_tools([label], **options).invoke("Go")
+
+    assert saying("smollm2", "Hello.").bind_tools([label]).invoke("hi").text == "Hello."
+    good = {"price": "1.5", "file": "a/b", "tags": ["a", "b"]}
+    assert calling(good).tool_calls[0]["args"] == good
+    broken = calling({"tags": ["a", "a"]})
+    assert (broken.tool_calls, '["a", "a"]' in broken.text) == ([], True)
+    assert "non-unique" in broken.response_metadata["prefetch_rag"]["notes"][0]
+    with pytest.raises(PrefetchRagError, match=r"call of label breaks its schema.*price"):
+        calling({"tags": [], "price": "dear"}, tool_choice="label")
+
+    schema = {"title": "Tags", "type": "array", "uniqueItems": True}
+    assert saying("smollm2", "[1, 2]").with_structured_output(schema).invoke("Go") == [1, 2]
+    with pytest.raises(PrefetchRagError, match=r"answer breaks its schema.*non-unique"):
+        saying("smollm2", "[1, 1]").with_structured_output(schema).invoke("Go")
+
+
+def test_raw_arguments_keep_their_script(saying):
+    llm = saying("qwen2", '{"name": "tide", "arguments": {"port": "東京\\ud83d"}}')
+    *_, last = llm.bind_tools([tide]).stream("When?")
+    assert last.tool_call_chunks[0]["args"] == '{"port": "東京\ufffd"}'
 
 
 def test_special_tokens_in_a_call_or_its_result_stay_text(make_llm):

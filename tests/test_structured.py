@@ -93,9 +93,8 @@ def test_keys_may_be_spread_over_a_schemas_branches(make_llm):
         llm.invoke("Go")
 
 
-def test_json_that_is_cut_off_or_cannot_be_enforced_is_an_error(make_llm):
+def test_json_that_is_cut_off_or_has_no_valid_schema_is_an_error(make_llm):
     with pytest.raises(PrefetchRagError, match="not finished within max_new_tokens=12"):
         make_llm().with_structured_output(Finding).invoke("Where?")
-    with pytest.raises(PrefetchRagError, match=r"cannot be enforced.*uniqueItems"):
-        schema = {"title": "List", "type": "array", "uniqueItems": True}
-        make_llm().with_structured_output(schema).invoke("Where?")
+    with pytest.raises(PrefetchRagError, match=r"schema is not valid.*lisst"):
+        make_llm().with_structured_output({"title": "List", "type": "lisst"}).invoke("Where?")

@@ -1,16 +1,22 @@
 """Each family's kind of chat template, against stock transformers."""
 
+import json
 from datetime import datetime, timedelta
 
 import pytest
+from langchain_core.messages import ChatMessage as LangChainMessage
+from llama_index.core.llms import ChatMessage
+from transformers import AutoTokenizer
 from transformers.utils import chat_template_utils
 
+from llama_index_prefetch_rag.messages import as_message
 from prefetch_rag import PrefetchRagError
+from prefetch_rag.model.loading import load_tokenizer
 from prefetch_rag.model.text.chat import Chat, Message, ToolCall, render
 from prefetch_rag.model.text.prompt import PromptEncoder
 from tests.helpers import ask, rag_prompt
 from tests.templates import FAMILIES
-from tests.tiny import A, B, stock_ids, tiny_model, tiny_tokenizer
+from tests.tiny import TEMPLATE, A, B, stock_ids, tiny_model, tiny_tokenizer
 
 TOOL = {"type": "function", "function": {"name": "tide", "description": "Tides.", "parameters": {}}}
 SYSTEM, QUESTION = Message("system", "Be brief. /no_think"), Message("user", "When is high tide?")
@@ -20,6 +26,11 @@ CALLED = [
     Message.reply("", [("abcdefghi", ToolCall("tide", {"port": "Ossel"}))], None),
     Message("tool", "At noon.", {"tool_call_id": "abcdefghi", "name": "tide"}),
 ]
+# These templates expect an earlier call as the text that the model wrote.
+OWN_CALLS = {
+    "lfm2.0": '<|tool_call_start|>[tide(port="Ossel")]<|tool_call_end|>',
+    "granite3.3": '<|tool_call|>[{"name": "tide", "arguments": {"port": "Ossel"}}]',
+}
 CHATS = {
     "plain": Chat([QUESTION]),
     "system": Chat([SYSTEM, QUESTION]),
@@ -37,13 +48,15 @@ def test_our_prompt_is_stocks_or_holds_what_stock_would_lose(name, chat):
     tokenizer = FAMILIES[name].tokenizer()
     prompt = PromptEncoder(tokenizer, 10_000).encode(chat)
     assert prompt.text[prompt.user_turn.start : prompt.user_turn.stop] == QUESTION.content
-    is_listed_only = name == "smollm3" and len(chat.messages) == 1
+    messages = [each.as_dict() for each in chat.messages]
+    is_listed_only = name in ("smollm3", *OWN_CALLS) and len(chat.messages) == 1
+    if name in OWN_CALLS and chat.tools and not is_listed_only:
+        is_listed_only, messages[-2]["content"] = True, OWN_CALLS[name]
     if chat.tools and not (FAMILIES[name].has_tools or is_listed_only):
         wanted = ["Tides.", *(['"port": "Ossel"', "At noon."] if len(chat.messages) > 1 else [])]
         assert all(each in prompt.text for each in wanted)
         assert len(wanted) == 1 or "At noon.\n</tool_response>" in prompt.text
         return
-    messages = [each.as_dict() for each in chat.messages]
     options = {"tools": list(chat.tools) or None, "add_generation_prompt": True}
     stock = tokenizer.apply_chat_template(messages, **options, **chat.template_kwargs)
     assert prompt.ids == stock["input_ids"]
@@ -104,3 +117,31 @@ def test_a_calls_template_arguments_add_to_the_llms_and_stay_text(make_llm, comp
     )
     with pytest.raises(PrefetchRagError, match="cannot set chat_template"):
         llm.invoke("z", chat_template_kwargs={"chat_template": "{{ 1 }}"})
+
+
+@pytest.mark.parametrize("content", ["m.content", "m.content[0]['text']"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_template_that_only_the_processor_has_is_used(tmp_path, content, encoding):
+    tiny_tokenizer(None).save_pretrained(tmp_path)
+    template = {"chat_template": TEMPLATE.replace("m.content", content)}
+    (tmp_path / "chat_template.json").write_text(json.dumps(template), encoding)
+    own = AutoTokenizer.from_pretrained(tmp_path)
+    for tokenizer in (load_tokenizer(None, tmp_path), load_tokenizer(own, None)):
+        assert render(tokenizer, CHATS["both"]) == render(tiny_tokenizer(), CHATS["both"])
+    assert own.chat_template is None
+
+    (tmp_path / "chat_template.json").write_text("{")
+    with pytest.raises(PrefetchRagError, match=r"cannot read chat_template\.json"):
+        load_tokenizer(None, tmp_path)
+
+
+def test_other_names_for_a_role_reach_the_template_and_no_role_is_dropped(make_llm):
+    known = "messages if m.role in ('system', 'user', 'assistant')"
+    llm = make_llm(tokenizer=tiny_tokenizer(TEMPLATE.replace("messages", known)))
+    expected = llm.invoke([("system", A), ("user", "Why?")]).text
+    assert llm.invoke([("developer", A), ("user", "Why?")]).text == expected
+    assert llm.invoke("Why?").text != expected
+    with pytest.raises(PrefetchRagError, match=r"leaves out one of them.*narrator"):
+        llm.invoke([LangChainMessage(A, role="narrator"), ("user", "Why?")])
+    roles = [as_message(ChatMessage(role=it)).role for it in ("developer", "model", "function")]
+    assert roles == ["system", "assistant", "tool"]

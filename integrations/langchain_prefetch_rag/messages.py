@@ -1,6 +1,5 @@
-"""LangChain's messages for the engine, and the engine's answer as message chunks."""
+"""LangChain's messages are translated for the engine, and its answer into message chunks."""
 
-import json
 from typing import Any
 
 from langchain_core.messages import (
@@ -14,13 +13,20 @@ from langchain_core.messages.tool import tool_call_chunk
 
 from langchain_prefetch_rag.host import JOINED_KEY, Piece
 from prefetch_rag import PrefetchRagError, Report
-from prefetch_rag.model.text.chat import REASONING_KEY, Message, ToolCall, new_call_id
+from prefetch_rag.model.text.chat import (
+    REASONING_KEY,
+    Message,
+    ToolCall,
+    new_call_id,
+    template_role,
+)
 from prefetch_rag.scheduling.events import Called, Reasoning
 
 _READABLE = {"text", "reasoning", "tool_call", "invalid_tool_call"}
 
 
 def as_message(message: BaseMessage) -> Message:
+    """Translate one message, or raise if it holds anything that a text model cannot read."""
     kinds = {
         block["value"].get("type") if block["type"] == "non_standard" else block["type"]
         for block in message.content_blocks
@@ -36,11 +42,11 @@ def as_message(message: BaseMessage) -> Message:
         return Message.reply(text, calls, "".join(thoughts))
     if isinstance(message, ToolMessage):
         extras = {"tool_call_id": message.tool_call_id, "name": message.name or ""}
-    return Message(convert_to_openai_messages([message])[0]["role"], text, extras)
+    return Message(template_role(convert_to_openai_messages([message])[0]["role"]), text, extras)
 
 
 class Reply:
-    """An answer's pieces as message chunks. Its tool calls come with the last."""
+    """Turns the pieces of one answer into message chunks. The last chunk has the tool calls."""
 
     def __init__(self) -> None:
         self._calls: list[ToolCall] = []
@@ -58,8 +64,8 @@ class Reply:
             content="",
             chunk_position="last",
             tool_call_chunks=[
-                tool_call_chunk(name=name, args=json.dumps(args), id=new_call_id(), index=at)
-                for at, (name, args) in enumerate(self._calls)
+                tool_call_chunk(name=call.name, args=call.as_json(), id=new_call_id(), index=at)
+                for at, call in enumerate(self._calls)
             ],
             additional_kwargs={JOINED_KEY: report.joined} if report.joined else {},
             response_metadata=metadata | ({"finish_reason": "tool_calls"} if self._calls else {}),

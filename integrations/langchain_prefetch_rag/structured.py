@@ -1,4 +1,4 @@
-"""`with_structured_output`."""
+"""The schemas and the parsers behind `with_structured_output`."""
 
 from operator import itemgetter
 from typing import Any
@@ -13,6 +13,7 @@ METHODS = ("json_schema", "function_calling", "json_mode")
 
 
 def json_schema_of(schema: Any) -> dict[str, Any]:
+    """Return the JSON Schema of a Pydantic model, a `TypedDict`, a function or a tool's dict."""
     if isinstance(schema, type) and is_basemodel_subclass(schema):
         # LangChain's conversion cannot write a model that contains itself.
         model: Any = schema
@@ -25,6 +26,7 @@ def json_schema_of(schema: Any) -> dict[str, Any]:
 
 
 def parsed(llm: Runnable[Any, Any], schema: Any, include_raw: bool) -> Runnable[Any, Any]:
+    """Put a parser behind an LLM. With `include_raw`, a parsing error is returned, not raised."""
     is_model = isinstance(schema, type) and is_basemodel_subclass(schema)
     parser = PydanticOutputParser(pydantic_object=schema) if is_model else JsonOutputParser()
     if not include_raw:

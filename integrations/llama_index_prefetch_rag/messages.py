@@ -1,4 +1,4 @@
-"""LlamaIndex's messages and tools, translated for the engine."""
+"""LlamaIndex's messages and tool calls are translated for the engine."""
 
 import json
 from typing import Any
@@ -7,13 +7,14 @@ from llama_index.core.base.llms.types import ChatMessage, ThinkingBlock, ToolCal
 from llama_index.core.llms.llm import ToolSelection
 
 from prefetch_rag import PrefetchRagError
-from prefetch_rag.model.text.chat import Message, ToolCall
+from prefetch_rag.model.text.chat import Message, ToolCall, template_role
 
 
 def as_message(message: ChatMessage) -> Message:
+    """Translate one message, or raise if it holds anything that a text model cannot read."""
     if other := {block.block_type for block in message.blocks} - {"text", "thinking", "tool_call"}:
         raise PrefetchRagError(f"this model reads only text, not {', '.join(sorted(other))}")
-    role, text = message.role.value, message.content or ""
+    role, text = template_role(message.role.value), message.content or ""
     if role == "tool":
         return Message(role, text, {"tool_call_id": message.additional_kwargs.get("tool_call_id")})
     if role != "assistant":
@@ -24,6 +25,7 @@ def as_message(message: ChatMessage) -> Message:
 
 
 def selections_in(message: ChatMessage) -> list[ToolSelection]:
+    """Return the tool calls that a message holds."""
     return [
         ToolSelection(
             tool_id=block.tool_call_id or "",

@@ -7,7 +7,7 @@ from prefetch_rag.engine.components import Components
 from prefetch_rag.engine.context import Context
 from prefetch_rag.engine.fetching import Fetching
 from prefetch_rag.engine.loop import Loop
-from prefetch_rag.engine.output import output_of
+from prefetch_rag.engine.output import conclude, output_of
 from prefetch_rag.engine.recorder import Recorder
 from prefetch_rag.engine.request import Call
 from prefetch_rag.errors import ContextWindowError, PrefetchRagError
@@ -26,11 +26,6 @@ from prefetch_rag.reuse.prefill import Prefiller
 from prefetch_rag.scheduling.budget import Reservation
 from prefetch_rag.scheduling.events import Called, Steps, Wait
 from prefetch_rag.util.threads import in_background
-
-UNFINISHED_THOUGHT = (
-    "the model was still reasoning when its answer ended: raise max_new_tokens, or pass "
-    'chat_template_kwargs={"enable_thinking": False}'
-)
 
 
 @dataclass(frozen=True)
@@ -108,12 +103,9 @@ class Pipeline:
         if self.builder and not context.sequence.fallback_reason:
             self.builder.add_names(context.match.retrieved_hits(), call.has_forgotten)
             report.note(self.builder.add(context.match.missed(), call.has_forgotten))
-        if constraint:
-            constraint.require_whole(decoding.max_new_tokens)
+        conclude(call, reader, constraint, report)
         if reader.calls:
             yield Called(reader.calls)
-        if reader.is_thinking:
-            report.note(UNFINISHED_THOUGHT)
         is_cut_off = report.output_tokens == decoding.max_new_tokens and not reader.stopped
         return "length" if is_cut_off else "stop"
 

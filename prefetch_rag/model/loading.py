@@ -17,6 +17,7 @@ from transformers import (
 from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.model.copying import without_peft_wrapper
 from prefetch_rag.model.placement import device_of
+from prefetch_rag.model.text.template_file import with_processors_template
 
 DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "int8", "int4")
@@ -82,7 +83,7 @@ def load_tokenizer(source: Any, model: Any) -> Any:
             f"{type(tokenizer).__name__} gives no character offsets: pass a tokenizer that is "
             f"backed by the tokenizers library"
         )
-    return tokenizer
+    return with_processors_template(tokenizer)
 
 
 def load_pretrained(auto_class: Any, name: Any, **options: Any) -> Any:

@@ -1,6 +1,5 @@
 """OpenAI's chat requests and responses, and what a replica tells the gateway."""
 
-import json
 import time
 import uuid
 from typing import Annotated, Any, Literal, Self
@@ -17,7 +16,14 @@ from pydantic import (
 )
 
 from prefetch_rag.config import ServerDecoding, Stops
-from prefetch_rag.model.text.chat import REASONING_KEY, Chat, Message, ToolCall, new_call_id
+from prefetch_rag.model.text.chat import (
+    REASONING_KEY,
+    Chat,
+    Message,
+    ToolCall,
+    new_call_id,
+    template_role,
+)
 from prefetch_rag.model.text.shape import NO_PARAMETERS, SHAPE_OPTIONS, Shape, shaped
 from prefetch_rag.reporting.report import Report
 from prefetch_rag.scheduling.events import Reasoning
@@ -84,7 +90,7 @@ class Turn(BaseModel):
             calls = [(each.id, each.function.as_call()) for each in self.tool_calls or ()]
             return Message.reply(self.text, calls, self.reasoning_content)
         extras = {"tool_call_id": self.tool_call_id or ""} if self.role == "tool" else {}
-        return Message(self.role.replace("developer", "system"), self.text, extras)
+        return Message(template_role(self.role), self.text, extras)
 
 
 class Function(BaseModel):
@@ -228,9 +234,9 @@ class Ending(BaseModel):
             {
                 "id": new_call_id(),
                 "type": "function",
-                "function": {"name": name, "arguments": json.dumps(it)},
+                "function": {"name": call.name, "arguments": call.as_json()},
             }
-            for name, it in self.calls
+            for call in self.calls
         ]
 
 

@@ -11,19 +11,31 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from prefetch_rag.chunk import well_formed
 from prefetch_rag.errors import PrefetchRagError, describe
 
 Tool = Mapping[str, Any]
-"""In OpenAI's form."""
+"""A tool is described in OpenAI's form."""
 
 REASONING_KEY = "reasoning_content"
-# A Unicode noncharacter, which stands in for a message to see where a template puts it.
+# This Unicode noncharacter stands in for a message, to show where a template puts it.
 BLANK = "\ufdd1"
+# Vendors and frameworks have these names for the roles that templates know.
+_ROLES = {
+    "developer": "system",
+    "human": "user",
+    "function": "tool",
+    **dict.fromkeys(("ai", "model", "chatbot"), "assistant"),
+}
 
 
 class ToolCall(NamedTuple):
     name: str
     arguments: dict[str, Any]
+
+    def as_json(self) -> str:
+        """Return the arguments as JSON text, with every script's characters left as they are."""
+        return well_formed(json.dumps(self.arguments, ensure_ascii=False, default=str))
 
     def for_template(self, id: str) -> dict[str, Any]:
         return {"type": "function", "id": id, "function": self._asdict()}
@@ -33,13 +45,13 @@ class Message(NamedTuple):
     role: str
     content: str
     extras: Mapping[str, Any] = MappingProxyType({})
-    """What else templates read: `tool_calls`, `tool_call_id`, `name` and the reasoning."""
+    """Templates also read `tool_calls`, `tool_call_id`, `name` and the reasoning from here."""
 
     @classmethod
     def reply(
         cls, content: str, calls: Sequence[tuple[str, ToolCall]], reasoning: str | None
     ) -> "Message":
-        """Each call stands with its id."""
+        """Make an assistant's message. Each call is paired with its id."""
         extras = {
             "tool_calls": [call.for_template(id) for id, call in calls],
             REASONING_KEY: reasoning,
@@ -59,28 +71,33 @@ class Chat:
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
     layout: Callable[[Sequence[Message]], str] | None = None
-    """The user's own, in place of the template."""
+    """A user may give this function to lay the messages out in place of the template."""
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def is_continued(self) -> bool:
-        """Its last message is the assistant's, and the answer goes on from that."""
+        """Say whether the last message is the assistant's, so that the answer continues it."""
         last = self.messages[-1]
         return last.role == "assistant" and bool(last.content.strip()) and not last.calls
 
 
+def template_role(role: str) -> str:
+    """Return the name by which chat templates know a role, such as `system` for `developer`."""
+    return _ROLES.get(role, role)
+
+
 def new_call_id() -> str:
-    """Mistral's templates take only nine letters and digits."""
+    """Return an id of nine letters and digits, which is all that Mistral's templates take."""
     return uuid.uuid4().hex[:9]
 
 
 def reply_key(content: str, calls: Sequence[ToolCall]) -> str:
-    """The same for an answer and for the message that a later turn repeats it in."""
+    """Return a key that an answer shares with the message that repeats it in a later turn."""
     return content.strip() + (json.dumps(calls, sort_keys=True, default=str) if calls else "")
 
 
 def render(tokenizer: Any, chat: Chat, today: datetime | None = None, is_open: bool = True) -> str:
-    """With `is_open`, it ends where the assistant's reply begins, or goes on."""
+    """Lay a chat out as text. With `is_open`, the text ends where the answer is to begin."""
     if chat.layout:
         return chat.layout(chat.messages)
     if not tokenizer.chat_template:
@@ -103,11 +120,12 @@ def render(tokenizer: Any, chat: Chat, today: datetime | None = None, is_open: b
         )
         return text
 
-    problem = "it leaves out one of them"
+    roles = ", ".join(dict.fromkeys(each.role for each in chat.messages))
+    problem = f"it leaves out one of them (their roles are {roles})"
     for attempt in _ever_plainer(chat.messages):
         try:
             text = apply(attempt)
-            if _shows_system(attempt, text, apply):
+            if _shows_all(attempt, text, apply):
                 return text
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             problem = describe(error)
@@ -119,13 +137,13 @@ def with_kwargs(chat: Chat, template_kwargs: Mapping[str, Any] | None) -> Chat:
 
 
 def _reserved(tokenizer: Any) -> set[str]:
-    """What would steer the rendering itself, and not the template."""
+    """Return the names that would steer the rendering itself, and never reach the template."""
     own = {*inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
     return own | {"self", "messages", "conversations", "strftime_now"}
 
 
 def _dated(template: str, today: datetime | None) -> str:
-    """A function cannot be handed to a template, so a copy of it defines its own clock."""
+    """Return a copy of a template with a fixed date, since no clock can be passed to one."""
     if not today or "strftime_now" not in template:
         return template
     fields = {f"%{letter}": today.strftime(f"%{letter}") for letter in "aAbBcdHIjmMpSwxXyY"}
@@ -134,17 +152,21 @@ def _dated(template: str, today: datetime | None) -> str:
     return f"{{% macro strftime_now(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}{template}"
 
 
-def _shows_system(messages: Sequence[Message], text: str, apply: Callable[..., str]) -> bool:
-    """A template may edit a system message, such as by taking a switch out of it."""
-    system = [each.content.strip() for each in messages if each.role == "system"]
-    at = 0
-    if all((at := text.find(each, at)) >= 0 for each in system):
+def _shows_all(messages: Sequence[Message], text: str, apply: Callable[..., str]) -> bool:
+    """Say whether a template kept the messages that some drop: the system's and unusual roles'.
+
+    It may have edited one, such as by taking a switch out of it, and that counts as keeping it.
+    """
+    usual = ("user", "assistant", "tool")
+    at_risk, at = [each.content.strip() for each in messages if each.role not in usual], 0
+    if all((at := text.find(each, at)) >= 0 for each in at_risk):
         return True
-    blanked = [each._replace(content=BLANK) if each.role == "system" else each for each in messages]
-    return apply(blanked).count(BLANK) >= len(system)
+    blanked = [each if each.role in usual else each._replace(content=BLANK) for each in messages]
+    return apply(blanked).count(BLANK) >= len(at_risk)
 
 
 def _ever_plainer(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
+    """Yield the messages as they are, and then in forms that more templates accept."""
     yield messages
     messages = [
         each._replace(extras={key: it for key, it in each.extras.items() if key != REASONING_KEY})
@@ -168,7 +190,7 @@ def _fold_system(messages: Sequence[Message]) -> list[Message]:
 
 
 def _transcript(messages: list[Message], is_continued: bool) -> str:
-    """The prompt for a model that has no chat template."""
+    """Return the prompt for a model that has no chat template."""
     if len(messages) == 1:
         return messages[0].content
     turns = [f"{each.role.capitalize()}: {each.content}" for each in messages]

@@ -1,4 +1,4 @@
-"""Holding an answer to its grammar, token by token, with llguidance."""
+"""llguidance holds an answer to its grammar, token by token."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -18,7 +18,7 @@ LOOP_TURNS, MIN_LOOP_TOKENS, MAX_TURN_TOKENS = 3, 24, 32
 
 
 class Constraint:
-    """Follows one answer."""
+    """Follows one answer, and masks the tokens that its grammar does not allow next."""
 
     def __init__(
         self,
@@ -29,10 +29,10 @@ class Constraint:
     ) -> None:
         from llguidance import LLMatcher  # most answers have no grammar
 
+        self.grammar = grammar
         self._vocabulary = vocabulary
         self._report = report
         self._is_in_json = is_in_json
-        self._is_free = grammar.is_free
         (self._quote,) = vocabulary.greedy_tokenize('"')
         self._since_quote: list[int] = []
         self._matcher = LLMatcher(vocabulary, grammar.lark, log_level=0)
@@ -55,8 +55,8 @@ class Constraint:
         self._check("the model's penalties leave no token that the schema allows")
 
     def require_whole(self, max_new_tokens: int) -> None:
-        """Parsers would close cut-off JSON, and pass half a value off as the answer."""
-        if not (self._is_free or self._matcher.is_accepting() or self._matcher.is_stopped()):
+        """Raise if the JSON was cut off, since a parser would pass half of it off as whole."""
+        if not (self.grammar.is_free or self._matcher.is_accepting() or self._matcher.is_stopped()):
             raise PrefetchRagError(
                 f"the JSON was not finished within max_new_tokens={max_new_tokens}: raise that, "
                 f"bound the schema's strings and lists, or switch any reasoning off"

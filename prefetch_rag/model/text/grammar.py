@@ -1,50 +1,57 @@
-"""An answer's shape as a grammar in llguidance's Lark syntax."""
+"""The grammar of a whole answer, in llguidance's Lark syntax: reasoning, text, JSON or a call."""
 
 import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from prefetch_rag.model.text.calls import ID, CallSyntax, JsonCalls, TemplateCalls
+from prefetch_rag.model.text.calls import ID, CallSyntax, JsonCalls
 from prefetch_rag.model.text.chat import Tool
+from prefetch_rag.model.text.json_grammar import JsonGrammar
 from prefetch_rag.model.text.reasoning import ReasoningStyle
+from prefetch_rag.model.text.schema import require_valid
 from prefetch_rag.model.text.shape import NO_PARAMETERS, Shape
 from prefetch_rag.model.text.tools import ToolStyle
-
-# Free whitespace would let a small model spend its whole budget on it.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_SCHEMAS_BY_NAME = ("properties", "$defs", "definitions")
-_SCHEMAS = ("items", "prefixItems", "anyOf", "oneOf", "additionalProperties")
 
 
 class Grammar(NamedTuple):
     lark: str
     is_free: bool = False
-    """It allows plain text too, and so any stop string or cut-off."""
+    """A free grammar allows plain text too, so a stop string or the budget may end the answer."""
+    checks_answer: bool = False
+    """The grammar allows more than the answer's schema does, so the JSON needs a check."""
+    checked_tools: frozenset[str] = frozenset()
+    """The arguments of these tools need such a check."""
 
 
 @dataclass(frozen=True)
 class GrammarWriter:
     added: Mapping[str, int]
-    """The tokenizer's added tokens."""
+    """The tokenizer's added tokens, which a grammar must name by their ids."""
     reasoning: ReasoningStyle | None
     prompt_end: str
 
     def write(self, shape: Shape, tools: Sequence[Tool], style: ToolStyle | None) -> Grammar | None:
-        """A model that knows its tools from the prompt alone is free only until it opens a call."""
+        """Return the grammar for a call, or None if the answer needs none.
+
+        A model that knows its tools from the prompt alone is free only until it opens a call.
+        """
         calls = style and style.json
         is_free = not (shape.forced or shape.schema)
         if is_free and not (tools and calls and calls.needs_opening):
             return None
         header = self._terms(self.reasoning.answer_opening) if self.reasoning else ""
-        rules, answers = ["TEXT: /(?s:.*)/"], []
+        rules, answers, checks_answer, checked_tools = ["TEXT: /(?s:.*)/"], [], False, set[str]()
         if shape.schema and not shape.forced:
-            rules.append(f"json: {json_rule(shape.schema)}")
+            value = JsonGrammar("json", shape.schema, keeps_order=True)
+            if checks_answer := not value.is_exact:
+                require_valid(shape.schema)
+            rules += value.rules
             answers.append(f"{header} json")
         if calls and (tools := shape.forced or tools):
             lead = calls.lead.rstrip() if is_free else ""
-            rules += self._call_rules(tools, calls, lead)
+            rules += self._call_rules(tools, calls, lead, checked_tools)
             if is_free:
                 rules.append(self._until("preface", lead))
                 answers += ["TEXT", "preface call"]
@@ -52,47 +59,54 @@ class GrammarWriter:
                 answers.append("call")
         if style and shape.schema and not shape.forced:
             answers += filter(None, map(self._own_syntax, style.syntaxes))
-        thought = self._thought(rules)
-        return Grammar("\n".join([f"start: {thought} ({' | '.join(answers)})", *rules]), is_free)
+        start = self._behind_thought(f"({' | '.join(answers)})", rules, is_free)
+        lark = "\n".join([f"start: {start}", *rules])
+        return Grammar(lark, is_free, checks_answer, frozenset(checked_tools))
 
     def _own_syntax(self, syntax: CallSyntax) -> str | None:
-        """A call that is not JSON is free once it is opened. Masked, it would never be made."""
-        if not (isinstance(syntax, TemplateCalls) and syntax.opening):
+        """Allow a call that is not JSON, and leave it free once it is opened.
+
+        If its opening were masked, the model could never make a call in its own words.
+        """
+        if isinstance(syntax, JsonCalls) or not syntax.opening:
             return None
         marks = " | ".join(self._terms(each) for each in self.added if each in syntax.wording)
         return f"{self._terms(syntax.opening)} TEXT {f'(({marks}) TEXT)*' if marks else ''}"
 
-    def _thought(self, rules: list[str]) -> str:
+    def _behind_thought(self, answer: str, rules: list[str], is_free: bool) -> str:
+        """Put the reasoning before an answer. Under a free grammar, the turn may end within it."""
         style = self.reasoning
-        if not style or not (
-            style.is_open_in(self.prompt_end) or style.may_follow(self.prompt_end)
-        ):
-            return ""
+        is_open = style and style.is_open_in(self.prompt_end)
+        if not style or not (is_open or style.may_follow(self.prompt_end)):
+            return answer
         rules.append(self._until("thought", style.closing))
-        thought = r"thought /\n{1,2}/?"
-        if style.is_open_in(self.prompt_end):
-            return thought
-        return f"({self._terms(style.opening)} {thought})?"
+        thought = rf"(thought /\n{{1,2}}/? {answer}{' | TEXT' if is_free else ''})"
+        return thought if is_open else f"{self._terms(style.opening)} {thought} | {answer}"
 
     def _until(self, name: str, mark: str) -> str:
-        """A rule for any text, up to and with the first such mark."""
+        """Return a rule for any text up to and including the first such mark."""
         first, *others = self._parts(mark)
         later = self._terms("".join(others))
         if first in self.added:
             return f"{name}: TEXT {self._terms(first)} {later}"
         return f"{name}: {name}_text {later}\n{name}_text[lazy]: TEXT {json.dumps(first)}"
 
-    def _call_rules(self, tools: Sequence[Tool], calls: JsonCalls, written: str) -> list[str]:
+    def _call_rules(
+        self, tools: Sequence[Tool], calls: JsonCalls, written: str, checked: set[str]
+    ) -> list[str]:
+        """Return the rules for a call, and add the tools that they cannot hold to `checked`."""
         choice = " | ".join(f"call{number}" for number in range(len(tools)))
         closing = json.dumps("}" * calls.opening.count("{")) if calls.is_object else ""
         # In JSON's own pieces, or the lexer would take an answer's opening brace for a call's.
         pieces = filter(None, re.split(r'(\{|"\w+")', calls.opening.removeprefix(written)))
         rules = [f"call: {' '.join(map(self._terms, pieces))} ({choice}) {closing}"]
         for number, function in enumerate(tool["function"] for tool in tools):
-            rules += [
-                f"call{number}: {self._terms(function['name'] + calls.middle)} arguments{number}",
-                f"arguments{number}: {json_rule(function.get('parameters') or NO_PARAMETERS)}",
-            ]
+            name, schema = function["name"], function.get("parameters") or NO_PARAMETERS
+            arguments = JsonGrammar(f"arguments{number}", schema, keeps_order=False)
+            rules.append(f"call{number}: {self._terms(name + calls.middle)} arguments{number}")
+            rules += arguments.rules
+            if not arguments.is_exact:
+                checked.add(name)
         return rules
 
     def _parts(self, text: str) -> list[str]:
@@ -102,27 +116,3 @@ class GrammarWriter:
     def _terms(self, text: str) -> str:
         terms = {ID: "/[a-zA-Z0-9]{9}/"} | {it: f"<[{id}]>" for it, id in self.added.items()}
         return " ".join(terms.get(each) or json.dumps(each) for each in self._parts(text))
-
-
-def json_rule(schema: Mapping[str, Any]) -> str:
-    """The right side of a rule in llguidance's Lark syntax."""
-    return f"%json {json.dumps(_closed(schema) | {'x-guidance': _LAYOUT})}"
-
-
-def _closed(schema: Any) -> Any:
-    """Forbid keys that a schema only fails to mention, which a small model would go on to add."""
-    if isinstance(schema, list):
-        return [_closed(each) for each in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    closed = dict(schema)
-    has_branches = "properties" in schema and schema.keys() & {"anyOf", "oneOf", "$ref"}
-    if "allOf" in schema or has_branches:  # each part names only some of the keys
-        return closed
-    for key in schema.keys() & _SCHEMAS:
-        closed[key] = _closed(schema[key])
-    for key in schema.keys() & _SCHEMAS_BY_NAME:
-        closed[key] = {name: _closed(each) for name, each in schema[key].items()}
-    if "properties" in schema and set(schema.get("required", ())) <= set(schema["properties"]):
-        closed.setdefault("additionalProperties", False)
-    return closed

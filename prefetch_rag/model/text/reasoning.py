@@ -8,15 +8,15 @@ class ReasoningStyle(NamedTuple):
     closing: str
     answer_opening: str = ""
     headers: tuple[str, ...] = ()
-    """Other text that is no part of the answer."""
+    """These marks are no part of the answer either, wherever they stand."""
     is_expected: bool = True
-    """The template or the vocabulary knows it. Otherwise a grammar leaves no room for it."""
+    """The template or the vocabulary has these marks. If not, a grammar allows no reasoning."""
 
     def is_open_in(self, prompt_end: str) -> bool:
         return prompt_end.rstrip().endswith(self.opening.strip())
 
     def may_follow(self, prompt_end: str) -> bool:
-        """A template switches thinking off by writing an empty thought. GPT-OSS's cannot."""
+        """Say whether the model may still reason. A template stops that with an empty thought."""
         is_off = prompt_end.rstrip().endswith(self.closing) and not self.answer_opening
         return self.is_expected and not is_off
 

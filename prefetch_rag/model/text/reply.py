@@ -6,26 +6,28 @@ from typing import NamedTuple
 import regex
 from tokenizers import Tokenizer
 
-from prefetch_rag.model.text.calls import CallSyntax, read_calls
-from prefetch_rag.model.text.chat import Tool, ToolCall
+from prefetch_rag.model.text.calls import CallReader
+from prefetch_rag.model.text.chat import ToolCall
 from prefetch_rag.model.text.reasoning import ReasoningStyle
 from prefetch_rag.model.text.stream import Delimited, Detokenizer
 from prefetch_rag.scheduling.events import Reasoning, Text
 
 
 class ReplySyntax(NamedTuple):
-    """The defaults read everything as text."""
+    """What an answer may hold beside its text. With the defaults, everything is read as text."""
 
     reasoning: ReasoningStyle | None = None
     is_thinking: bool = False
     """The prompt has opened the reasoning."""
-    tools: Sequence[Tool] = ()
-    calls: Sequence[CallSyntax] = ()
+    calls: CallReader = CallReader()
     most_calls: int | None = None
 
 
 class ReplyReader:
-    """Stop strings end the text, and not the reasoning. Calls are known after `finish`."""
+    """Reads one answer token by token.
+
+    A stop string ends the text, but not the reasoning. The calls are known after `finish`.
+    """
 
     def __init__(
         self,
@@ -42,18 +44,18 @@ class ReplyReader:
         marks = (
             [style.opening, style.closing, style.answer_opening, *style.headers] if style else []
         )
-        wording = " ".join([*marks, *(each.wording for each in syntax.calls)])
+        wording = " ".join([*marks, *(each.wording for each in syntax.calls.syntaxes)])
         self._shown = {id: text for id, text in special.items() if text in wording}
         self._detokenizer = Detokenizer(tokenizer, self._shown, before)
         self._headers = list(filter(None, [style.answer_opening, *style.headers])) if style else []
         self._header = Delimited(self._headers)
         self._stop = Delimited(stop)
-        self._call_starts = [regex.compile(each.start) for each in syntax.calls]
         self._opening: str | None = "" if style and not syntax.is_thinking else None
         self._thought = Delimited([style.closing]) if style and syntax.is_thinking else None
         self._has_thought = False
-        self._maybe_call = ""
-        self._is_calling = False
+        starts = [regex.compile(each.start) for each in syntax.calls.syntaxes]
+        self._held_text, self._held_thought = _Held(starts), _Held(starts)
+        self._has_ended = False
 
     @property
     def stopped(self) -> bool:
@@ -65,13 +67,27 @@ class ReplyReader:
 
     @property
     def is_calling(self) -> bool:
-        return self._is_calling
+        return self._held_text.has_call
+
+    @property
+    def note(self) -> str | None:
+        """Say why there is no answer, if the reasoning was never closed."""
+        if not self.is_thinking or self.calls:
+            return None
+        if self._has_ended:
+            return "the model ended its turn without closing its reasoning, so it gave no answer"
+        return (
+            "the model was still reasoning when its answer ended: raise max_new_tokens, or pass "
+            'chat_template_kwargs={"enable_thinking": False}'
+        )
 
     def push(self, token: int) -> list[Text | Reasoning]:
         return self._read(self._detokenizer.push(token), is_last=False)
 
     def finish(self, end_token: int | None = None) -> list[Text | Reasoning]:
-        """The token that ended the answer may close a call too."""
+        """Return what was held back. `end_token` is given if the model ended its own turn."""
+        self._has_ended = end_token is not None
+        # That token may close a call too.
         rest = self._detokenizer.finish() + self._shown.get(
             -1 if end_token is None else end_token, ""
         )
@@ -79,6 +95,7 @@ class ReplyReader:
 
     def _read(self, piece: str, is_last: bool) -> list[Text | Reasoning]:
         thought, piece = self._split_reasoning(piece, is_last)
+        thought = self._without_last_calls(thought, is_last)
         thought = self._visible(thought if self.reasoning else thought.lstrip())
         piece = self._visible(self._split_calls(self._without_headers(piece, is_last), is_last))
         if self._has_thought and not self.text:
@@ -89,7 +106,7 @@ class ReplyReader:
         return [each for each in (Reasoning(thought), Text(piece)) if each.text]
 
     def _split_reasoning(self, piece: str, is_last: bool) -> tuple[str, str]:
-        """Only the very start of an answer opens it: later on, its marks are a quotation."""
+        """Split a piece into reasoning and the rest. Only an answer's start can open reasoning."""
         if self._opening is not None and (style := self._syntax.reasoning):
             piece = self._opening + piece
             if piece.lstrip().startswith(style.opening):
@@ -116,21 +133,49 @@ class ReplyReader:
         return text
 
     def _split_calls(self, piece: str, is_last: bool) -> str:
-        """From the start of a call on, everything waits for the answer's end."""
-        text = self._maybe_call + piece
-        if is_last:
-            text, calls = read_calls(text, self._syntax.calls, self._syntax.tools)
-            self.calls = calls[: self._syntax.most_calls]
-            return text
-        cut = 0 if self._is_calling else len(text)
-        for pattern in () if self._is_calling else self._call_starts:
-            if start := pattern.search(text, partial=True):
-                cut = min(cut, start.start())
-                self._is_calling |= not start.partial
-        self._maybe_call = text[cut:]
-        return text[:cut]
+        """Return the text that is no call. From a call's start on, it waits for the end."""
+        if not is_last:
+            return self._held_text.push(piece)
+        text, calls = self._syntax.calls.read(self._held_text.release(piece))
+        self.calls = (self.calls + calls)[: self._syntax.most_calls]
+        return text
+
+    def _without_last_calls(self, thought: str, is_last: bool) -> str:
+        """Take the calls out of reasoning that the model ends its turn in, without closing it.
+
+        A call that more reasoning follows, or the closing mark, was only being considered.
+        """
+        if self.is_thinking and not is_last:
+            return self._held_thought.push(thought)
+        thought = self._held_thought.release(thought)
+        if self.is_thinking and self._has_ended:
+            thought, self.calls = self._syntax.calls.read_last(thought)
+        return thought
 
     def _visible(self, text: str) -> str:
         for token in self._shown.values():
             text = text.replace(token, "")
+        return text
+
+
+class _Held:
+    """Passes text on until a call may be starting, and keeps everything from a call's start on."""
+
+    def __init__(self, starts: Sequence[regex.Pattern[str]]) -> None:
+        self.has_call = False
+        self._starts = starts
+        self._text = ""
+
+    def push(self, piece: str) -> str:
+        text = self._text + piece
+        cut = 0 if self.has_call else len(text)
+        for pattern in () if self.has_call else self._starts:
+            if start := pattern.search(text, partial=True):
+                cut = min(cut, start.start())
+                self.has_call |= not start.partial
+        self._text = text[cut:]
+        return text[:cut]
+
+    def release(self, piece: str) -> str:
+        text, self._text, self.has_call = self._text + piece, "", False
         return text

@@ -1,4 +1,4 @@
-"""What a call demands of its answer: a tool call, or JSON."""
+"""A call may demand that its answer is a tool call, or JSON."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -16,17 +16,17 @@ NO_PARAMETERS = {"type": "object", "properties": {}}
 
 class Shape(NamedTuple):
     forced: Sequence[Tool] = ()
-    """The answer is one call of any of these."""
+    """The answer must be one call of one of these tools."""
     schema: Mapping[str, Any] | None = None
-    """The answer is JSON, unless it is a call."""
+    """The answer must be JSON that follows this schema, unless it is a tool call."""
     is_parallel: bool = True
-    """Otherwise only its first call counts."""
+    """If this is False, only the answer's first tool call counts."""
 
 
 def shaped(
     chat: Chat, tools: Any, tool_choice: Any, parallel_tool_calls: Any, response_format: Any
 ) -> tuple[Chat, Shape]:
-    """From the arguments of OpenAI's protocol."""
+    """Turn the arguments of OpenAI's protocol into a chat and the shape of its answer."""
     tools = [] if tool_choice == "none" else list(tools or ())
     schema = _schema_in(response_format) if response_format else None
     chat = replace(chat, messages=_asking_for(schema, list(chat.messages)), tools=tools)
@@ -34,7 +34,7 @@ def shaped(
 
 
 def _schema_in(response_format: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    """OpenAI's form of that argument, or `ChatHuggingFace`'s."""
+    """Return the schema of a `response_format` in OpenAI's form or in `ChatHuggingFace`'s."""
     if (kind := response_format.get("type")) not in ("text", "json_object", "json_schema"):
         raise PrefetchRagError(
             'the type of response_format must be "text", "json_object" or "json_schema"'
@@ -47,7 +47,7 @@ def _schema_in(response_format: Mapping[str, Any]) -> Mapping[str, Any] | None:
 
 
 def _asking_for(schema: Mapping[str, Any] | None, messages: list[Message]) -> list[Message]:
-    """The grammar forces the keys, but only the prompt can say what they mean."""
+    """Add the schema to the last question, since only the prompt can say what its keys mean."""
     users = [at for at, each in enumerate(messages) if each.role == "user"]
     if not users or schema in (None, ANY_OBJECT):
         return messages

@@ -1,4 +1,4 @@
-"""From tokens to pieces of text that never have to be taken back."""
+"""Tokens are turned into pieces of text that never have to be taken back."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,7 @@ _INCOMPLETE = "\ufffd"
 
 
 class Detokenizer:
-    """Holds back half-written characters. Special tokens are left out, but for those `shown`."""
+    """Holds back half-written characters, and leaves out special tokens that are not `shown`."""
 
     def __init__(
         self,
@@ -17,7 +17,7 @@ class Detokenizer:
         shown: Mapping[int, str] | None = None,
         before: Sequence[int] = (),
     ) -> None:
-        """Behind the tokens `before`, a first word keeps its space."""
+        """If the text continues the tokens `before`, its first word keeps its space."""
         self._tokenizer = tokenizer
         self._shown = shown or {}
         self._decoder = DecodeStream(list(before), skip_special_tokens=True)
@@ -46,7 +46,7 @@ class Delimited:
 
     def __init__(self, strings: Sequence[str]) -> None:
         self.rest: str | None = None
-        """What stood behind the string, once one has come."""
+        """Once one of the strings has come, this is the text that stood behind it."""
         self._strings = [each for each in strings if each]
         self._held = ""
 

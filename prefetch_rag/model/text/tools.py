@@ -1,4 +1,4 @@
-"""What a chat template does for tools, found by trying it, and what we add where it does not."""
+"""We try a chat template to learn what it does for tools, and add whatever it leaves out."""
 
 import json
 import re
@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.model.text.calls import (
+    GRANITE,
     HARMONY,
     HERMES,
     ID,
@@ -55,18 +56,23 @@ _BY_PROMPT = replace(HERMES, needs_opening=True)
 
 @dataclass(frozen=True)
 class ToolStyle:
+    """What one chat template does with tools, calls and results."""
+
     lists_tools: bool
     writes_calls: bool
     takes_results: bool
+    """The template shows a tool's result in a form of its own."""
     takes_several: bool
-    """Calls in one reply."""
+    """The template accepts several calls in one reply."""
     json: JsonCalls
-    """The wording of a call that a grammar forces, or that we write into the history."""
+    """A grammar forces calls in this wording, and we write calls into the history in it."""
     syntaxes: tuple[CallSyntax, ...]
-    """Those that an answer is read for, the likeliest first."""
+    """An answer is read for calls in these syntaxes, the likeliest first."""
 
     @classmethod
     def of(cls, tokenizer: Any) -> Self:
+        """Learn the style by rendering a few made-up chats."""
+
         def shown(*later: Message) -> str:
             with suppress(PrefetchRagError):
                 return render(
@@ -84,16 +90,21 @@ class ToolStyle:
             ending = plain.rpartition(BLANK)[2]
             json_calls = JsonCalls(parts[1].lstrip(), parts[2], parts[3].removesuffix(ending))
             json_calls = HARMONY if "to=functions." in parts[1] else json_calls
-        marks = call if writes_calls else "".join(tokenizer.get_added_vocab())
+        # A template that writes no calls still names their marks, in its words or its vocabulary.
+        marks = call if writes_calls else "".join([plain, *tokenizer.get_added_vocab()])
         syntaxes = [it for mark, it in OTHER_SYNTAXES.items() if mark in marks and not parts]
         fields = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
         brought = [_brought(fields["tool_calls"])] if "tool_calls" in fields else []
-        if "<|tool_call_start|>" in marks and not parts:
-            json_calls = LFM
+        if "<parameter=" in marks and not parts:  # transformers' reader takes broken calls too
+            brought = []
+        if not parts:
+            json_calls = next((it for it in (LFM, GRANITE) if it.lead[:-1] in marks), HERMES)
         if writes_calls and not (parts or syntaxes or brought):  # its calls could not be read
             return cls.by_prompt()
         reply = _CALLING if writes_calls else Message("assistant", "Yes")
-        takes_results = _RESULT.content in shown(reply, _RESULT)
+        answered = shown(reply, _RESULT)
+        is_as_user = not writes_calls and answered == shown(reply, Message("user", _RESULT.content))
+        takes_results = _RESULT.content in answered and not is_as_user
         twice = Message.reply("", [(ID, _CALLING.calls[0])] * 2, None)
         several = not writes_calls or shown(twice).count("probe_value") == 2
         read = (*brought, *syntaxes, json_calls)
@@ -101,6 +112,7 @@ class ToolStyle:
 
     @classmethod
     def by_prompt(cls) -> Self:
+        """Return the style for a template that has no place for tools."""
         return cls(False, False, False, True, _BY_PROMPT, (_BY_PROMPT,))
 
     def adapt(self, chat: Chat) -> Chat:
@@ -112,13 +124,13 @@ class ToolStyle:
             is_result = each.role == "tool"
             if each.calls and not self.writes_calls:
                 write = as_python if self.json is LFM else self.json.write
-                text = "\n".join(filter(None, [each.content, *map(write, each.calls)]))
+                text = "\n".join(filter(None, [each.content, write(each.calls)]))
                 each = Message(each.role, text)
-            elif is_result and self.lists_tools and not self.writes_calls:
-                each = Message("user", f"{_RESPONSE.format(each.content)}\n{_GO_ON}")
             elif is_result and self.takes_results:
                 name = each.extras.get("name") or names.get(each.extras.get("tool_call_id", ""), "")
                 each = each._replace(extras={**each.extras, "name": name})
+            elif is_result and self.lists_tools and not self.writes_calls:
+                each = Message("user", f"{_RESPONSE.format(each.content)}\n{_GO_ON}")
             elif is_result:
                 each = Message("user", _RESPONSE.format(each.content))
             if follows_result and each.role == messages[-1].role == "user":  # roles must alternate
@@ -142,7 +154,7 @@ def uses_tools(chat: Chat) -> bool:
 
 
 def forced_tools(tools: Sequence[Tool], choice: Any) -> list[Tool]:
-    """The tools of which a `tool_choice` makes the model call one; none where it is free."""
+    """Return the tools that `tool_choice` makes the model choose among, or none if it is free."""
     if choice in (None, False, "auto", "none"):
         return []
     if choice in (True, "any", "required") and tools:
