@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+REQUIRED := .venv/.required
+EXTRAS := langchain,llama-index,files,train,s3,ray,serve,dev
 FLOORS := .venv-floors
 
 .PHONY: demo test check lint cookbook peers s3 arm floors
 
-demo: $(INSTALLED)
+demo: $(REQUIRED)
 	$(BIN)/prefetch-rag demo
 
 # Two processes of one thread are quicker than one of two.
@@ -31,7 +33,7 @@ $(FLOORS)/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(FLOORS)
 	$(FLOORS)/bin/python -m pip install -q -c constraints.txt uv
 	$(FLOORS)/bin/uv pip install --python $(FLOORS) --link-mode copy --resolution lowest-direct \
-	-e ".[langchain,llama-index,s3,ray,serve,dev]"
+	-e ".[$(EXTRAS)]"
 	touch $@
 
 # The S3 server that some tests start. Without it, they are skipped.
@@ -56,7 +58,14 @@ peers: $(INSTALLED)
 	-c constraints.txt --no-binary llama-cpp-python -e ".[peers]"
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
-$(INSTALLED): pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -c constraints.txt -e ".[langchain,llama-index,s3,ray,serve,dev]"
+# The demo needs no extra.
+$(REQUIRED): pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e .
 	touch $@
+
+$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e ".[$(EXTRAS)]"
+	touch $@ $(REQUIRED)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv

@@ -177,7 +177,8 @@ def test_queries_are_generated_off_the_models_thread(make_trained, monkeypatch):
 
 @pytest.mark.slow
 def test_a_saved_generator_writes_what_it_was_taught(tmp_path):
-    generator, example = QueryGenerator("google-t5/t5-small"), ("Who?", "It was", "Ada Verrin")
+    generator = QueryGenerator.untrained("google-t5/t5-small")
+    example = ("Who?", "It was", "Ada Verrin")
     optimizer = torch.optim.Adam(generator.adapter().values(), 3e-3)
     assert generator.queries(*example[:2]) != ["Ada Verrin"]
     for _ in range(20):
@@ -185,7 +186,9 @@ def test_a_saved_generator_writes_what_it_was_taught(tmp_path):
         generator.loss([example]).backward()
         optimizer.step()
     generator.save(tmp_path / "saved")
-    assert QueryGenerator.load(tmp_path / "saved").queries(*example[:2]) == ["Ada Verrin"]
+    loaded = QueryGenerator.load(tmp_path / "saved")
+    assert loaded.queries(*example[:2]) == ["Ada Verrin"]
+    torch.testing.assert_close(loaded.loss([example]), generator.loss([example]), atol=1e-3, rtol=0)
 
 
 def test_generated_queries_without_trained_parts_are_refused(tiny_folder):

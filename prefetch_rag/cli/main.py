@@ -2,6 +2,7 @@
 
 import math
 import sys
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -10,7 +11,7 @@ import typer
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.cli.terminal import escape_what_the_locale_lacks, quiet_libraries, warn
 from prefetch_rag.config import Decoding, Reuse
-from prefetch_rag.errors import describe
+from prefetch_rag.errors import describe, require_extra
 
 app = typer.Typer(
     help="Faster RAG answers from a local Hugging Face model.",
@@ -26,6 +27,21 @@ Chroma = Annotated[
     str | None, typer.Option(metavar="URL", help="A Chroma server. By default the index's own.")
 ]
 ReuseMode = Annotated[Reuse, typer.Option(help="Which stored KV may be used.")]
+
+
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"prefetch-rag {metadata.version('prefetch-rag')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -187,6 +203,7 @@ def train(
     limit: Annotated[int | None, typer.Option(min=1, help="Use this many questions.")] = None,
 ) -> None:
     """Train a model's predictor, monitor and query generator. Run it again to resume."""
+    require_extra("peft", "train")
     from prefetch_rag.cli.training import train_parts
 
     if not train_parts(model, corpus, questions, out, limit):

@@ -9,7 +9,7 @@ from prefetch_rag.corpus.chunking import Document
 from prefetch_rag.corpus.files import read_text
 from prefetch_rag.corpus.listing import as_text
 from prefetch_rag.corpus.records import read_documents
-from prefetch_rag.errors import PrefetchRagError, describe
+from prefetch_rag.errors import PrefetchRagError, describe, how_to_install
 
 KINDS = (
     "only text, Markdown, HTML, PDF, DOCX, XLSX, PPTX, EPUB, CSV, JSON(L) and notebooks are read"
@@ -63,6 +63,9 @@ def read_file(path: Path) -> list[Document]:
         raise PrefetchRagError(f"{path}: {KINDS}, not {path.suffix}")
     try:
         return _READERS[path.suffix.lower()](path)
+    except ModuleNotFoundError as error:
+        cause = f"{error.name} is missing: {how_to_install('files')}"
+        raise PrefetchRagError(f"{path}: {cause}") from error
     except (PrefetchRagError, ImportError):
         raise
     except Exception as error:  # parsers raise anything on a damaged file

@@ -16,33 +16,44 @@ from prefetch_rag.store.tensor_file import TensorFile
 from prefetch_rag.util.openmp import release_openmp_threads
 
 BASE = "google-t5/t5-small"
-RANK = 8
+RANK, SCALE = 8, 2
+TARGETS = ["q", "k", "v", "o"]
 MAX_INPUT_TOKENS = 128
 MAX_QUERY_TOKENS = 12
 
 
 class QueryGenerator:
     def __init__(self, base: str) -> None:
-        import peft  # takes a second, and most users never come here
-
-        self.model = load_pretrained(AutoModelForSeq2SeqLM, base, dtype=torch.float32)
-        config = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=["q", "k", "v", "o"])
-        peft.inject_adapter_in_model(config, self.model).eval()
+        self.model = load_pretrained(AutoModelForSeq2SeqLM, base, dtype=torch.float32).eval()
         self._base = base
         self._tokenizer = load_pretrained(AutoTokenizer, base, truncation_side="left")
         self._lock = threading.Lock()
 
     @classmethod
+    def untrained(cls, base: str) -> Self:
+        """Give the base model a new adapter. Only this needs the extra `train`."""
+        import peft
+
+        generator = cls(base)
+        config = peft.LoraConfig(r=RANK, lora_alpha=SCALE * RANK, target_modules=TARGETS)
+        peft.inject_adapter_in_model(config, generator.model).eval()
+        return generator
+
+    @classmethod
     def load(cls, path: Path) -> Self:
+        """Load the base model, and add a saved adapter to its weights."""
         tensors, metadata = read_part(path)
         with torch.random.fork_rng([]):
             generator = cls(metadata["base"])
-        if tensors.keys() != generator.adapter().keys():
+        pairs = {
+            layer: [f"{name}.lora_{half}.default.weight" for half in "BA"]
+            for name, layer in generator.model.named_modules()
+            if name.rpartition(".")[2] in TARGETS
+        }
+        if tensors.keys() != {name for pair in pairs.values() for name in pair}:
             raise PrefetchRagError(f"{path} does not fit {metadata['base']}: train it again")
-        generator.model.load_state_dict(tensors, strict=False)
-        for module in list(generator.model.modules()):
-            if hasattr(module, "merge"):
-                module.merge()
+        for layer, (up, down) in pairs.items():
+            layer.weight.data += SCALE * tensors[up].float() @ tensors[down].float()
         return generator
 
     def save(self, path: Path) -> None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from prefetch_rag.errors import PrefetchRagError, describe
+from prefetch_rag.errors import PrefetchRagError, describe, how_to_install
 from prefetch_rag.util.threads import HungCalls
 from prefetch_rag.util.urls import without_secrets
 
@@ -30,7 +30,7 @@ class Transfers:
         try:
             self._is_object_store = fsspec.get_filesystem_class(protocol).async_impl
         except (ImportError, ValueError) as error:
-            advice = 'install the "s3" extra, prefetch-rag[s3]' if protocol == "s3" else error
+            advice = how_to_install("s3") if protocol == "s3" else error
             raise PrefetchRagError(f"cannot open the store {self.name}: {advice}") from error
 
     def get(self, paths: list[Path], limit: int | None = None) -> list[bytes | None]:

@@ -118,7 +118,7 @@ def _fit_and_save(model: LoadedModel, index: Index, labelled: list[Trace], out: 
     )
     generator = None
     if any(query_examples(each.account) for each in fitted):
-        generator = QueryGenerator(query_generator.BASE)
+        generator = QueryGenerator.untrained(query_generator.BASE)
     else:
         logger.warning("no query generator was trained: no question lacked a chunk that it needed")
     parts = Parts(out, label, fit(fitted, label.levels, generator))
