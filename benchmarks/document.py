@@ -12,7 +12,6 @@ from statistics import mean
 from benchmarks.data import read_corpus, read_questions
 from benchmarks.output import print_setup, print_table, run
 from benchmarks.pipeline import TOP_K, WORK
-from benchmarks.scoring import contains_gold
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.cli.indexing import add_documents
 from prefetch_rag.cli.lookup import best_of, look_up, make_prompt, searching
@@ -23,6 +22,7 @@ from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.manifest import STORE
 from prefetch_rag.engine.facade import Engine
 from prefetch_rag.engine.request import Source
+from prefetch_rag.reporting.scoring import contains_gold
 from prefetch_rag.store.upkeep import summarise
 
 DECODING = Decoding(max_new_tokens=64)

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 from benchmarks.cases import make_cases, open_engine, reference
 from benchmarks.divergence import kl
 from benchmarks.output import print_setup, print_table, run
-from benchmarks.scoring import contains_gold
 from prefetch_rag.cli import DEFAULT_MODEL
+from prefetch_rag.reporting.scoring import contains_gold
 
 
 @torch.inference_mode()

@@ -12,7 +12,8 @@ from benchmarks.data import Question
 from benchmarks.output import print_table
 from benchmarks.peers.lineup import LIMIT, OURS, WIDTHS
 from benchmarks.peers.processes import Sample
-from benchmarks.scoring import contains_gold, f1, ratio_text
+from benchmarks.scoring import ratio_text
+from prefetch_rag.reporting.scoring import contains_gold, f1
 
 TIMES_MS: dict[str, Callable[[Sample], float]] = {
     "First token": lambda sample: 1000 * sample.first_token_s,

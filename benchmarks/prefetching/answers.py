@@ -16,13 +16,14 @@ from benchmarks.arms import Ours
 from benchmarks.data import Question, Split, read_corpus, read_questions, several_subjects
 from benchmarks.output import print_setup, print_table
 from benchmarks.pipeline import TOP_K
-from benchmarks.scoring import contains_gold, difference_text, ratio_text
+from benchmarks.scoring import difference_text, ratio_text
 from benchmarks.task import Result
 from benchmarks.vectors import open_chroma
 from prefetch_rag import Report
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.prefetch.gaps import Evidence
 from prefetch_rag.prefetch.lookahead import Lookahead
+from prefetch_rag.reporting.scoring import contains_gold
 
 _SETTINGS: dict[str, dict[str, Any]] = {
     "once": {"prefetch": {"mode": "off"}},

@@ -19,11 +19,11 @@ from benchmarks.chroma_server import HOST
 from benchmarks.data import Question, read_corpus
 from benchmarks.prefetching.arms import Arm, Setup
 from benchmarks.prefetching.server import Proxy, slow_chroma
-from benchmarks.scoring import contains_gold
 from benchmarks.task import Result
 from prefetch_rag import Report
 from prefetch_rag.corpus.keywords import Keywords
 from prefetch_rag.corpus.manifest import EMBEDDER
+from prefetch_rag.reporting.scoring import contains_gold
 from prefetch_rag.util.progress import progress
 
 # Storing the KV of a whole corpus takes hours, so a sample gets a pool: for each question, its

@@ -1,1 +1,1 @@
-"""Pipelines as people build them, each timed and judged in one run."""
+"""These benchmarks judge and time the prompts that people's pipelines make."""

@@ -1,124 +1,122 @@
-"""Speed and quality of real pipelines, from one run. Run it again to resume.
+"""Count the right answers that stored KV keeps, or time it. Run a command again to resume.
 
-python -m benchmarks.workloads DATA --out FILE
+python -m benchmarks.workloads answers DATA --out FILE
+python -m benchmarks.workloads times DATA --out FILE
 """
 
 import json
-from itertools import islice
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import mean
-from typing import Annotated
+from typing import Annotated, Literal, TypeVar
 
 import typer
+from pydantic import BaseModel
 
 from benchmarks.data import Split, read_rows
 from benchmarks.output import print_setup, print_table, run
-from benchmarks.pipeline import WORK
-from benchmarks.scoring import ratio_text
-from benchmarks.workloads.measuring import Peers, Times, Turn, measure
-from benchmarks.workloads.pipelines import WORKLOADS, Llms
+from benchmarks.scoring import mean_text, ratio_text
+from benchmarks.workloads.arm import ScoringArm
+from benchmarks.workloads.judging import Judged, References, judge
+from benchmarks.workloads.prompts import LONG_DOCUMENTS, WORKLOADS, Group, in_rounds
+from benchmarks.workloads.timing import Timed, Timer, Times
 from prefetch_rag.cli import DEFAULT_MODEL
-from prefetch_rag.cli.stock import Stock
-from prefetch_rag.config import Decoding, Settings
-from prefetch_rag.model.loaded import LoadedModel
-from prefetch_rag.model.text.chat import Message
+from prefetch_rag.reporting.scoring import Tally
 
-DECODING = Decoding(max_new_tokens=64)
-WARM_UP = "Describe a ferry. " * 40
-HEADINGS = [
-    "Workload",
-    "Prompts (timed on stock)",
-    "Tokens",
-    "Computed",
-    "Stored, computed again",
-    "First token: stock",
-    "Whole answer: stock",
-    "First token: off",
-    "Whole answer: off",
-    "KL",
-    "Same answer",
-    "Score: full, ours",
-    "Kept",
-]
+Result = TypeVar("Result", bound=BaseModel)
 
 
 def main(
+    what: Literal["answers", "times"],
     data: Annotated[Path, typer.Argument(help="The folder that holds the question sets.")],
-    out: Annotated[Path, typer.Option(help="JSONL, with a line for each dialogue.")],
+    out: Annotated[Path, typer.Option(help="JSONL, with a line for each group of prompts.")],
     model: str = DEFAULT_MODEL,
-    rounds: Annotated[int, typer.Option(help="Of 79 prompts. 0 prints what --out holds.")] = 4,
+    rounds: Annotated[int, typer.Option(help="With 0, print what --out holds.")] = 24,
     only: Annotated[list[str] | None, typer.Option(help="A workload. May be repeated.")] = None,
-    at_most: Annotated[int, typer.Option(help="Dialogues of a workload in a round.")] = 100,
-    rival: Annotated[str | None, typer.Option(help="A second arm's settings, as JSON.")] = None,
-    rival_every: int = 1,
-    more: Annotated[str, typer.Option("--settings", help="Of every arm, as JSON.")] = "{}",
-    stock_every: Annotated[int, typer.Option(help="Time stock on every n-th dialogue.")] = 5,
+    settings: Annotated[str, typer.Option(help="The LLM's settings, as JSON.")] = "{}",
+    stock: Annotated[bool, typer.Option(help="Time stock transformers too.")] = True,
     split: Split = "test",
 ) -> None:
     out.touch()
-    if rounds:
-        settings = {"model": model, "store": WORK / "kv", "prefetch": {"mode": "off"}}
-        settings |= {"max_new_tokens": DECODING.max_new_tokens, "build_misses": False}
-        settings |= json.loads(more)
-        arms = {"default": Llms.of(**settings)}
-        both = arms | ({rival: Llms.of(**settings | json.loads(rival))} if rival else {})
-        engine = arms["default"].langchain._engine
-        stock = Stock(model, engine.device, [Message("user", WARM_UP)])
-        peers = Peers(
-            engine.variant(reuse="off"), LoadedModel(Settings(model=model)), stock, DECODING
-        )
-        arms["default"].langchain.invoke(WARM_UP)
-        print_setup(engine, stock.model.dtype)
-        done = {(row["workload"], row["number"]) for row in read_rows(out)}
-        sources = {it: enumerate(WORKLOADS[it].dialogues(data, split)) for it in only or WORKLOADS}
-        for name, dialogues in [*sources.items()] * rounds:
-            for number, dialogue in islice(dialogues, min(at_most, WORKLOADS[name].in_a_round)):
-                if (name, number) not in done:
-                    chosen = arms if number % rival_every else both
-                    turns = measure(dialogue, chosen, peers, number % stock_every == 0)
-                    _append(out, name, number, list(turns))
-    _print(out)
+    done = {(row["workload"], row["number"]) for row in read_rows(out)}
+    groups = (it for it in in_rounds(data, split, only or [], rounds) if it[:2] not in done)
+    if rounds and what == "answers":
+        ours, references = ScoringArm(model, **json.loads(settings)), References(model)
+        print_setup(ours.llm._engine)
+        for name, number, group in groups:
+            _append(out, name, number, judge(group, ours, references))
+    elif rounds:
+        _time(Timer(model, stock, **json.loads(settings)), groups, out)
+    (_print_answers if what == "answers" else _print_times)(out)
 
 
-def _append(out: Path, workload: str, number: int, turns: list[Turn]) -> None:
-    row = {"workload": workload, "number": number, "turns": [it.model_dump() for it in turns]}
+def _time(timer: Timer, groups: Iterator[tuple[str, int, Group]], out: Path) -> None:
+    print_setup(timer.ours.llm._engine, timer.stock and timer.stock.model.dtype)
+    for name, number, group in groups:
+        if not group.is_chat:
+            _append(out, name, number, [timer.time(group.prompts[0], number % 2 == 0)])
+
+
+def _append(out: Path, workload: str, number: int, results: Sequence[BaseModel]) -> None:
+    row = {"workload": workload, "number": number, "results": [it.model_dump() for it in results]}
     with out.open("a", encoding="utf-8") as file:
         print(json.dumps(row), file=file)
 
 
-def _print(out: Path) -> None:
-    turns = [(row["workload"], Turn(**it)) for row in read_rows(out) for it in row["turns"]]
-    for arm in dict.fromkeys(turn.arm for _, turn in turns):
-        own = [(name, turn) for name, turn in turns if turn.arm == arm]
-        groups = {name: [turn for its, turn in own if its == name] for name in WORKLOADS}
-        groups["passages"] = groups["squad"] + groups["nq"]
-        groups["tutorial"] = groups["manual"] + groups["meetings"]
-        groups["with gold"] = [turn for _, turn in own if turn.is_gold]
-        groups["all"] = [turn for _, turn in own]
-        print(f"\n{arm}")
-        print_table(HEADINGS, ([name, *_summary(some)] for name, some in groups.items() if some))
-        for score, name in enumerate(("lack", "hold")):
-            verdicts = [it.is_supported for it in groups["with gold"] if it.score == score]
-            print(f"The verifier rejects {verdicts.count(False)} of the", end=" ")
-            print(f"{len(verdicts)} answers that {name} the gold.")
+def _by_workload(out: Path, kind: type[Result]) -> dict[str, list[Result]]:
+    rows = read_rows(out)
+    parts = {name: [name] for name in WORKLOADS}
+    parts |= {"long documents": list(LONG_DOCUMENTS), "all": list(WORKLOADS)}
+    return {
+        part: [kind(**it) for row in own for it in row["results"]]
+        for part, names in parts.items()
+        if (own := [row for row in rows if row["workload"] in names])
+    }
 
 
-def _summary(turns: list[Turn]) -> list[object]:
-    def total(field: str) -> list[float]:
-        return [getattr(turn, field) for turn in turns]
+def _print_answers(out: Path) -> None:
+    parts = _by_workload(out, Judged)
+    if first := [it for it in parts.get("all", []) if it.template == "question first"]:
+        parts["question first"] = first
+    headings = ["Workload", "Prompts", "Full prefills", "Computed", "KL (prompts)", "Gold loss"]
+    headings += ["Same text", "Right: full, ours", "Lost, won", "Kept"]
+    print_table(headings, ([name, *_judged_cells(some)] for name, some in parts.items()))
 
-    timed = [(turn.stock, turn.ours) for turn in turns if turn.stock]
+
+def _judged_cells(judged: list[Judged]) -> list[object]:
+    kls = [it.kl for it in judged if it.kl is not None]
+    losses = [it.gold_loss for it in judged if it.gold_loss is not None]
+    verdicts = [(bool(it.is_full_right), it.is_right) for it in judged if it.is_right is not None]
+    full, ours = ([float(it[side]) for it in verdicts] for side in (0, 1))
+    tally = Tally.of(verdicts)
     return [
-        f"{len(turns)} ({len(timed)})",
-        round(mean(total("prompt_tokens"))),
-        f"{sum(total('computed_tokens')) / sum(total('prompt_tokens')):.0%}",
-        f"{sum(total('repaired_tokens')) / max(1, sum(total('stored_tokens'))):.0%}",
-        *_speedups(timed),
-        *_speedups([(turn.off, turn.ours) for turn in turns]),
-        f"{mean(total('kl')):.4f}",
-        f"{mean(turn.text == turn.full_text for turn in turns):.0%}",
-        f"{mean(total('full_score')):.2f}, {mean(total('score')):.2f}",
-        ratio_text(total("score"), total("full_score")),
+        len(judged),
+        sum(it.is_exact for it in judged),
+        f"{sum(it.computed_tokens for it in judged) / sum(it.prompt_tokens for it in judged):.0%}",
+        f"{mean_text(kls)} ({len(kls)})",
+        mean_text(losses),
+        f"{mean(it.text == it.full_text for it in judged):.0%}",
+        f"{sum(full):.0f}, {sum(ours):.0f} of {len(verdicts)}",
+        f"{tally.lost}, {tally.won}",
+        ratio_text(ours, full),
+    ]
+
+
+def _print_times(out: Path) -> None:
+    headings = ["Workload", "Prompts (on stock)", "Full prefills"]
+    headings += [f"{it}: {peer}" for peer in ("stock", "off") for it in ("First token", "Whole")]
+    rows = ([name, *_timed_cells(some)] for name, some in _by_workload(out, Timed).items())
+    print_table([*headings, "Worst whole: off"], rows)
+
+
+def _timed_cells(timed: list[Timed]) -> list[object]:
+    on_stock = [(it.stock, it.ours) for it in timed if it.stock]
+    return [
+        f"{len(timed)} ({len(on_stock)})",
+        sum(it.is_exact for it in timed),
+        *_speedups(on_stock),
+        *_speedups([(it.off, it.ours) for it in timed]),
+        f"{min(it.off.total_s / it.ours.total_s for it in timed):.2f}x",
     ]
 
 

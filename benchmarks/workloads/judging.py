@@ -1,0 +1,133 @@
+"""This module pairs each of our answers with the answer after a full prefill."""
+
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import NamedTuple
+
+from pydantic import BaseModel
+from torch import Tensor
+
+from benchmarks.divergence import kl
+from benchmarks.pipeline import WORK
+from benchmarks.workloads.arm import MAX_NEW_TOKENS, Reply, ScoringArm
+from benchmarks.workloads.prompts import CHAT_SYSTEM, Group, Messages, Prompt
+from prefetch_rag.chunk import content_hash
+from prefetch_rag.reporting.scoring import contains_gold
+from prefetch_rag.store.tensor_file import (
+    MissError,
+    TensorFile,
+    read_tensor_file,
+    write_tensor_file,
+)
+
+
+class Judged(BaseModel):
+    question: str
+    template: str
+    text: str
+    full_text: str
+    is_right: bool | None
+    is_full_right: bool | None
+    """Both are None where the question has no short gold answer."""
+    kl: float | None
+    gold_loss: float | None
+    """The gold answer's log-probability fell by so much, within a right reference answer."""
+    prompt_tokens: int
+    computed_tokens: int
+    is_exact: bool
+
+
+class Reference(NamedTuple):
+    text: str
+    tokens: list[int]
+    logs: Tensor
+
+
+class References:
+    """A reference is the greedy answer after a full prefill. It is kept between runs."""
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+        # Its store stays empty, so it reuses only exact prefixes. They change no bit of a result.
+        self._arm = ScoringArm(model, store=WORK / "empty")
+
+    def of(self, prompt: Prompt, messages: Messages) -> Reference:
+        name = content_hash(json.dumps([self._model, MAX_NEW_TOKENS, messages]))
+        path = WORK / "references" / f"{name}.safetensors"
+        with suppress(MissError):
+            saved, label = read_tensor_file(path)
+            return Reference(label["text"], saved["tokens"].tolist(), saved["logs"].float())
+        reply, logits = self._arm.scored(prompt, messages)
+        if not reply.report.exact:
+            raise RuntimeError("a reference used approximate KV")
+        saved = {"tokens": logits.argmax(-1), "logs": logits.log_softmax(-1).half()}
+        write_tensor_file(path, TensorFile(saved, {"text": reply.text}))
+        return self.of(prompt, messages)
+
+    def prepare(self, prompts: list[Prompt]) -> None:
+        """The first prompt leaves its prefix for the others, which then share their steps."""
+        self.of(prompts[0], prompts[0].messages())
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            list(pool.map(lambda it: self.of(it, it.messages()), prompts[1:]))
+
+
+def judge(group: Group, ours: ScoringArm, references: References) -> list[Judged]:
+    """The KL is taken on each group's first prompt, and on every turn of a chat."""
+    ours.llm.prebuild([chunk for prompt in group.prompts for chunk in prompt.chunks])
+    if group.is_chat:
+        return list(_judge_chat(group, ours, references))
+    references.prepare(group.prompts)
+    with ThreadPoolExecutor(len(group.prompts)) as pool:
+        replies = list(pool.map(lambda it: ours.scored(it, it.messages()), group.prompts))
+    judged = []
+    for prompt, (reply, logits) in zip(group.prompts, replies, strict=True):
+        reference = references.of(prompt, prompt.messages())
+        if not judged and logits.argmax(-1).tolist() != reference.tokens:
+            logits = ours.scored(prompt, prompt.messages(), reference.tokens)[1]
+        judged.append(_judged(ours, prompt, reply, reference, None if judged else logits))
+    return judged
+
+
+def _judge_chat(group: Group, ours: ScoringArm, references: References) -> Iterator[Judged]:
+    """The chat goes on from the reference's answers, which our arm is made to give."""
+    history = [{"role": "system", "content": CHAT_SYSTEM}]
+    for prompt in group.prompts:
+        reference = references.of(prompt, history := history + prompt.messages())
+        reply, logits = ours.scored(prompt, history, reference.tokens)
+        judged = _judged(ours, prompt, reply, reference, logits)
+        yield judged.model_copy(update={"is_right": None, "is_full_right": None})
+        history = [*history, {"role": "assistant", "content": reference.text}]
+
+
+def _judged(
+    ours: ScoringArm, prompt: Prompt, reply: Reply, reference: Reference, logits: Tensor | None
+) -> Judged:
+    golds, report = prompt.question.answers, reply.report
+    return Judged(
+        question=prompt.question.text,
+        template=prompt.template,
+        text=reply.text,
+        full_text=reference.text,
+        is_right=contains_gold(reply.text, golds) if golds else None,
+        is_full_right=contains_gold(reference.text, golds) if golds else None,
+        kl=None if logits is None else kl(reference.logs, logits),
+        gold_loss=None if logits is None else gold_loss(ours, golds, reference, logits),
+        prompt_tokens=report.prompt_tokens,
+        computed_tokens=report.prompt_tokens - report.reused_tokens,
+        is_exact=report.exact,
+    )
+
+
+def gold_loss(
+    ours: ScoringArm, golds: list[str], reference: Reference, logits: Tensor
+) -> float | None:
+    """Return None if the reference's answer does not hold the gold answer."""
+    tokens, decode = reference.tokens, ours.llm._engine.tokenizer.decode
+    stops = (at for at in range(len(tokens) + 1) if contains_gold(decode(tokens[:at]), golds))
+    if (stop := next(stops, None)) is None:
+        return None
+    start = max(at for at in range(stop) if contains_gold(decode(tokens[at:stop]), golds))
+    losses = reference.logs - logits.log_softmax(-1)
+    return sum(float(losses[at, tokens[at]]) for at in range(start, stop))
