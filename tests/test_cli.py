@@ -105,6 +105,16 @@ def test_compare_agrees_with_stock_where_nothing_is_approximated(cli, index, tmp
     assert "there are no questions" in cli("compare", "--index", index)[2]
 
 
+def test_compare_reads_gold_answers_from_jsonl(cli, index, tmp_path):
+    file, rows = tmp_path / "questions.jsonl", [{"question": "Who?"}]
+    rows += [{"question": "When?", "answers": it} for it in (["1760", "then"], 1760)]
+    file.write_text("\n".join(map(json.dumps, rows)), encoding="utf-8-sig")
+    command = ["compare", "--index", index, "--questions", file, "--max-new-tokens=1"]
+    assert "Right answers: stock 0, ours 0, of 2." in cli(*command)[1]
+    file.write_text(json.dumps({"question": "When?", "answers": {"text": "1760"}}))
+    assert "the answers to 'When?' must be strings or numbers" in cli(*command)[2]
+
+
 def test_the_demo_shows_both_answers_and_times(cli, tiny_folder):
     status, out, _ = cli("demo", "--model", tiny_folder)
     assert status == 0

@@ -1,4 +1,4 @@
-"""`prefetch-rag compare`."""
+"""`prefetch-rag compare` answers questions on an index with stock transformers and with ours."""
 
 from pathlib import Path
 
@@ -9,8 +9,8 @@ from prefetch_rag.config import Decoding, Reuse, Settings
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.reporting.comparison import WARM_UP, Timed, compare
-from prefetch_rag.training.prefetch.questions import read_question_file
+from prefetch_rag.reporting.comparison import WARM_UP, Timed, compare, gold_answers
+from prefetch_rag.training.prefetch.questions import Question, read_question_file
 
 
 def compare_on_index(
@@ -21,9 +21,11 @@ def compare_on_index(
     max_new_tokens: int,
     reuse: Reuse,
 ) -> None:
-    listed = [each.text for each in read_question_file(file)] if file else []
-    if not (asked := [text for it in questions + listed if (text := well_formed(it).strip())]):
+    listed = [Question(text) for it in questions if (text := well_formed(it).strip())]
+    listed += read_question_file(file) if file else []
+    if not (asked := [each.text for each in listed]):
         raise PrefetchRagError("there are no questions: give some, or --questions FILE")
+    answers = [gold_answers(each.text, each.answers) for each in listed]
     index = Index.open(folder)
     found = {question: index.search(question, top_k) for question in [WARM_UP, *asked]}
     model, decoding = index.manifest.model, Decoding(max_new_tokens=max_new_tokens)
@@ -38,5 +40,5 @@ def compare_on_index(
     def ours(question: str) -> Timed:
         return timed_answer(engine, question, found[question], decoding)
 
-    print(compare(theirs, ours, asked))
+    print(compare(theirs, ours, asked, answers))
     print(f"\n{describe_setup(stock, engine)} Retrieval is not timed.")

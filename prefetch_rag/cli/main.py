@@ -126,13 +126,15 @@ def compare(
     questions: Annotated[list[str] | None, typer.Argument()] = None,
     file: Annotated[
         Path | None,
-        typer.Option("--questions", help="Text with one on each line, or JSONL of {question}."),
+        typer.Option(
+            "--questions", help="Text with one on each line, or JSONL of {question, answers}."
+        ),
     ] = None,
     top_k: TopK = 5,
     max_new_tokens: MaxNewTokens = MAX_NEW_TOKENS,
     reuse: ReuseMode = "repair",
 ) -> None:
-    """Time your questions against stock transformers, and show the answers that differ."""
+    """Time your questions against stock transformers, and count the right answers lost and won."""
     from prefetch_rag.cli.comparing import compare_on_index
 
     compare_on_index(folder, questions or [], file, top_k, max_new_tokens, reuse)

@@ -13,6 +13,8 @@ class Question(NamedTuple):
     text: str
     gold_ids: tuple[str, ...] = ()
     """The documents that answer it, where they are known."""
+    answers: Any = None
+    """These are its gold answers as the file gives them. Only `compare` reads them."""
 
     @property
     def number(self) -> int:
@@ -39,4 +41,5 @@ def _question(fields: Any) -> Question:
         raise ValueError('expected an object with a "question" string')
     if not isinstance(gold_ids := fields.get("gold_ids") or [], list):
         raise ValueError('"gold_ids" must be a list of document ids')
-    return Question(well_formed(text).strip(), tuple(well_formed(str(id)) for id in gold_ids))
+    ids = tuple(well_formed(str(id)) for id in gold_ids)
+    return Question(well_formed(text).strip(), ids, fields.get("answers"))
