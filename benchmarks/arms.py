@@ -54,8 +54,8 @@ class Ours:
 
     def _make_cold(self) -> None:
         """Take the chunks' KV out of our memory and, where it allows that, out of the system's."""
-        self.engine.unload_chunks()
+        self.engine.upkeep.unload_chunks()
         if hasattr(os, "posix_fadvise"):
-            for path in self.engine.model_folder.glob("chunks/*/*"):
+            for path in self.engine.upkeep.model_folder.glob("chunks/*/*"):
                 with path.open("rb") as file:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -103,14 +103,14 @@ def make_engine(model: str, cases: list[Case], store: str = "kv", **settings: An
     """A calibrated engine that has stored every chunk of these cases."""
     engine = open_engine(model, store, **settings)
     chunks = list(dict.fromkeys(chunk for case in cases for chunk in case.chunks))
-    engine.prebuild(chunks, len(chunks))
+    engine.upkeep.prebuild(chunks, len(chunks))
     return engine
 
 
 def answer(engine: Engine, case: Case, max_new_tokens: int = MAX_NEW_TOKENS) -> tuple[str, Report]:
     retrieved = RecentRetrievals()
     retrieved.record(case.question.text, case.chunks)
-    engine.unload_chunks()
+    engine.upkeep.unload_chunks()
     decoding = Decoding(max_new_tokens=max_new_tokens)
     call = engine.answer(case.messages, decoding, Source(None, retrieved))
     return "".join(call.stream()), call.report

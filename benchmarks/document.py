@@ -44,10 +44,10 @@ def main(
     folder = WORK / "document"
     shutil.rmtree(folder, ignore_errors=True)
     engine = Engine(Settings(model=model, store=folder / STORE))
-    engine.prebuild([])  # calibration is once for a model, not for a document
+    engine.upkeep.prebuild([])  # calibration is once for a model, not for a document
     start = time.perf_counter()
     print(add_documents([Document("document", "", "\n\n".join(texts))], folder, engine))
-    built_s, stored = time.perf_counter() - start, summarise(engine.model_folder).bytes
+    built_s, stored = time.perf_counter() - start, summarise(engine.upkeep.model_folder).bytes
     print(f"{size / 1e6:.2f} MB indexed in {built_s:.0f} s; the store is {stored / 1e9:.2f} GB.")
 
     index, rows = Index.open(folder), []

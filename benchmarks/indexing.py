@@ -32,7 +32,7 @@ def main(
     words, rows = " ".join(each.page_content for each in read_corpus(SAMPLE)).split(), []
     with tempfile.TemporaryDirectory() as work:
         model = tiny_model(Path(work, "model"), layers=2, heads=1)
-        Engine(Settings(model=model, store=Path(work, "calibrated"))).prebuild([])
+        Engine(Settings(model=model, store=Path(work, "calibrated"))).upkeep.prebuild([])
         for count in documents or [1_000, 10_000]:
             (docs := Path(work, f"docs-{count}")).mkdir()
             texts = [" ".join(random.Random(n).choices(words, k=WORDS)) for n in range(count)]

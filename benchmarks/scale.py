@@ -26,12 +26,12 @@ def main(data: Path, model: str = DEFAULT_MODEL, questions: int = 12) -> None:
     engines, opening_s = [], []
     for size in SIZES:
         shutil.rmtree(WORK / f"kv-{size}", ignore_errors=True)
-        model_store = make_engine(model, cases[:1], store=f"kv-{size}").model_folder
+        model_store = make_engine(model, cases[:1], store=f"kv-{size}").upkeep.model_folder
         # Only the names of the other entries are ever read, so empty files stand in for them.
         for key in (*real, *(ChunkKey.of(f"{n} " * 200) for n in range(size - len(real)))):
             (path := entry_path(model_store, key)).parent.mkdir(exist_ok=True)
             path.write_bytes(
-                entry_path(built.model_folder, key).read_bytes() if key in real else b""
+                entry_path(built.upkeep.model_folder, key).read_bytes() if key in real else b""
             )
         began = time.perf_counter()
         engines.append(open_engine(model, store=f"kv-{size}"))

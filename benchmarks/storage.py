@@ -46,10 +46,10 @@ def main(
         store = f"{SCRATCH}/{name}"
         writer = make_engine(model, passages, store, codec=own, calibration=fit)
         texts = {chunk.text for case in passages for chunk in case.chunks}
-        sizes[name] = summarise(writer.model_folder).bytes // sum(
+        sizes[name] = summarise(writer.upkeep.model_folder).bytes // sum(
             len(writer.token_ids(it)) for it in texts
         )
-        writer.prebuild(chunk for case in figures for chunk in case.chunks)
+        writer.upkeep.prebuild(chunk for case in figures for chunk in case.chunks)
         engines[name] = make_engine(model, [], store, calibration=calibration)
     print_setup(next(iter(engines.values())))
     scores, digits = _divergences(engines, passages), _same_digits(engines, figures)
@@ -78,7 +78,7 @@ def _divergences(engines: dict[str, Engine], cases: list[Case]) -> dict[str, lis
     for case in cases:
         logits = reference(next(iter(engines.values())), case).logits
         for name, scorer in scorers.items():
-            scorer.engine.unload_chunks()
+            scorer.engine.upkeep.unload_chunks()
             kl, report = scorer.divergence(case.messages, case.question.text, logits)
             found[name].append((kl, report.ttft_s or 0))
     return {name: list(map(mean, zip(*own, strict=True))) for name, own in found.items()}

@@ -172,7 +172,7 @@ def test_langchain_stores_what_an_unwrapped_retriever_put_in_the_prompt(make_llm
     found = [Document(A, id="a", metadata={"source": "x"}), Document(B, id="unused")]
     chain = retriever_of(lambda _: found) | (lambda it: rag_prompt(it[0].page_content)) | llm
     assert hits(ask(chain, "Why?")[1]) == [("a", False)]
-    llm._engine.wait_for_builds()
+    llm._engine.upkeep.wait_for_builds()
     assert hits(ask(chain, "Why?")[1]) == [("a", True)]
     assert len(entries(store)) == make_llm().forget("x") == 1
 
@@ -182,7 +182,7 @@ def test_another_pipelines_retrieval_lends_no_text_and_no_name(make_llm, store):
     for found in (documents(ours=B), documents(theirs=B, secret=f"{LONG} It pays 9,000.")):
         retriever_of(lambda _, found=found: found).invoke("What was the total?")
     report = ask(llm, rag_prompt(B, LONG))[1]
-    llm._engine.wait_for_builds()
+    llm._engine.upkeep.wait_for_builds()
     assert hits(report) == [(Chunk.of(B).id, False)]
     assert [holds(store, it) for it in (B[:40], "It pays", "theirs")] == [True, False, False]
 
@@ -195,7 +195,7 @@ def test_a_text_that_is_ingested_again_is_forgotten_by_its_source(make_llm, stor
             found = [Document(A, id=again, metadata={"source": source})]
             retriever_of(lambda _, found=found: found).invoke("Who?")
         llm.invoke(rag_prompt(A))
-        llm._engine.wait_for_builds()
+        llm._engine.upkeep.wait_for_builds()
         assert make_llm().forget(source) > 0
         llm.forget(source)
         assert not holds(store, A[:30])
@@ -222,7 +222,7 @@ def test_llama_index_stores_what_its_own_engine_retrieves(make_llama, index):
     with collect_reports() as reports:
         for _ in range(2):
             index.as_query_engine(llm=llm).query("Why?")
-            llm._engine.wait_for_builds()
+            llm._engine.upkeep.wait_for_builds()
     assert [[it.hit for it in each.chunks] for each in reports] == [[False] * 2, [True] * 2]
 
 
@@ -236,7 +236,7 @@ def test_a_build_leaves_room_on_the_disk_of_the_default_store(make_llm, monkeypa
 def test_the_estimate_is_near_the_size_of_the_build(make_llm, store):
     llm = make_llm(tiny_model(head_dim=64))
     chunks = [Chunk.of(row["text"][: 200 + 20 * at]) for at, row in enumerate(ROWS[:12])]
-    size, _ = llm._engine.estimate(chunks)
+    size, _ = llm._engine.upkeep.estimate(chunks)
     assert not entries(store)
     llm.prebuild(it.text for it in chunks)
     assert size == pytest.approx(sum(it.stat().st_size for it in entries(store)), rel=0.15)

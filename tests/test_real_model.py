@@ -88,7 +88,10 @@ def test_the_quick_fit_and_repair_come_closer_to_the_full_prefill(
 
     repaired, fitted = (total(store=real_llm.store, repair_share=s) for s in (0.2, 0))
     uncorrected = PredictivePrefetchLLM(model=SMALL_MODEL, store=store, calibration="fitted")
-    folder, absent = uncorrected._engine.model_folder, TensorFile({}, {"absent": "switched off"})
+    folder, absent = (
+        uncorrected._engine.upkeep.model_folder,
+        TensorFile({}, {"absent": "switched off"}),
+    )
     write_calibration(folder / QUICK_FIT, folder.name, absent)
     used = [each for each in corpus if any(each.page_content in p for p in stock_answers)]
     uncorrected.prebuild(used)

@@ -83,7 +83,7 @@ def test_the_latest_results_count_only_if_they_are_all_there(asked):
 
 def test_a_rewritten_miss_is_stored_as_it_was_retrieved(asked):
     _, report, llm = asked(LINES, json.dumps(LINES), is_built=False, build_misses=True)
-    llm._engine.wait_for_builds()
+    llm._engine.upkeep.wait_for_builds()
     assert (hits(report), llm.prebuild(LINES).already_stored) == ([("a", False)], 1)
 
 

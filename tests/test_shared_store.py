@@ -89,7 +89,7 @@ def test_another_machine_answers_as_from_a_folder_and_builds_nothing(machine, ur
     assert (hits(report), faults(report)) == ([("b", True), ("a", True)], [])
     assert text == ask(local, PROMPT)[0]
     assert second.prebuild(documents(a=A, b=B, c=C)).already_stored == 3
-    assert len(entries(second._engine.store_path)) == 2  # only what it needed was copied
+    assert len(entries(second._engine.upkeep.store_path)) == 2  # only what it needed was copied
 
 
 def test_a_store_too_large_to_list_serves_what_a_retriever_names(machine, url, monkeypatch):
@@ -115,9 +115,9 @@ def test_a_running_machine_follows_a_forget_and_does_not_undo_it(machine, url, m
     second.prebuild(documents(a=A))
     monkeypatch.setattr(background, "require_free_disk", lambda _: first.forget(["a", "b"]))
     ask(bound_to(second, b=B), rag_prompt(B))
-    second._engine.wait_for_builds()
+    second._engine.upkeep.wait_for_builds()
     assert remote_files(url)[1] == []
-    until(lambda: not entries(second._engine.store_path))
+    until(lambda: not entries(second._engine.upkeep.store_path))
 
 
 def test_a_damaged_entry_is_a_miss_and_is_replaced_for_all(machine, url):
@@ -126,14 +126,14 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced_for_all(machine, url):
     system.pipe_file(name, system.cat_file(name)[:-9])
     second = machine("second", url, build_misses=True)
     assert [each.reason for each in ask(second, PROMPT)[1].chunks] == ["its file is damaged"]
-    second._engine.wait_for_builds()
+    second._engine.upkeep.wait_for_builds()
     assert hits(ask(machine("third", url), PROMPT)[1]) == [("a", True)]
 
 
 def test_machines_that_calibrated_differently_agree_on_one(machine, url):
     first, second = machine("first", url), machine("second", url)
     tensors, metadata = QuickFitter(model_of(second), None).result().content
-    folder = second._engine.model_folder
+    folder = second._engine.upkeep.model_folder
     write_calibration(
         folder / QUICK_FIT, folder.name, TensorFile(tensors, metadata | {"on": "another"})
     )

@@ -95,7 +95,7 @@ def test_use_alone_fills_the_store_and_mends_it(make_learner, store):
     llm = make_learner()
     for expected in ([False, False], [False, True]):
         assert sorted(chunk.hit for chunk in ask(llm, rag_prompt(A, B))[1].chunks) == expected
-        llm._engine.wait_for_builds()
+        llm._engine.upkeep.wait_for_builds()
         assert hits(ask(llm, rag_prompt(B, A))[1]) == [("b", True), ("a", True)]
         entries(store)[0].write_bytes(b"")
 
@@ -143,7 +143,7 @@ def test_a_chunk_that_is_forgotten_before_its_build_ends_is_not_stored(make_lear
     llm.invoke(rag_prompt(A))
     if moment == "waiting":
         other.forget(["a"])
-    llm._engine.wait_for_builds()
+    llm._engine.upkeep.wait_for_builds()
     assert len(entries(store)) == 1
 
 
@@ -155,7 +155,8 @@ def test_a_running_call_does_not_undo_forget(make_learner, store, reuse):
     llm.forget(["a"])
     *_, last = stream
     assert "`forget` ran" in last.response_metadata["prefetch_rag"]["notes"][0]
-    assert [path.name for path in store.rglob("*") if path.is_file()] == ["last-forget"]
+    left = {path.relative_to(store).parts[1] for path in store.rglob("*") if path.is_file()}
+    assert left == {"last-forget", "forgotten"}
 
 
 @pytest.mark.parametrize("reuse", ["repair", "exact"])
@@ -179,9 +180,9 @@ def test_background_builds_leave_room_on_the_disk_and_say_so(make_learner, monke
     monkeypatch.setattr(files, "KEEP_FREE_BYTES", 2**60)
     llm = make_learner()
     llm.invoke(rag_prompt(A))
-    llm._engine.wait_for_builds()
+    llm._engine.upkeep.wait_for_builds()
     assert "of the disk would be free" in ask(llm, rag_prompt(A))[1].notes[0]
-    llm._engine.wait_for_builds()
+    llm._engine.upkeep.wait_for_builds()
     assert entries(store) == []
 
 
@@ -199,7 +200,7 @@ def chunks():
         yield Chunk.of(row["text"], row["id"])
 
 settings = Settings(model=tiny_model(), tokenizer=tiny_tokenizer(), store=sys.argv[1])
-Engine(settings).prebuild(chunks())
+Engine(settings).upkeep.prebuild(chunks())
 """
 
 

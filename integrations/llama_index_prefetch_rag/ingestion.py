@@ -28,5 +28,5 @@ class PrebuildKV(TransformComponent):
 
     def to_dict(self, **kwargs: Any) -> dict[str, Any]:
         """A pipeline skips a step that has seen the same nodes with the same dict."""
-        store = self.llm._engine.store_version()
+        store = self.llm._engine.upkeep.store_version()
         return super().to_dict(**kwargs) | {"store": store, "codec": self.llm.codec}

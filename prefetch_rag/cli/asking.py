@@ -43,9 +43,9 @@ def ask_index(
         is_whole = _answer_each_line(answer)
     else:
         answer(question)
-    if engine.is_building():
+    if engine.upkeep.is_building():
         warn("Storing the chunks that were missed.")
-        engine.wait_for_builds()  # the process is about to end, and its misses would stay misses
+        engine.upkeep.wait_for_builds()  # or its misses would end with the process
     return is_whole
 
 

@@ -61,26 +61,26 @@ def index_files(
         changes = _update(index, engine, held, wanted)
         write_ledger(folder / LEDGER, scan.ledger)
 
-        lacking = engine.not_stored([each.chunk for each in wanted])
+        lacking = engine.upkeep.not_stored([each.chunk for each in wanted])
         if workers and lacking:
             with running_ray():
                 built = prebuild_on_ray(engine, settings, lacking, workers)
         else:
-            built = engine.prebuild(lacking, len(lacking))
+            built = engine.upkeep.prebuild(lacking, len(lacking))
     print(_summary(scan.passages, changes, built, len(wanted) - len(lacking)))
     return is_whole
 
 
 def _announce(engine: Engine, wanted: list[Passage], is_local: bool) -> None:
     """Say what the build will take, and refuse one that cannot fit."""
-    stored = engine.stored_keys()
+    stored = engine.upkeep.stored_keys()
     if not (new := [it.chunk for it in wanted if ChunkKey.of(it.chunk.text) not in stored]):
         return
-    size, seconds = engine.estimate(new)
+    size, seconds = engine.upkeep.estimate(new)
     needed = f"about {size / 2**20:,.0f} MB"
-    if is_local and size > (free := free_disk(engine.store_path)):
+    if is_local and size > (free := free_disk(engine.upkeep.store_path)):
         raise PrefetchRagError(
-            f"the KV of {len(new):,} chunks takes {needed}, but {engine.store_name} has "
+            f"the KV of {len(new):,} chunks takes {needed}, but {engine.upkeep.store_name} has "
             f"{free / 2**20:,.0f} MB free: index fewer files, or name another --store"
         )
     warn(f"Storing {len(new):,} chunks will take {needed} and {timedelta(seconds=round(seconds))}.")
@@ -93,7 +93,7 @@ def add_documents(documents: list[Document], folder: Path, engine: Engine) -> st
     with _only_indexer(folder):
         index = Index.create(folder, Manifest(model=engine.name))
         changes = _update(index, engine, list(index.everything()), passages)
-        built = engine.prebuild((each.chunk for each in passages), len(passages))
+        built = engine.upkeep.prebuild((each.chunk for each in passages), len(passages))
     return _summary(passages, changes, built, 0)
 
 
@@ -147,7 +147,7 @@ def _update(index: Index, engine: Engine, held: list[Passage], wanted: list[Pass
     outdated = [passage.chunk.id for passage in set(held).difference(wanted)]
     new = sorted(set(wanted).difference(held), key=lambda passage: passage.chunk.id)
     if outdated:
-        engine.release(outdated, keep=(each.chunk for each in wanted))
+        engine.upkeep.release(outdated, keep=(each.chunk for each in wanted))
     index.update(outdated, new)
     return f"{len(new)} added, {len(outdated)} removed"
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -28,7 +29,7 @@ def is_dataset(value: object) -> bool:
 def prebuild_on_ray(
     engine: Engine, settings: Settings, chunks: Iterable[Chunk] | Any, workers: int | None
 ) -> BuildReport:
-    """Of chunks, or of a Ray dataset. Without `workers`, there is one for each GPU or node."""
+    """Store chunks or a Ray dataset. Without `workers`, each GPU or node gets one worker."""
     require_extra("ray", "ray")
     import ray.data
 
@@ -36,7 +37,7 @@ def prebuild_on_ray(
         raise PrefetchRagError("prebuild runs on your Ray cluster: call ray.init() first")
     if workers is not None and workers < 1:
         raise PrefetchRagError(f"workers must be at least 1, not {workers}")
-    options = _portable(settings, engine)
+    options, since_ns = _portable(settings, engine), time.time_ns()
     dataset: Any = chunks
     batches = None
     if not is_dataset(chunks):
@@ -52,14 +53,14 @@ def prebuild_on_ray(
         raise PrefetchRagError(f'the dataset has no "text" column, only {dataset.columns()}')
     else:
         dataset = dataset.repartition(target_num_rows_per_block=BATCH_CHUNKS)
-    engine.prebuild([])  # calibrates, once for all
+    engine.upkeep.prebuild([])  # calibrates, once for all
     nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
     workers = workers or int(ray.cluster_resources().get("GPU", nodes))
     reports = dataset.map_batches(
         _Builder,
         batch_size=None,
         batch_format="pyarrow",
-        fn_constructor_args=(options, engine.model_folder.name),
+        fn_constructor_args=(options, engine.upkeep.model_folder.name, since_ns),
         compute=ray.data.ActorPoolStrategy(size=workers),
         **share_of_cluster(workers, spare_cpus=1),  # reading the dataset needs one
     )
@@ -74,12 +75,12 @@ def prebuild_on_ray(
 
 
 def _portable(settings: Settings, engine: Engine) -> dict[str, Any]:
-    """The settings for another process, which has another working folder."""
+    """Return the settings for another process, which has another working folder."""
     names = {"model": settings.model, "tokenizer": settings.tokenizer or settings.model}
     if not all(map(is_name, names.values())):
         raise PrefetchRagError("Ray's workers load the model themselves: give a hub id or a folder")
     names = {key: str(Path(it).resolve()) if Path(it).is_dir() else it for key, it in names.items()}
-    store = settings.store if is_url(settings.store) else str(engine.store_path)
+    store = settings.store if is_url(settings.store) else str(engine.upkeep.store_path)
     dtype = settings.dtype and str(settings.dtype).removeprefix("torch.")
     # Building takes its calibration from the store, so no worker needs the caller's folder.
     own = {"store": store, "dtype": dtype, "calibration": "fitted"}
@@ -87,9 +88,10 @@ def _portable(settings: Settings, engine: Engine) -> dict[str, Any]:
 
 
 class _Builder:
-    def __init__(self, options: dict[str, Any], model_id: str) -> None:
+    def __init__(self, options: dict[str, Any], model_id: str, since_ns: int) -> None:
         self._engine = Engine(Settings.model_validate(options | {"build_misses": False}))
         self._model_id = model_id
+        self._since_ns = since_ns
 
     def __call__(self, batch: Any) -> dict[str, list[str]]:
         try:
@@ -98,15 +100,16 @@ class _Builder:
             return {"report": [""], "error": [str(error)]}
 
     def _build(self, rows: list[dict[str, Any]]) -> BuildReport:
-        if self._engine.model_folder.name != self._model_id:
+        if self._engine.upkeep.model_folder.name != self._model_id:
             raise PrefetchRagError("it has another model under the same name")
-        if self._engine.needs_quick_fit():
+        if self._engine.upkeep.needs_quick_fit():
             raise PrefetchRagError(
-                f"it does not see the store {self._engine.store_name}: use a URL or a shared disk"
+                f"it does not see the store {self._engine.upkeep.store_name}: "
+                f"use a URL or a shared disk"
             )
         if not all(isinstance(row["text"], str | None) for row in rows):
             raise PrefetchRagError('the "text" column does not hold strings')
-        return self._engine.prebuild(map(_as_chunk, rows))
+        return self._engine.upkeep.prebuild(map(_as_chunk, rows), since_ns=self._since_ns)
 
 
 def _as_chunk(row: dict[str, Any]) -> Chunk:

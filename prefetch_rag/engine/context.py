@@ -86,18 +86,18 @@ class Context:
         self._recorder.replayed(result, held)
         return prompt.ids + answer, result.logits
 
-    def keep(self, ids: list[int], answer: str, has_forgotten: Callable[[], bool]) -> None:
+    def keep(self, ids: list[int], answer: str) -> None:
         """Leave the KV of `ids`, which the sequence holds, for the conversation's next turn."""
         report = self._recorder.report
-        if has_forgotten():
+        if self._prefiller.prefixes.has_lapsed(self.match):
             report.note("nothing of this call was stored, because `forget` ran during it")
         elif isinstance(self.sequence, PlainSequence):
-            self._prefiller.prefixes.states.keep(self.sequence)
+            self._prefiller.prefixes.keep_state(self.sequence, self.match)
         else:
             whole = Prefix(ids, self.sequence.kv, None, self._repair.staleness)
             turn = Turn.of(self._asked, answer)
             try:
-                self._prefiller.prefixes.keep_turn(whole, turn, self.match, has_forgotten)
+                report.note(self._prefiller.prefixes.keep_turn(whole, turn, self.match))
             except OSError as error:
                 report.note(f"this prompt's KV was not saved: {describe(error)}")
 
@@ -124,7 +124,9 @@ class Context:
                 else len(self._asked.text)
             )
             boundaries = [] if answer else boundaries_of(self.match, closed)
-            return (yield from self._prefiller.prefill_plainly(sequence, ids, boundaries))
+            return (
+                yield from self._prefiller.prefill_plainly(sequence, self.match, ids, boundaries)
+            )
         prefix = Prefix(ids, sequence.kv, None, self._repair.staleness).cut(held) if held else None
         return (
             yield from self._prefiller.prefill(

@@ -19,7 +19,7 @@ from prefetch_rag.model.text.prompt import Prompt, is_long
 from prefetch_rag.reporting.report import FinishReason
 from prefetch_rag.reuse.building.background import BackgroundBuilder
 from prefetch_rag.reuse.chunk_cache import ChunkCache
-from prefetch_rag.reuse.matching.match import Match
+from prefetch_rag.reuse.matching.match import Lease, Match
 from prefetch_rag.reuse.matching.matcher import match_chunks
 from prefetch_rag.reuse.matching.spans import ChunkMatch
 from prefetch_rag.reuse.prefill import Prefiller
@@ -42,6 +42,7 @@ class Pipeline:
     def run(self, call: Call, recorder: Recorder) -> Steps[FinishReason]:
         """One job on the model's thread."""
         runtime, report = self.model.runtime, recorder.report
+        lease = Lease(call.source.scope, self.chunks.store.deletions.mark())
         if is_long(call.request):  # the other calls must not wait while it is tokenised
             yield Wait(encoded := in_background(partial(self._encode_and_match, call)))
             prompt, chunks = encoded.result()
@@ -58,7 +59,9 @@ class Pipeline:
             retrieved = call.source.retrieved
             report.note((yield from self.chunks.download(chunks, call.source.is_wrapped)))
             chunks = self.chunks.load(chunks, runtime.why_plain(length))
-            match = Match.of(prompt, chunks, retrieved.queries() if retrieved else [])
+            match = Match.of(
+                prompt, chunks, retrieved.queries_in(prompt.text) if retrieved else [], lease
+            )
             report.note(runtime.note)
             report.note(match.note)
             with runtime.sequence(length) as sequence:
@@ -98,11 +101,10 @@ class Pipeline:
             recorder,
         )
         ids = yield from loop.run(decoding.max_new_tokens)
-        context.keep(ids, reply_key(reader.text, reader.calls), call.has_forgotten)
+        context.keep(ids, reply_key(reader.text, reader.calls))
         report.note(context.sequence.note)
         if self.builder and not context.sequence.fallback_reason:
-            self.builder.add_names(context.match.retrieved_hits(), call.has_forgotten)
-            report.note(self.builder.add(context.match.missed(), call.has_forgotten))
+            report.note(self.builder.add(context.match))
         conclude(call, reader, constraint, report)
         if reader.calls:
             yield Called(reader.calls)

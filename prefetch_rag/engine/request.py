@@ -27,6 +27,8 @@ class Source:
     is_overheard: bool = False
     """`retrieved` is what the framework showed of any retriever, which may not be all."""
     asearch: AsyncSearch | None = None
+    scope: str = ""
+    """Calls share prompt prefixes only if their sources have the same scope."""
 
     @property
     def is_wrapped(self) -> bool:
@@ -46,6 +48,4 @@ class Call:
     source: Source
     shape: Shape
     caller: contextvars.Context
-    has_forgotten: Callable[[], bool]
-    """Whether `forget` has run since the call was made."""
     reader: Reader = field(default_factory=Reader)

@@ -32,7 +32,7 @@ def make_prefiller(
         why_unused = f'reuse="{settings.reuse}" does not use stored chunks'
 
     segments = Segments(model_store.path, runtime.backend.dtype_name, store.quota)
-    saved = SavedPrefixes(model.encoder, segments) if settings.reuse == "exact" else None
+    saved = SavedPrefixes(model.encoder, store, segments) if settings.reuse == "exact" else None
     prefixes = PrefixCache(store, 0 if settings.reuse == "off" else half_memory, saved)
 
     planner = Planner(model.encoder, components.repair_policy)

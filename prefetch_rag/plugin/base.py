@@ -4,12 +4,11 @@ import operator
 import os
 import uuid
 from abc import abstractmethod
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self, SupportsIndex, overload
 
-from pydantic import BaseModel, Field, PrivateAttr, ValidationError
+from pydantic import Field, PrivateAttr, ValidationError
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.cluster.building import is_dataset, prebuild_on_ray
@@ -24,15 +23,14 @@ from prefetch_rag.model.text.chat import Chat
 from prefetch_rag.model.text.prompt import Request
 from prefetch_rag.model.text.shape import SHAPE_OPTIONS, Shape, shaped
 from prefetch_rag.plugin import contents
-from prefetch_rag.plugin.collection import CollectionChunks, is_collection
+from prefetch_rag.plugin.origins import origin_of
 from prefetch_rag.plugin.overhearing import listen
 from prefetch_rag.reporting.report import BuildReport
-from prefetch_rag.reuse.building.handle import BuildHandle
+from prefetch_rag.reuse.building.handle import BuildHandle, ChunkFeed
 from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
 from prefetch_rag.util.urls import without_secrets
 
 REPORT_KEY = "prefetch_rag"
-_DOCUMENT_MARKS = ("page_content", "get_content")
 _ENGINE_FIELDS = sorted(Settings.model_fields.keys() - Decoding.model_fields.keys())
 
 
@@ -41,6 +39,7 @@ class PluginBase(Settings):
     _built: tuple[int, list[Any], Engine] | None = PrivateAttr(default=None)
     _bound: tuple[Any, Engine, str] | None = PrivateAttr(default=None)
     _overheard: RecentRetrievals = PrivateAttr(default_factory=RecentRetrievals)
+    _scope: str = PrivateAttr(default="")
 
     @abstractmethod
     def _as_source(self, retriever: Any) -> Source:
@@ -115,7 +114,7 @@ class PluginBase(Settings):
         self, documents: Any, workers: int | None = None, *, wait: bool = True, prune: bool = False
     ) -> BuildReport | BuildHandle:
         """Store the KV of documents, nodes or strings, or of all that a vector store, an index or
-        a Chroma collection holds. `prune` then deletes this model's other chunks from the store.
+        a Chroma collection holds. `prune` then deletes the chunks that have left that source.
 
         With `workers`, or for a Ray dataset of `text` and `id`, it runs on Ray Data.
         """
@@ -126,35 +125,22 @@ class PluginBase(Settings):
             if prune:
                 raise PrefetchRagError("prune cannot list a Ray dataset: pass the vector store")
             return prebuild_on_ray(engine, settings, documents, workers)
-        items, total = self._items(documents)
-        feed = engine.feed(map(self._chunk_of, items), total)
-        build = partial(engine.prebuild, feed, total)
+        held = self._contents(documents)
+        items, total = contents.items_of(held)
+        feed, upkeep = ChunkFeed(items, self._chunk_of, total), engine.upkeep
+        build = partial(upkeep.prebuild, feed, total, feed.began_ns)
         if workers is not None:
             build = partial(prebuild_on_ray, engine, settings, feed, workers)
-        if prune:
-            build = partial(contents.build_and_prune, engine, feed, build)
+        build = partial(contents.build_from, upkeep, feed, origin_of(documents, held), build, prune)
         return build() if wait else BuildHandle(feed, build)
 
     def forget(self, items: Any = (), *, ids: Any = ()) -> int:
         """Delete what `prebuild` takes, or all that is stored under ids of chunks or of their
         source documents. Returns how many files that was. `ids` is another name for `items`."""
-        given = [*self._items(items)[0], *self._items(ids)[0]]
+        given = [it for each in (items, ids) for it in contents.items_of(self._contents(each))[0]]
         chunks = (self._chunk_of(it) for it in given if not isinstance(it, str))
         strings = [it for it in given if isinstance(it, str)]
-        return contents.forget(self._engine, chunks, strings, self._source())
-
-    def _items(self, holder: Any) -> tuple[Iterable[Any], int | None]:
-        """With their number, if that is known."""
-        if is_collection(held := self._contents(holder)):
-            return CollectionChunks(held), int(held.count())
-        if isinstance(held, str) or any(hasattr(held, it) for it in _DOCUMENT_MARKS):
-            held = [held]
-        if isinstance(held, BaseModel) or not isinstance(held, Iterable):
-            raise PrefetchRagError(
-                f"cannot list what a {type(held).__name__} holds: pass its documents"
-            )
-        # A copy, because the caller may change a list while it is built in the background.
-        return list(held) if isinstance(held, list) else held, operator.length_hint(held) or None
+        return contents.forget(self._engine.upkeep, chunks, strings, self._source())
 
     def _chunk_of(self, item: Any) -> Chunk:
         if isinstance(item, Chunk):
@@ -166,9 +152,13 @@ class PluginBase(Settings):
         self._engine.reset_adaptation()
 
     def with_retriever(self, retriever: Any) -> Self:
-        """A copy that shares the model and the store, and looks things up in `retriever`."""
+        """Return a copy that shares the model and the store, and looks things up in `retriever`.
+
+        It shares no prompt prefixes, so its reports and timing reveal nothing of others' prompts.
+        """
         self._binding()  # or after a fork, each copy would load the model
         copy = self.model_copy(update={"retriever": retriever})
+        copy._scope = uuid.uuid4().hex
         copy._binding()
         return copy
 
@@ -188,7 +178,7 @@ class PluginBase(Settings):
             self._overhear_retrievers()
             listen(self._overheard)
             source = replace(source, retrieved=self._overheard, is_overheard=True)
-        return replace(source, identity=id(self.retriever))
+        return replace(source, identity=id(self.retriever), scope=self._scope)
 
     def _chat_answer(self, chat: Chat, options: dict[str, Any]) -> Answer:
         """The options for tools and JSON are OpenAI's."""

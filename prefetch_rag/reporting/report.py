@@ -107,6 +107,8 @@ class BuildReport(BaseModel):
     """Entries, old or new, that were deleted to stay under the disk cap."""
     pruned: int = 0
     """Chunks that were deleted because the source no longer holds them."""
+    spared: int = 0
+    """`prune` left this many chunks that the source lacks, because they did not come from it."""
     skipped: dict[UsersText, str] = {}
     """The reason, by chunk id."""
 

@@ -47,11 +47,9 @@ class Prefiller:
         held: Prefix | None = None,
     ) -> Steps[PrefillResult]:
         """Of the prompt and the answer so far. After a join, the sequence has `held` in place."""
-        ids, has_forgotten = match.prompt.ids + answer, self.chunks.store.watch_forgets()
+        ids = match.prompt.ids + answer
         sequence.reserve(len(ids))
-        prefix, fault = (
-            (held, None) if held else self.prefixes.restore(match.prompt, ids, sequence.kv)
-        )
+        prefix, fault = (held, None) if held else self.prefixes.restore(match, ids, sequence.kv)
         if prefix.logits is not None:
             return PrefillResult(prefix.logits, len(ids))
         prefix = prefix.cut(len(ids) - 1)
@@ -61,10 +59,10 @@ class Prefiller:
             assemble(sequence, plan, self.rotation, self.chunks.quick_fit)
         logits = (yield from sequence.compute(ids, plan.rows, keep=1))[0]
 
-        if not held and prefix.staleness.is_exact and not has_forgotten():
+        if not held and prefix.staleness.is_exact:
             opening = _exact_opening(plan, sequence.kv, logits)
             if len(opening.ids) > len(prefix.ids):
-                self.prefixes.keep_exact(opening)
+                self.prefixes.keep_exact(opening, match)
         staleness = prefix.staleness.extended(plan.stale)
         name, note = (None, None) if staleness.is_exact else self._calibration()
         notes = [fault, plan.note, note]
@@ -73,18 +71,15 @@ class Prefiller:
         )
 
     def prefill_plainly(
-        self, sequence: PlainSequence, ids: list[int], boundaries: list[int]
+        self, sequence: PlainSequence, match: Match, ids: list[int], boundaries: list[int]
     ) -> Steps[PrefillResult]:
         """From the longest kept state on, keeping the state at each boundary that it passes."""
-        states, has_forgotten = self.prefixes.states, self.chunks.store.watch_forgets()
-        self.prefixes.follow_forgets()
-        restored = done = states.restore(sequence, ids)
-        for boundary in boundaries if states.serves(sequence) else ():
+        restored = done = self.prefixes.restore_state(sequence, match, ids)
+        for boundary in boundaries if self.prefixes.keeps_states(sequence) else ():
             if done < boundary < len(ids):
                 yield from sequence.compute(ids, range(done, boundary), keep=1)
                 done = boundary
-                if not has_forgotten():
-                    states.keep(sequence)
+                self.prefixes.keep_state(sequence, match)
         logits = yield from sequence.compute(ids, range(done, len(ids)), keep=1)
         return PrefillResult(logits[0], restored)
 

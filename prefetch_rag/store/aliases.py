@@ -3,12 +3,20 @@
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from prefetch_rag.chunk import content_hash
 from prefetch_rag.store.keys import ChunkKey
-from prefetch_rag.util.files import list_dir, write_atomically
+from prefetch_rag.util.files import TEMPORARY_PREFIX, list_dir, names_in, write_atomically
 
 WRITE_TRIES = 5
+
+
+class Alias(NamedTuple):
+    """The hash of an id, and a text that was stored under that id."""
+
+    id_hash: str
+    key: ChunkKey
 
 
 class Aliases:
@@ -17,48 +25,56 @@ class Aliases:
     def __init__(self, root: Path) -> None:
         self._root = root
 
-    def add(self, id: str, key: ChunkKey) -> None:
+    def add(self, id: str, key: ChunkKey, limit: int | None = None) -> None:
+        """Record an id, unless the text already has `limit` ids."""
+        if self.has(id, key) or (limit and len(self.id_hashes(key.digest)) >= limit):
+            return
         for path in self._records(content_hash(id), key):
             # A removal in another process may take the empty folder away before the write.
             for tries_left in reversed(range(WRITE_TRIES)):
                 with suppress(*[FileNotFoundError] if tries_left else []):
-                    if not path.exists():
-                        write_atomically(path, json.dumps({"id": id}).encode())
+                    write_atomically(path, json.dumps({"id": id}).encode())
                     break
 
-    def remove(self, id: str, key: ChunkKey) -> None:
-        self._remove(content_hash(id), key)
-
-    def remove_all(self, key: ChunkKey) -> None:
-        for id_hash in filter(str.isalnum, self._names(self._root / "by-text" / key.digest)):
-            self._remove(id_hash, key)
-
-    def _remove(self, id_hash: str, key: ChunkKey) -> None:
-        for path in reversed(self._records(id_hash, key)):
-            path.unlink(missing_ok=True)
+    def remove(self, alias: Alias) -> None:
+        for path in reversed(self._records(*alias)):
+            for file in [path, *path.parent.glob(f"{TEMPORARY_PREFIX}{path.name}*")]:
+                file.unlink(missing_ok=True)
             with suppress(OSError):
                 path.parent.rmdir()
 
+    def remove_all(self, key: ChunkKey) -> None:
+        for id_hash in self.id_hashes(key.digest):
+            self.remove(Alias(id_hash, key))
+
     def keys_of(self, id: str) -> list[ChunkKey]:
-        """Every version that was stored under an id."""
-        names = self._names(self._root / "by-id" / content_hash(id))
-        return [key for name in names if (key := ChunkKey.parse(name))]
+        """Return every text that was stored under an id."""
+        return self._keys_under(content_hash(id))
+
+    def id_hashes(self, digest: str) -> set[str]:
+        """Return the hashes of the ids of the text that has this hash."""
+        return set(filter(str.isalnum, self._names(self._root / "by-text" / digest)))
+
+    def everything(self) -> set[Alias]:
+        id_hashes = filter(str.isalnum, self._names(self._root / "by-id"))
+        return {Alias(it, key) for it in id_hashes for key in self._keys_under(it)}
 
     def has(self, id: str, key: ChunkKey) -> bool:
         return all(path.exists() for path in self._records(content_hash(id), key))
 
-    def is_named_only(self, key: ChunkKey, id_hashes: set[str]) -> bool:
-        return self._names(self._root / "by-text" / key.digest) <= id_hashes
-
     def id_of(self, key: ChunkKey) -> str:
-        """A text's one id, or else its content hash: of several, any may be another tenant's."""
+        """Return a text's only id, or else its hash: of several, any may be another tenant's."""
         with suppress(OSError, ValueError, KeyError, TypeError):
             (record,) = list_dir(self._root / "by-text" / key.digest)
             return str(json.loads(record.read_bytes())["id"])
         return key.digest
 
+    def _keys_under(self, id_hash: str) -> list[ChunkKey]:
+        names = self._names(self._root / "by-id" / id_hash)
+        return [key for name in names if (key := ChunkKey.parse(name))]
+
     def _names(self, folder: Path) -> set[str]:
-        return {record.name for record in list_dir(folder)}
+        return set(names_in(folder))
 
     def _records(self, name: str, key: ChunkKey) -> tuple[Path, Path]:
         return self._root / "by-id" / name / key.name, self._root / "by-text" / key.digest / name

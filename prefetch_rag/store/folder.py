@@ -1,21 +1,28 @@
 """The store: one folder that any number of models and processes may share."""
 
-from collections.abc import Callable, Collection, Iterable
+import logging
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
 from prefetch_rag.chunk import Chunk, content_hash
-from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.store.aliases import Aliases
+from prefetch_rag.errors import PrefetchRagError, describe
+from prefetch_rag.store.aliases import Alias, Aliases
+from prefetch_rag.store.deletions import PRUNE, Deletions, Tombstones, tombstones_for
 from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.store.model_store import ModelStore, entry_path
+from prefetch_rag.store.origins import LIST, ORIGINS, Origin, Origins
 from prefetch_rag.store.quota import DiskQuota
+from prefetch_rag.store.records import Records
 from prefetch_rag.store.segments import forget_segments
-from prefetch_rag.util.files import TEMPORARY_PREFIX, cache_dir, list_dir, write_atomically
+from prefetch_rag.util.files import TEMPORARY_PREFIX, cache_dir, list_dir
+
+logger = logging.getLogger(__name__)
 
 LAYOUT = "v1"
-FORGOT = "last-forget"
+# Calls record at most this many ids for one text, as some retrievers make up new ones every time.
+MAX_IDS_FROM_CALLS = 8
 
 
 class Store:
@@ -29,10 +36,11 @@ class Store:
         self.root = self.path / LAYOUT
         self.aliases = Aliases(self.root / "aliases")
         self.all_aliases = self.aliases
-        """The aliases of every machine. Asking them may take a while."""
+        """These are the aliases of every machine. Asking them may take a while."""
         self.sources = self.all_sources = Aliases(self.root / "sources")
-        """The same for the ids of the documents that chunks were cut from."""
-        self.last_deletion: bytes | None = None
+        """These hold the ids of the documents that chunks were cut from, in the same way."""
+        self.deletions = Deletions(self.root)
+        self.origins = Origins(Records(self.root / ORIGINS), self.deletions)
         self.quota = DiskQuota(self.root / "models", None if cap_mb is None else cap_mb * 2**20)
 
     def model_store(self, name: str, hot_bytes: float) -> ModelStore:
@@ -41,60 +49,100 @@ class Store:
     def model_folders(self) -> list[Path]:
         return sorted(list_dir(self.root / "models"))
 
-    def forget(self, ids: Collection[str], keys: Iterable[ChunkKey]) -> int:
-        """Delete these texts, and all under these chunk or source ids, for every model.
+    def has_entry(self, key: ChunkKey) -> bool:
+        """Say whether any model has an entry for a text."""
+        return any(entry_path(folder, key).exists() for folder in self.model_folders())
 
-        Returns how many files that was.
+    def claim(self, origin: Origin, keys: Iterable[ChunkKey], at_ns: int) -> str | None:
+        """Note where texts came from, and return the record's name.
+
+        In a store that the user has named, a list counts as part of every source, and needs none.
         """
-        write_atomically(self.root / FORGOT, b"")
-        names = [(id, key) for id in ids for key in self.all_aliases.keys_of(id)]
-        parts = (key for id in ids for key in self.all_sources.keys_of(id))
-        return self._drop(names, {*keys, *parts, *(key for _, key in names)})
+        return self.origins.add(origin, keys, at_ns) if self.is_default or origin != LIST else None
 
-    def follow_deletions(self) -> bytes | None:
-        """Apply those of other machines. Returns `last_deletion`, which each of them changes."""
-        return None
+    def is_forgotten(self, chunk: Chunk, since_ns: int) -> bool:
+        """Say whether a chunk's text, id or document was deleted after a time."""
+        return self.deletions.time_of(chunk) > since_ns
 
-    def add_name(self, chunk: Chunk) -> None:
-        """Record a chunk's ids. That comes before its build, so `forget` reaches every entry."""
+    def add_name(self, chunk: Chunk, since_ns: int, limit: int | None = None) -> bool:
+        """Record a chunk's ids, unless it was deleted after `since_ns`, and say whether it was not.
+
+        This comes before the chunk's build, so that `forget` reaches every entry.
+        """
+        if self.is_forgotten(chunk, since_ns):
+            return False
         key = ChunkKey.of(chunk.text)
         for source in chunk.sources:
-            self.sources.add(source, key)
-        self.aliases.add(chunk.id, key)
+            self.sources.add(source, key, limit)
+        self.aliases.add(chunk.id, key, limit)
+        if is_overtaken := self.is_forgotten(chunk, since_ns):
+            self.erase({key})
+        return not is_overtaken
+
+    def admit(self, chunk: Chunk, retrieved_ns: int) -> int | None:
+        """Record the ids of a chunk in a prompt, unless it was deleted since it was retrieved.
+
+        Returns the time after which a deletion forbids storing it, or `None` if one already does.
+        `retrieved_ns` is 0 for a chunk that only the store knows.
+        """
+        deleted_ns, key = self.deletions.time_of(chunk), ChunkKey.of(chunk.text)
+        last_ns = max(deleted_ns, self.deletions.tombstones().get(PRUNE, 0))
+        if not last_ns or retrieved_ns > last_ns:
+            is_named = self.add_name(chunk, deleted_ns, MAX_IDS_FROM_CALLS)
+        else:  # a later retrieval or `prebuild` may have brought it again
+            is_named = bool(self.aliases.id_hashes(key.digest))
+        return deleted_ns if is_named else None
 
     def share_name(self, chunk: Chunk) -> None:
-        """Let other machines know of those ids."""
+        """Let other machines know a chunk's ids. A folder has no other machines."""
 
-    def watch_forgets(self) -> Callable[[], bool]:
-        """A check for whether any process has forgotten anything since now."""
-        before = self.last_forget()
-        return lambda: self.last_forget() != before
+    def follow_deletions(self) -> None:
+        """Apply the deletions of other machines. A folder has no other machines."""
 
-    def last_forget(self) -> tuple[int, int] | None:
-        with suppress(OSError):
-            stat = (self.root / FORGOT).stat()
-            return stat.st_ino, stat.st_mtime_ns
-        return None
+    def forget(self, ids: Collection[str], keys: Iterable[ChunkKey], is_prune: bool = False) -> int:
+        """Delete these texts, and all under these chunk or document ids, for every model.
+
+        Returns how many entries and prefix segments that was.
+        """
+        tombstones = tombstones_for(ids, keys := set(keys), is_prune)
+        with suppress(OSError):  # a full disk has room again once the files are gone
+            self._bury(tombstones)
+        for aliases in (self.all_aliases, self.all_sources):
+            keys.update(key for id in ids for key in aliases.keys_of(id))
+        tombstones |= tombstones_for((), keys)
+        deleted = self.erase(keys)
+        try:
+            self._bury(tombstones)
+        except OSError as error:
+            logger.warning(
+                "other processes may store the deleted chunks again: %s", describe(error)
+            )
+        # A call or a build that ended in between had not seen every tombstone.
+        return deleted + self.erase(keys)
 
     def release(self, ids: Iterable[str], keep: set[ChunkKey]) -> None:
-        """Drop these ids, and delete their versions that are not kept or named by another id."""
-        names = [(id, key) for id in ids for key in self.all_aliases.keys_of(id)]
-        leaving, keys = {content_hash(id) for id, _ in names}, {key for _, key in names} - keep
-        if names:
-            self._drop(names, {key for key in keys if self.all_aliases.is_named_only(key, leaving)})
+        """Drop these ids, and delete their texts that are neither kept nor named by another id."""
+        aliases = self.all_aliases
+        names = [Alias(content_hash(id), key) for id in ids for key in aliases.keys_of(id)]
+        leaving, keys = {it.id_hash for it in names}, {it.key for it in names} - keep
+        if unnamed := {key for key in keys if aliases.id_hashes(key.digest) <= leaving}:
+            self.forget((), unnamed)
+        for name in names:
+            aliases.remove(name)
 
-    def _drop(self, names: list[tuple[str, ChunkKey]], keys: set[ChunkKey]) -> int:
+    def erase(self, keys: set[ChunkKey]) -> int:
+        """Delete the files of these texts, but leave no tombstone."""
         deleted = sum(forget_segments(model_store, keys) for model_store in self.model_folders())
-        deleted += self.delete_chunks(keys)
-        for id, key in names:  # after the files, so that an interrupted call can be repeated
-            self.all_aliases.remove(id, key)
-        for key in keys:
+        deleted += self._delete_entries(keys)
+        for key in keys:  # after the files, so that an interrupted call can be repeated
             self.all_aliases.remove_all(key)
             self.all_sources.remove_all(key)
-        # A build that ended in between still saw its id, and so has kept its file.
-        return deleted + self.delete_chunks(keys)
+        return deleted
 
-    def delete_chunks(self, keys: set[ChunkKey]) -> int:
+    def _bury(self, tombstones: Tombstones) -> None:
+        self.deletions.add(tombstones)
+
+    def _delete_entries(self, keys: set[ChunkKey]) -> int:
         paths = [
             entry_path(model_store, key) for model_store in self.model_folders() for key in keys
         ]

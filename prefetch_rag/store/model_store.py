@@ -1,12 +1,14 @@
 """One model's chunk entries: the files, an index of their names, and the hot ones in memory."""
 
 import json
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 
@@ -22,13 +24,14 @@ from prefetch_rag.store.tensor_file import (
     write_tensor_file,
 )
 from prefetch_rag.store.transforms import Transforms
-from prefetch_rag.util.files import list_dir, write_atomically
+from prefetch_rag.util.files import names_in, write_atomically
 from prefetch_rag.util.lru import Lru
 
 ABOUT = "model.json"
 QUICK_FIT = "drift.safetensors"
 # File systems stamp times coarsely, so a folder that changed this recently may change unseen.
 _SETTLE_NS = 2_000_000_000
+_NOT_LISTED: tuple[int | None, frozenset[str]] = None, frozenset()
 
 
 @dataclass(frozen=True)
@@ -90,9 +93,9 @@ class ModelStore:
         self.transforms = Transforms(path)
         self.hot: Lru[ChunkKey, tuple[object, Entry]] = Lru(hot_bytes)
         self._index = KeyIndex()
-        self._listed: dict[Path, tuple[int | None, set[ChunkKey]]] = {}
+        self._listed: dict[str, tuple[int | None, frozenset[str]]] = {}
         self._listing = threading.Lock()
-        self._reading = threading.Lock()
+        self._reading: WeakValueDictionary[ChunkKey, threading.Lock] = WeakValueDictionary()
 
     def find(self, text: str) -> set[tuple[int, ChunkKey]]:
         """Where stored chunks stand in a text, those that other processes just wrote included."""
@@ -100,36 +103,41 @@ class ModelStore:
         return self._index.find(text)
 
     def refresh(self) -> None:
+        chunks = str(self.path / "chunks")
         with self._listing:
-            for folder in {*list_dir(self.path / "chunks"), *self._listed}:
-                self._relist(folder)
+            for name in {*names_in(chunks), *self._listed}:
+                self._relist(name, f"{chunks}/{name}")
 
-    def _relist(self, folder: Path) -> None:
+    def _relist(self, name: str, folder: str) -> None:
         try:
-            changed = folder.stat().st_mtime_ns
+            changed = os.stat(folder).st_mtime_ns  # noqa: PTH116 - every call stats 256 folders
         except OSError:
             changed = 0
-        seen, before = self._listed.get(folder, (None, set()))
+        seen, before = self._listed.get(name, _NOT_LISTED)
         if changed == seen:
             return
         is_settled = time.time_ns() - changed > _SETTLE_NS
-        now = keys_in(path.name for path in list_dir(folder))
-        for key in before - now:
+        now = frozenset(names_in(folder))
+        for key in keys_in(before - now):
             self._index.discard(key)
-        for key in now - before:
+            self.hot.discard(key)
+        for key in keys_in(now - before):
             self._index.add(key)
-        self._listed[folder] = (changed if is_settled else None, now)
+        self._listed[name] = (changed if is_settled else None, now)
 
     def read(self, key: ChunkKey) -> Entry:
-        """Raises `MissError`. A hot entry is served only while its file is unchanged."""
+        """Return an entry, or raise `MissError`. Memory serves it until its file changes."""
         path = entry_path(self.path, key)
-        with self._reading:  # a request waits for a preload instead of reading the file again
+        # A call waits for a preload of the same chunk instead of reading its file again.
+        with self._listing:
+            lock = self._reading.setdefault(key, threading.Lock())
+        with lock:
             try:
                 stat = path.stat()
                 version: object = (stat.st_ino, stat.st_mtime_ns, stat.st_size)
+                mark_used(path, stat)
             except OSError:
                 version = None
-            mark_used(path)
             if (hot := self.hot.get(key)) and hot[0] == version:
                 return hot[1]
             self.hot.discard(key)

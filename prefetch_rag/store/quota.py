@@ -20,10 +20,10 @@ class Stored(NamedTuple):
     path: Path
 
 
-def mark_used(path: Path) -> None:
+def mark_used(path: Path, stat: os.stat_result | None = None) -> None:
     """Use is kept in the access time. It is set here, because most mounts hardly update it."""
     with suppress(OSError):
-        os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
+        os.utime(path, ns=(time.time_ns(), (stat or path.stat()).st_mtime_ns))
 
 
 def stored_files(model_store: Path, kind: str) -> list[Stored]:

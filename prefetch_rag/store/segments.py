@@ -35,8 +35,8 @@ class Segments:
         self._dtype = dtype
         self._quota = quota
 
-    def of(self, ids: list[int], cuts: Sequence[int]) -> Iterator[Segment]:
-        digest = hashlib.sha256(f"{self._model_store.name} {self._dtype}".encode())
+    def of(self, scope: str, ids: list[int], cuts: Sequence[int]) -> Iterator[Segment]:
+        digest = hashlib.sha256(f"{self._model_store.name} {self._dtype}{scope}".encode())
         for start, stop in zip([0, *cuts], cuts, strict=False):
             digest.update(f"{ids[start:stop]}".encode())
             name = digest.hexdigest()[:32]

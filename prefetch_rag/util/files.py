@@ -45,9 +45,13 @@ def require_free_disk(path: Path, to_write: int = 0) -> None:
         raise OSError(f"less than {KEEP_FREE_BYTES >> 20} MB of the disk would be free")
 
 
-def list_dir(path: Path) -> list[Path]:
-    """The finished files and folders in a folder; none if it cannot be listed."""
+def names_in(folder: Path | str) -> list[str]:
+    """Name the finished files and folders in a folder, or none if it cannot be listed."""
     try:
-        return [child for child in path.iterdir() if not child.name.startswith(".")]
+        return [name for name in os.listdir(folder) if not name.startswith(".")]  # noqa: PTH208
     except OSError:
         return []
+
+
+def list_dir(path: Path) -> list[Path]:
+    return [path / name for name in names_in(path)]

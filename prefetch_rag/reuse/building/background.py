@@ -2,14 +2,14 @@
 
 import logging
 import threading
-from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import suppress
 
-from prefetch_rag.chunk import Chunk, content_hash
+from prefetch_rag.chunk import Chunk
 from prefetch_rag.errors import describe
 from prefetch_rag.reuse.building.builder import ChunkBuilder
 from prefetch_rag.reuse.calibration.quick_fit import QuickFit
+from prefetch_rag.reuse.matching.match import Match
 from prefetch_rag.scheduling.worker import Priority
 from prefetch_rag.util.files import require_free_disk
 from prefetch_rag.util.lru import Lru
@@ -31,38 +31,54 @@ class BackgroundBuilder:
         self._failure: str | None = None
         self._builder = builder
         self._quick_fit: QuickFit | None = None
-        self._waiting: Lru[Chunk, bytes | None] = Lru(MAX_WAITING)
+        self._waiting: Lru[Chunk, int] = Lru(MAX_WAITING)
+        """Each chunk waits with the time after which a deletion cancels its build."""
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
         self._stopped = threading.Event()
 
-    def add(self, missed: list[Chunk], has_forgotten: Callable[[], bool]) -> str | None:
-        """Returns what the caller should know, such as why earlier builds failed."""
-        if not missed or has_forgotten():
+    def add(self, match: Match) -> str | None:
+        """Record the ids of a finished call's chunks, and queue those that it missed.
+
+        Returns what the caller should know, such as why earlier builds failed.
+        """
+        store = self._builder.store
+        if store.deletions.mark() != match.lease.mark:
             return None
-        failure = self._failure
+        self._name_hits(match)
+        if not (missed := [each for each in match.chunks if not each.entry]):
+            return None
+        failure, admitted = self._failure, {}
         try:
             self._builder.introduce()
-            for chunk in missed:  # a chunk whose id has been forgotten is not built
-                self._builder.store.add_name(chunk)
-            self._enqueue([] if has_forgotten() else missed)
+            for each in missed:
+                chunk = each.as_chunk(match.prompt)
+                if (since_ns := store.admit(chunk, each.retrieved_ns)) is not None:
+                    admitted[chunk] = since_ns
+            self._enqueue(admitted)
         except OSError as error:
             failure = describe(error)
         if failure:
             return f"missed chunks are not being stored: {failure}"
-        return None if self._quick_fit or self._builder.is_quick_fit_at_hand() else FITTING_NOTE
+        if not admitted or self._quick_fit or self._builder.is_quick_fit_at_hand():
+            return None
+        return FITTING_NOTE
 
-    def add_names(self, hits: list[Chunk], has_forgotten: Callable[[], bool]) -> None:
+    def _name_hits(self, match: Match) -> None:
         """A document that is ingested again has new ids for texts that are already stored."""
         with suppress(OSError):  # a store may be read-only
-            for chunk in hits:
-                if (chunk.sources or chunk.id != content_hash(chunk.text)) and not has_forgotten():
-                    self._builder.store.add_name(chunk)
+            for each in match.chunks:
+                if (
+                    each.entry
+                    and each.is_retrieved
+                    and (each.sources or each.id != each.key.digest)
+                ):
+                    self._builder.store.admit(each.as_chunk(match.prompt), each.retrieved_ns)
 
-    def _enqueue(self, chunks: list[Chunk]) -> None:
+    def _enqueue(self, chunks: dict[Chunk, int]) -> None:
         with self._lock:
-            for chunk in chunks:
-                self._waiting.put(chunk, self._builder.store.last_deletion)
+            for chunk, since_ns in chunks.items():
+                self._waiting.put(chunk, since_ns)
             if chunks and not self._thread:
                 self._thread = threading.Thread(
                     target=self._run, name="prefetch-rag build", daemon=True
@@ -98,21 +114,22 @@ class BackgroundBuilder:
                 self._waiting.clear()
                 logger.warning("missed chunks were not stored: %s", self._failure)
 
-    def _next(self) -> tuple[Chunk, bytes | None] | None:
+    def _next(self) -> tuple[Chunk, int] | None:
         with self._lock:
             if self._stopped.is_set() or not (waiting := self._waiting.items()):
                 self._thread = None
                 return None
             return waiting[-1]
 
-    def _build(self, chunk: Chunk, last_deletion: bytes | None) -> None:
+    def _build(self, chunk: Chunk, since_ns: int) -> None:
         builder = self._builder
         if isinstance(tokenised := builder.tokenise(chunk), str):
             return
         require_free_disk(builder.store.path)
         self._quick_fit = self._quick_fit or builder.calibrated()
-        if builder.store.follow_deletions() != last_deletion:
-            return  # another machine may have forgotten it since it was missed
+        builder.store.follow_deletions()
+        if builder.store.is_forgotten(chunk, since_ns):
+            return
         builder.store.share_name(chunk)
         if builder.is_wanted(chunk) and not self._stopped.is_set():
-            builder.build([tokenised], self._quick_fit, Priority.MISS)
+            builder.build([tokenised], self._quick_fit, since_ns, Priority.MISS)

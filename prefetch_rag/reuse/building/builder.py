@@ -46,7 +46,7 @@ class ChunkBuilder:
         self.model_store.introduce(self._model_name)
 
     def tokenise(self, chunk: Chunk) -> TokenisedChunk | str:
-        """A chunk that is ready to build, or the reason that it cannot be."""
+        """Return a chunk that is ready to build, or the reason that it cannot be."""
         if len(chunk.text) < MIN_CHARACTERS:
             return f"it is shorter than {MIN_CHARACTERS} characters"
         limit = self._preamble.max_chunk_tokens
@@ -57,38 +57,48 @@ class ChunkBuilder:
         return f"it is longer than {limit} tokens"
 
     def holds(self, chunk: Chunk) -> bool:
-        """Whether a chunk is stored under its id. That is quick, and does not notice damage."""
+        """Say whether a chunk is stored under its id. This does not notice damage."""
         key = ChunkKey.of(chunk.text)
         return self.store.all_aliases.has(chunk.id, key) and self.model_store.holds(key)
 
     def is_wanted(self, chunk: Chunk) -> bool:
-        """Whether a named chunk is neither stored nor forgotten."""
+        """Say whether a chunk lacks a sound entry in a codec that this LLM accepts."""
         if self.model_store.holds(key := ChunkKey.of(chunk.text)):
             if not entry_path(self.model_store.path, key).exists():  # it is only at the URL
                 return False
             with suppress(MissError):
                 if self._entries.accepts(self._cache.read(key).codec):
                     return False
-        return self.store.aliases.has(chunk.id, key)
+        return True
 
     def build(
-        self, batch: list[TokenisedChunk], quick_fit: QuickFit, priority: Priority = Priority.BUILD
+        self,
+        batch: list[TokenisedChunk],
+        quick_fit: QuickFit,
+        since_ns: int,
+        priority: Priority = Priority.BUILD,
     ) -> list[int]:
-        """Store one named chunk, or several that fit one step. Returns the size of each entry."""
+        """Store one named chunk, or several that fit one step, and return each entry's size.
+
+        A chunk that any process has deleted after `since_ns` is left out.
+        """
         entries = self._runtime.worker.run(self._compute(batch, quick_fit), priority)
-        sizes = []
+        sizes = {}
+        self.store.follow_deletions()
         for (chunk, _, _), (tensors, label) in zip(batch, entries, strict=True):
-            # `forget` may have run while the chunk waited, or may run during the write.
-            if self.store.all_aliases.has(chunk.id, key := ChunkKey.of(chunk.text)):
-                try:
+            if not self.store.is_forgotten(chunk, since_ns):
+                with suppress(FileNotFoundError):  # `forget` has deleted the unfinished file
                     self.model_store.write(chunk.text, tensors, label)
-                except FileNotFoundError:  # it has deleted the unfinished file
-                    continue
-                if self.store.all_aliases.has(chunk.id, key):
-                    sizes.append(sum(tensor.nbytes for tensor in tensors.values()))
-                else:
-                    self.store.delete_chunks({key})
-        return sizes
+                    sizes[chunk] = sum(tensor.nbytes for tensor in tensors.values())
+        self.store.follow_deletions()
+        # The ids of a chunk, or its entry, may have been written just behind the deletion.
+        late = [it for it, _, _ in batch if self.store.is_forgotten(it, since_ns)]
+        keys = {it: ChunkKey.of(it.text) for it in late}
+        if ours := {
+            key for it, key in keys.items() if it in sizes or not self.store.has_entry(key)
+        }:
+            self.store.erase(ours)
+        return [size for chunk, size in sizes.items() if chunk not in late]
 
     def _compute(self, batch: list[TokenisedChunk], quick_fit: QuickFit) -> Steps[list[TensorFile]]:
         read = yield from self._preamble.prefill_chunks([each.ids for each in batch])
@@ -101,7 +111,7 @@ class ChunkBuilder:
         return entries
 
     def try_out(self, tokenised: TokenisedChunk) -> tuple[int, float]:
-        """The bytes and the seconds that a chunk takes. Nothing is stored."""
+        """Return the bytes and the seconds that a chunk takes. Nothing is stored."""
         self._runtime.worker.run(self._preamble.prefill_chunks([tokenised.ids[:1]]))  # warms up
         began = time.perf_counter()
         (kv,) = self._runtime.worker.run(self._preamble.prefill_chunks([tokenised.ids]))
@@ -109,7 +119,7 @@ class ChunkBuilder:
         return self._entries.size_of(kv, self.model_store), seconds
 
     def is_quick_fit_at_hand(self) -> bool:
-        """It reads no file."""
+        """Say whether a build could begin without a fit. This reads no file."""
         return bool(self._cache.quick_fit or self._fitter.given)
 
     def has_calibration(self) -> bool:
@@ -117,7 +127,7 @@ class ChunkBuilder:
         return self._cache.read_quick_fit() is not None
 
     def calibrated(self) -> QuickFit:
-        """The store's quick fit for this model. What builds lack is fitted now."""
+        """Return the store's quick fit for this model, and fit whatever builds still lack."""
         self.model_store.agree_on_calibration()
         if not (quick_fit := self._cache.read_quick_fit()):
             make_private_dir(self.model_store.path)

@@ -1,14 +1,16 @@
-"""A running `prebuild`: its progress, its end, and what it must leave out or prune."""
+"""A running `prebuild`: its chunks, its progress and its end."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.errors import describe
 from prefetch_rag.reporting.report import BuildReport
 from prefetch_rag.store.keys import ChunkKey
+from prefetch_rag.store.pruning import Listing
 from prefetch_rag.util.progress import SHOW_PROGRESS
 from prefetch_rag.util.threads import in_background
 
@@ -21,36 +23,33 @@ class Progress(NamedTuple):
 
 
 class ChunkFeed:
-    """The chunks of a build, less those that are forgotten before it reaches them."""
+    """The chunks of a build. It notes each one as the build takes it."""
 
     def __init__(
-        self, chunks: Iterable[Chunk], total: int | None, delete: Callable[[ChunkKey], object]
+        self, items: Iterable[Any], as_chunk: Callable[[Any], Chunk], total: int | None
     ) -> None:
-        self._delete = delete
+        self.began_ns = time.time_ns()
         self.progress = Progress(0, total)
         self.is_cancelled = False
-        self.unseen: set[ChunkKey] = set()
-        """Fill it before the build. Whatever stays in it is not among the chunks."""
-        self._chunks = chunks
-        self._forgotten: set[str | ChunkKey] = set()
+        self.listed = Listing()
+        self._items = items
+        self._as_chunk = as_chunk
 
-    def leave_out(self, ids_and_keys: Iterable[str | ChunkKey]) -> None:
-        self._forgotten.update(ids_and_keys)
+    def keys_ahead(self) -> set[ChunkKey]:
+        """Read all items ahead of the build, which an iterator does not allow."""
+        return {ChunkKey.of(self._as_chunk(item).text) for item in self._items}
 
     def __iter__(self) -> Iterator[Chunk]:
-        for done, chunk in enumerate(self._chunks, start=1):
+        for done, chunk in enumerate(map(self._as_chunk, self._items), start=1):
             if self.is_cancelled:
                 return
-            self.unseen.discard(key := ChunkKey.of(chunk.text))
-            if self._forgotten.isdisjoint(names := [key, chunk.id, *chunk.sources]):
-                yield chunk
-                if not self._forgotten.isdisjoint(names):  # the build may have named it since
-                    self._delete(key)
+            self.listed.add(chunk)
+            yield chunk
             self.progress = self.progress._replace(done=done)
 
 
 class BuildHandle:
-    """What `prebuild(..., wait=False)` returns."""
+    """`prebuild(..., wait=False)` returns this handle on its build."""
 
     def __init__(self, feed: ChunkFeed, build: Callable[[], BuildReport]) -> None:
         self._feed = feed
@@ -58,7 +57,7 @@ class BuildHandle:
 
     @property
     def progress(self) -> Progress:
-        """In chunks. The total is `None` for an iterator."""
+        """Count the chunks that are done. The total is `None` for an iterator."""
         return self._feed.progress
 
     def done(self) -> bool:
@@ -69,7 +68,7 @@ class BuildHandle:
         return self._outcome.result(timeout)
 
     def cancel(self) -> None:
-        """End after the current step, or quick fit. What is stored stays; nothing is pruned."""
+        """Stop after the current step or quick fit. What is stored stays; nothing is pruned."""
         self._feed.is_cancelled = True
 
 

@@ -18,10 +18,12 @@ logger = logging.getLogger(__name__)
 LOOKUPS_AT_ONCE = 8
 
 
-def prebuild(builder: ChunkBuilder, chunks: Iterable[Chunk], total: int | None) -> BuildReport:
+def prebuild(
+    builder: ChunkBuilder, chunks: Iterable[Chunk], total: int | None, since_ns: int
+) -> BuildReport:
     """Each batch is durable before the next begins, so a killed build resumes where it was."""
     builder.introduce()
-    build, evicted = _Build(builder), builder.store.quota.evicted
+    build, evicted = _Build(builder, since_ns), builder.store.quota.evicted
     with progress("Storing KV", total) as advance:
         try:
             for done, chunk in enumerate(chunks, start=1):
@@ -48,11 +50,12 @@ def not_stored(builder: ChunkBuilder, chunks: list[Chunk]) -> list[Chunk]:
 
 
 class _Build:
-    """Gathers chunks until they fill a step of the model."""
+    """A build gathers chunks until they fill a step of the model."""
 
-    def __init__(self, builder: ChunkBuilder) -> None:
+    def __init__(self, builder: ChunkBuilder, since_ns: int) -> None:
         self.report = BuildReport()
         self._builder = builder
+        self._since_ns = since_ns
         self._quick_fit = builder.calibrated()
         self._batch: dict[str, TokenisedChunk] = {}
         self._batch_tokens = 0
@@ -63,7 +66,10 @@ class _Build:
             self.report.skipped[chunk.id] = tokenised
             logger.warning("chunk %r was not stored: %s", chunk.id, tokenised)
             return
-        self._builder.store.add_name(chunk)
+        self._builder.store.follow_deletions()
+        if not self._builder.store.add_name(chunk, self._since_ns):
+            self.report.skipped[chunk.id] = "it was forgotten after this build began"
+            return
         self._builder.store.share_name(chunk)
         if chunk.text in self._batch or not self._builder.is_wanted(chunk):
             self.report.already_stored += 1
@@ -79,7 +85,7 @@ class _Build:
         if batch:
             if self._builder.store.is_default:
                 require_free_disk(self._builder.store.path)
-            sizes = self._builder.build(batch, self._quick_fit)
+            sizes = self._builder.build(batch, self._quick_fit, self._since_ns)
             self._written += sum(sizes)
             self.report.built += len(sizes)
 

@@ -1,7 +1,8 @@
 """The result of the match stage: a prompt with its chunks and its question."""
 
+import time
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.model.text.prompt import Prompt, PromptEncoder
@@ -14,6 +15,15 @@ SEPARATOR = "\n\n"
 TEMPLATE_CHARACTERS = 400
 
 
+class Lease(NamedTuple):
+    """The terms on which a call takes and leaves prompt prefixes."""
+
+    scope: str = ""
+    """Calls share prefixes only within one scope."""
+    mark: tuple[int, int] | None = None
+    """The store's mark of deletions when the call began. If it moves, the call leaves nothing."""
+
+
 @dataclass(frozen=True)
 class Match:
     prompt: Prompt
@@ -21,10 +31,11 @@ class Match:
     question: Question
     context_end: int | None
     """Where the last chunk ends that is no quotation."""
+    lease: Lease
     note: str | None = None
 
     @classmethod
-    def of(cls, prompt: Prompt, chunks: list[ChunkMatch], queries: list[str]) -> Self:
+    def of(cls, prompt: Prompt, chunks: list[ChunkMatch], queries: list[str], lease: Lease) -> Self:
         sources = sources_of(prompt, chunks, queries)
         question, note = find_question(prompt, sources, queries), None
         around = len(prompt.user_turn) - len(question.text)
@@ -33,7 +44,8 @@ class Match:
                 "no chunk that was retrieved for this question was found in the prompt: if they "
                 "are summarised, translated or escaped on the way, index them in that form"
             )
-        return cls(prompt, chunks, question, max((it.stop for it in sources), default=None), note)
+        context_end = max((it.stop for it in sources), default=None)
+        return cls(prompt, chunks, question, context_end, lease, note)
 
     @property
     def user_turn(self) -> str:
@@ -43,18 +55,11 @@ class Match:
         rewritten = (each.rewritten.text for each in self.chunks if each.rewritten)
         return text in self.prompt.text or text in rewritten
 
-    def missed(self) -> list[Chunk]:
-        return [self._chunk_of(it) for it in self.chunks if not it.entry]
-
-    def retrieved_hits(self) -> list[Chunk]:
-        return [self._chunk_of(it) for it in self.chunks if it.entry and it.is_retrieved]
-
-    def _chunk_of(self, it: ChunkMatch) -> Chunk:
-        text = it.rewritten.text if it.rewritten else self.prompt.text[it.start : it.stop]
-        return Chunk(it.id, text, sources=it.sources)
-
     def with_chunk(self, chunk: Chunk, encoder: PromptEncoder) -> tuple[Self, ChunkMatch]:
-        """Behind the context, or else before the user's turn. Raises `ContextWindowError`."""
+        """Put a chunk behind the context, or else before the user's turn.
+
+        Raises `ContextWindowError`.
+        """
         at = self.context_end or self.prompt.user_turn.start
         lead = SEPARATOR if self.context_end else ""
         trail = "" if lead and self.prompt.text.startswith(SEPARATOR, at) else SEPARATOR
@@ -63,5 +68,6 @@ class Match:
         shift = len(prompt.text) - len(self.prompt.text)
         moved = [replace(it, start=it.start + shift * (it.start >= at)) for it in self.chunks]
         new = ChunkMatch(chunk.id, ChunkKey.of(chunk.text), at + len(lead), sources=chunk.sources)
+        new.retrieved_ns = time.time_ns()
         chunks = sorted([*moved, new], key=lambda each: each.start)
         return replace(self, prompt=prompt, chunks=chunks, context_end=new.stop), new

@@ -15,7 +15,7 @@ PHRASE_CHARACTERS = 32
 def match_chunks(
     prompt: Prompt, store: ModelStore, retrieved: RecentRetrievals | None
 ) -> list[ChunkMatch]:
-    """In order, a chunk before those that lie inside it. It reads no entry."""
+    """Return the chunks in order, each before those that lie inside it. This reads no entry."""
     named = retrieved.find(prompt.text) if retrieved else {}
     stored = {hit for hit in store.find(prompt.text) if not _is_coincidence(prompt.text, *hit)}
     places = sorted({*named, *stored}, key=lambda hit: (hit[0], -hit[1].length))
@@ -25,15 +25,15 @@ def match_chunks(
     ]
     if retrieved:
         chunks += list(_match_rewritten(prompt, retrieved, chunks))
-        for chunk in chunks:
-            chunk.sources = retrieved.sources_of(chunk.id, chunk.key)
+        for chunk in (each for each in chunks if each.is_retrieved):
+            chunk.sources, chunk.retrieved_ns = retrieved.arrival(chunk.id, chunk.key)
     if prompt.escaped_results:
         chunks += list(_match_escaped_results(prompt, store, chunks))
     return sorted(chunks, key=lambda chunk: chunk.start)
 
 
 def _is_coincidence(text: str, start: int, key: ChunkKey) -> bool:
-    """Whether a stored text is just a phrase of some line here, as a stored heading may be."""
+    """Say whether a stored text is just a phrase of some line here, as a stored heading may be."""
     stop = start + key.length
     return key.length < PHRASE_CHARACTERS and text[stop : stop + 1] not in ("", "\n", "<")
 
@@ -42,12 +42,14 @@ def _match_rewritten(
     prompt: Prompt, retrieved: RecentRetrievals, whole: list[ChunkMatch]
 ) -> Iterator[ChunkMatch]:
     # The latest results are this prompt's if its query was reworded, or else another user's.
-    text, own = prompt.text, retrieved.results_for(prompt.text)
-    likely = dict.fromkeys([*own, *retrieved.latest()])
+    text, queries = prompt.text, retrieved.queries_in(prompt.text)
+    own = retrieved.results_of(max(queries, key=len, default=""))
+    found = {text[each.start : each.stop] for each in whole}
+    likely = (each for each in dict.fromkeys([*own, *retrieved.latest()]) if each.text not in found)
     if not (absent := [each for each in likely if each.text not in text]):
         return
     taken = [range(each.start, each.stop) for each in whole]
-    for quoting in (*prompt.replies, *retrieved.queries()):
+    for quoting in (*prompt.replies, *queries):
         if (at := text.find(quoting)) >= 0:
             taken.append(range(at, at + len(quoting)))
     haystack = Haystack(text, taken)

@@ -3,11 +3,14 @@
 import html
 import re
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 from typing import NamedTuple
+
+import numpy as np
+
+from prefetch_rag.store.keys import anchors, code_points
 
 SEED_CHARACTERS = 20
 # Less than this, or than half of a short chunk, is a quotation of it.
@@ -17,13 +20,14 @@ GROWTH = 6
 MAX_TRIES = 16
 # What a splitter may put between two parts: a label, and their overlap again.
 MAX_INSERT_CHARACTERS = 1500
+_TAKEN = 2**32 - 1
 _SIGN = re.compile(r"[^\W_]+|\S")
 _ESCAPE = re.compile(r"\\(?:[nrtf\\]|x[0-9a-f]{2}|u[0-9a-f]{4})")
 _ENTITY = re.compile(r"&(?:amp|quot|lt|gt|#\w+);")
 
 
 class Piece(NamedTuple):
-    """Characters that are the same in the prompt, from `at`, and in a chunk, from `offset`."""
+    """These characters are the same in the prompt, from `at`, and in a chunk, from `offset`."""
 
     at: int
     offset: int
@@ -36,26 +40,30 @@ class Rewritten:
     start: int
     stop: int
     pieces: list[Piece]
-    """Those whose stored KV may be used, with `at` counted from `start`."""
+    """The stored KV of these pieces may be used. Their `at` is counted from `start`."""
     shortfall: str | None
-    """Why much of it cannot be reused, and what to change."""
+    """This says why much of the chunk cannot be reused, and what to change."""
 
 
 class Haystack:
-    """The parts of a prompt that nothing else has claimed."""
+    """A haystack holds the parts of a prompt that nothing else has claimed."""
 
     def __init__(self, text: str, taken: Iterable[range]) -> None:
         self._text = text
-        self._is_free = bytearray(b"\1" * len(text))
+        self._codes = code_points(text).copy()
+        """A character that is taken has a code that no chunk holds."""
         for span in taken:
             self._take(span.start, span.stop)
-        self._seeds: defaultdict[str, list[int]] = defaultdict(list)
-        for free in re.finditer(b"\1+", self._is_free):
-            for at in range(free.start(), free.end() - SEED_CHARACTERS + 1):
-                self._seeds[text[at : at + SEED_CHARACTERS]].append(at)
+        (hashes,) = anchors(text, SEED_CHARACTERS)
+        is_free = self._codes != _TAKEN
+        starts = np.flatnonzero(is_free[: len(hashes)] & is_free[SEED_CHARACTERS - 1 :])
+        order = np.argsort(hashes[starts] << 31 | starts)
+        self._starts = starts[order]
+        self._seeds = hashes[self._starts]
+        """These are the sorted hashes of the free stretches, which begin at `_starts`."""
 
     def claim(self, chunk: str, must_be_whole: bool = False) -> Rewritten | None:
-        pieces = self._align(chunk) if self._seeds else []
+        pieces = self._align(chunk) if len(self._seeds) else []
         if sum(each.length for each in pieces) < min(MIN_CHARACTERS, len(chunk) / 2):
             return None
         start, stop = pieces[0].at, pieces[-1].at + pieces[-1].length
@@ -72,7 +80,7 @@ class Haystack:
         )
 
     def _take(self, start: int, stop: int) -> None:
-        self._is_free[start:stop] = bytes(stop - start)
+        self._codes[start:stop] = _TAKEN
 
     def _align(self, chunk: str) -> list[Piece]:
         """Phrases recur, so the longest matches go first, and the others must fit around them."""
@@ -85,27 +93,32 @@ class Haystack:
         return pieces
 
     def _matches(self, chunk: str) -> Iterator[Piece]:
-        offset = end = 0
-        while offset <= len(chunk) - SEED_CHARACTERS:
-            places = self._seeds.get(chunk[offset : offset + SEED_CHARACTERS], [])
-            first = bisect_left(places, end)
-            tried = [*places[first : first + MAX_TRIES], *places[: min(first, MAX_TRIES)]]
-            matches = (Piece(at, offset, self._same(chunk, offset, at)) for at in tried)
-            piece = max(matches, key=lambda each: each.length, default=None)
-            if piece and piece.length >= SEED_CHARACTERS:
+        codes, (hashes,) = code_points(chunk), anchors(chunk, SEED_CHARACTERS)
+        firsts = np.searchsorted(self._seeds, hashes)
+        seeded = np.flatnonzero(self._seeds.take(firsts, mode="clip") == hashes)
+        done = end = 0
+        for offset in seeded.tolist():
+            if offset < done:
+                continue
+            places = self._starts[
+                firsts[offset] : self._seeds.searchsorted(hashes[offset], "right")
+            ]
+            first = places.searchsorted(end)
+            tried = [*places[first:][:MAX_TRIES].tolist(), *places[:first][:MAX_TRIES].tolist()]
+            matches = (Piece(at, offset, self._same(codes[offset:], at)) for at in tried)
+            piece = max(matches, key=lambda each: each.length)
+            if piece.length >= SEED_CHARACTERS:
                 yield piece
-                offset, end = offset + piece.length, piece.at + piece.length
-            else:
-                offset += 1
+                done, end = offset + piece.length, piece.at + piece.length
 
-    def _same(self, chunk: str, offset: int, at: int) -> int:
-        limit = min(len(chunk) - offset, len(self._text) - at)
-        differing = (
-            n
-            for n in range(limit)
-            if chunk[offset + n] != self._text[at + n] or not self._is_free[at + n]
-        )
-        return next(differing, limit)
+    def _same(self, codes: np.ndarray, at: int) -> int:
+        """Count the leading characters that stand, free, in the text from an offset on."""
+        own, width = self._codes[at : at + len(codes)], 1024
+        for start in range(0, len(own), width):
+            part = own[start : start + width]
+            if (differs := part != codes[start : start + len(part)]).any():
+                return start + int(differs.argmax())
+        return len(own)
 
     def _before_a_cut(self, chunk: str, pieces: list[Piece]) -> list[Piece]:
         """Stored KV has read all that precedes it in its chunk, so it must not follow a word that

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from prefetch_rag.chunk import Chunk
 from prefetch_rag.model.text.prompt import Prompt
 from prefetch_rag.reuse.matching.rewritten import Piece, Rewritten
 from prefetch_rag.store.keys import ChunkKey
@@ -19,11 +20,13 @@ class ChunkMatch:
     key: ChunkKey
     start: int
     is_retrieved: bool = True
-    """Otherwise only the store knows it."""
+    """A chunk that was not retrieved is known only to the store."""
     entry: Entry | None = None
     reason: str | None = None
     rewritten: Rewritten | None = None
     sources: tuple[str, ...] = ()
+    retrieved_ns: int = 0
+    """When a retriever last returned it, or 0 if none did."""
 
     @property
     def stop(self) -> int:
@@ -40,6 +43,11 @@ class ChunkMatch:
             own_ends = [end - offset for end in ends[first:last]]
             for run in matching_runs(prompt, self.start + at, ids[first:last], own_ends):
                 yield run._replace(row=first + run.row)
+
+    def as_chunk(self, prompt: Prompt) -> Chunk:
+        """Return the chunk with its own text, which the prompt may hold in another form."""
+        text = self.rewritten.text if self.rewritten else prompt.text[self.start : self.stop]
+        return Chunk(self.id, text, sources=self.sources)
 
     def covers(self, start: int, stop: int) -> bool:
         return self.start <= start and stop <= self.stop

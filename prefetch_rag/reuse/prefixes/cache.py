@@ -1,9 +1,8 @@
 """The prefix cache: what earlier calls left in memory and, with `reuse="exact"`, on disk."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
+from prefetch_rag.model.plain_sequence import PlainSequence
 from prefetch_rag.model.text.prompt import Prompt
 from prefetch_rag.reuse.matching.match import Match
 from prefetch_rag.reuse.matching.spans import ChunkMatch, tokens_of
@@ -17,41 +16,57 @@ class PrefixCache:
     def __init__(self, store: Store, memory_bytes: float, saved: SavedPrefixes | None) -> None:
         self._store = store
         self._recent = RecentPrefixes(memory_bytes)
-        self.states = KeptStates(memory_bytes)
+        self._states = KeptStates(memory_bytes)
         self._saved = saved
-        self._last_forget = store.last_forget()
+        self._mark = store.deletions.mark()
 
-    def follow_forgets(self) -> None:
-        if (last_forget := self._store.last_forget()) != self._last_forget:  # by any process
-            self._last_forget = last_forget
+    def has_lapsed(self, match: Match) -> bool:
+        """Say whether any process has deleted anything since a call began."""
+        self._follow_deletions()
+        return match.lease.mark != self._mark
+
+    def _follow_deletions(self) -> None:
+        if (mark := self._store.deletions.mark()) != self._mark:
+            self._mark = mark
             self.clear()
 
-    def restore(self, prompt: Prompt, ids: list[int], kv: Tensor) -> tuple[Prefix, str | None]:
+    def restore(self, match: Match, ids: list[int], kv: Tensor) -> tuple[Prefix, str | None]:
         """Copy the longest prefix of `ids` into `kv`. Also returns any fault."""
-        self.follow_forgets()
-        prefix = self._recent.longest(prompt, ids) or Prefix([], kv[..., :0, :])
+        self._follow_deletions()
+        prefix = self._recent.longest(match.lease.scope, match.prompt, ids) or Prefix(
+            [], kv[..., :0, :]
+        )
         kv[..., : len(prefix.ids), :] = prefix.kv
         if not self._saved or prefix.logits is not None:
             return prefix, None
-        length, fault = self._saved.load(ids, kv, len(prefix.ids))
+        length, fault = self._saved.load(match.lease.scope, ids, kv, len(prefix.ids))
         return Prefix(ids[:length], kv), fault
 
-    def keep_exact(self, prefix: Prefix) -> None:
-        """For any later prompt."""
-        self._recent.keep(prefix)
+    def keep_exact(self, prefix: Prefix, match: Match) -> None:
+        """Keep exact KV for any later prompt in the same scope."""
+        if not self.has_lapsed(match):
+            self._recent.keep(match.lease.scope, prefix)
 
-    def keep_turn(
-        self, whole: Prefix, turn: Turn, match: Match, has_forgotten: Callable[[], bool]
-    ) -> None:
-        """A prompt with its answer, for the conversation's next turn. Raises `OSError`."""
+    def keep_turn(self, whole: Prefix, turn: Turn, match: Match) -> str | None:
+        """Keep a prompt with its answer for the conversation's next turn, or say why not.
+
+        Raises `OSError`.
+        """
         if len(whole.ids) > len(match.prompt.ids) or not whole.staleness.is_exact:
-            self._recent.keep(whole, turn)
-        if self._saved:
-            for chunk in match.chunks:  # so that `forget` finds them
-                for source in chunk.sources:
-                    self._store.sources.add(source, chunk.key)
-                self._store.aliases.add(chunk.id, chunk.key)
-            self._saved.save(match.prompt, match.chunks, list(whole.ids), whole.kv, has_forgotten)
+            self._recent.keep(match.lease.scope, whole, turn)
+        return self._saved.save(match, list(whole.ids), whole.kv) if self._saved else None
+
+    def keeps_states(self, sequence: PlainSequence) -> bool:
+        return self._states.serves(sequence)
+
+    def restore_state(self, sequence: PlainSequence, match: Match, ids: list[int]) -> int:
+        """Resume a sequence on the plain path, and return how many tokens it then holds."""
+        self._follow_deletions()
+        return self._states.restore(match.lease.scope, sequence, ids)
+
+    def keep_state(self, sequence: PlainSequence, match: Match) -> None:
+        if not self.has_lapsed(match):
+            self._states.keep(match.lease.scope, sequence)
 
     def why_missed(self, prompt: Prompt, chunk: ChunkMatch, restored: int) -> str | None:
         """With `reuse="exact"`, a chunk is a hit where it lay in the restored prefix."""
@@ -64,4 +79,4 @@ class PrefixCache:
 
     def clear(self) -> None:
         self._recent.clear()
-        self.states.clear()
+        self._states.clear()

@@ -52,29 +52,31 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 class RecentPrefixes:
     def __init__(self, capacity_bytes: float) -> None:
-        self._recent: Lru[tuple[int, ...] | Turn, Prefix] = Lru(capacity_bytes)
+        self._recent: Lru[tuple[str, tuple[int, ...] | Turn], Prefix] = Lru(capacity_bytes)
 
-    def longest(self, prompt: Prompt, ids: list[int]) -> Prefix | None:
+    def longest(self, scope: str, prompt: Prompt, ids: list[int]) -> Prefix | None:
         """The KV of as many leading tokens of `ids` as this prompt may take from a recent call."""
         # The very same tokens come first, so that asking twice gives the same bits.
-        if same := self._recent.get(tuple(ids)):
+        if same := self._recent.get((scope, tuple(ids))):
             return same
         lengths = {
             key: (shared_length(ids, known.ids), known.staleness.is_exact)
-            for key, known in self._recent.items()
-            if not isinstance(key, Turn) or key.is_continued_by(prompt)
+            for (own, key), known in self._recent.items()
+            if own == scope and (not isinstance(key, Turn) or key.is_continued_by(prompt))
         }
         best = max(lengths, key=lengths.__getitem__, default=())
-        prefix = self._recent.get(best)
+        prefix = self._recent.get((scope, best))
         return prefix.cut(lengths[best][0]) if prefix and lengths[best][0] else None
 
-    def keep(self, prefix: Prefix, turn: Turn | None = None) -> None:
+    def keep(self, scope: str, prefix: Prefix, turn: Turn | None = None) -> None:
         """Approximate KV is kept only for the conversation that its `turn` names."""
         key = tuple(prefix.ids) if prefix.staleness.is_exact else turn
         kv = prefix.kv[..., : len(prefix.ids), :]
         size = max(kv.nbytes, int(self._recent.capacity / MAX_PREFIXES))
         if key and size <= self._recent.capacity:
-            self._recent.put(key, prefix._replace(ids=tuple(prefix.ids), kv=kv.clone()), size)
+            self._recent.put(
+                (scope, key), prefix._replace(ids=tuple(prefix.ids), kv=kv.clone()), size
+            )
 
     def clear(self) -> None:
         self._recent.clear()

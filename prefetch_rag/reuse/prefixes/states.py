@@ -26,26 +26,30 @@ def boundaries_of(match: Match, closed_length: int) -> list[int]:
 
 class KeptStates:
     def __init__(self, capacity_bytes: float) -> None:
-        self._states: Lru[tuple[int, ...], State] = Lru(capacity_bytes)
+        self._states: Lru[tuple[str, tuple[int, ...]], State] = Lru(capacity_bytes)
 
     def serves(self, sequence: PlainSequence) -> bool:
         return sequence.can_resume and self._states.capacity > 0
 
-    def restore(self, sequence: PlainSequence, ids: list[int]) -> int:
+    def restore(self, scope: str, sequence: PlainSequence, ids: list[int]) -> int:
         """Returns how many tokens the sequence then holds. The last is left to compute."""
         head = tuple(ids[:-1])
-        fitting = (key for key, _ in self._states.items() if head[: len(key)] == key)
-        state = self._states.get(max(fitting, key=len, default=()))
+        fitting = (
+            key
+            for (own, key), _ in self._states.items()
+            if own == scope and head[: len(key)] == key
+        )
+        state = self._states.get((scope, max(fitting, key=len, default=())))
         if not (state and self.serves(sequence)):
             return 0
         sequence.resume(state)
         return len(state.ids)
 
-    def keep(self, sequence: PlainSequence) -> None:
+    def keep(self, scope: str, sequence: PlainSequence) -> None:
         if self.serves(sequence):
             state = sequence.state()
             size = max(state.size, int(self._states.capacity / MAX_STATES))
-            self._states.put(state.ids, state, size)
+            self._states.put((scope, state.ids), state, size)
 
     def clear(self) -> None:
         self._states.clear()
