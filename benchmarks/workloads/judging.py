@@ -81,7 +81,7 @@ def judge(group: Group, ours: ScoringArm, references: References) -> list[Judged
     references.prepare(group.prompts)
     with ThreadPoolExecutor(len(group.prompts)) as pool:
         replies = list(pool.map(lambda it: ours.scored(it, it.messages()), group.prompts))
-    judged = []
+    judged: list[Judged] = []
     for prompt, (reply, logits) in zip(group.prompts, replies, strict=True):
         reference = references.of(prompt, prompt.messages())
         if not judged and logits.argmax(-1).tolist() != reference.tokens:
