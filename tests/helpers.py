@@ -70,3 +70,7 @@ def snapshot(folder):
 
 def entries(store):
     return sorted(store.rglob("chunks/*/*.safetensors"))
+
+
+def holds(folder, text):
+    return any(text.encode() in path.read_bytes() for path in folder.rglob("*") if path.is_file())

@@ -19,14 +19,20 @@ from prefetch_rag.chunk import Chunk
 from prefetch_rag.cli import indexing
 from prefetch_rag.reuse.building import background
 from prefetch_rag.util import files
-from tests.helpers import PATIENCE_S, ask, documents, entries, hits, rag_prompt, retriever_of, until
+from tests.helpers import (
+    PATIENCE_S,
+    ask,
+    documents,
+    entries,
+    hits,
+    holds,
+    rag_prompt,
+    retriever_of,
+    until,
+)
 from tests.tiny import ROWS, A, B, C, tiny_model
 
 LONG = ROWS[0]["text"]
-
-
-def holds(store, text):
-    return any(text.encode() in path.read_bytes() for path in store.rglob("*") if path.is_file())
 
 
 @pytest.fixture
