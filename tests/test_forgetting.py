@@ -98,10 +98,10 @@ def test_another_machine_drops_its_copies_and_writes_none_back(
         monkeypatch.setattr(remote_store, "cache_of", lambda _: tmp_path / name)
         return make_reader(store=f"file://{store}")
 
-    llm, other = machine("first"), machine("second")
+    llm = machine("first")
     llm.retriever.invoke("What was the total?")
     chat(llm, TEXT, 0)
-    chat(other, TEXT, 0)
+    chat(other := machine("second"), TEXT, 0)
     assert all(holds(tmp_path / name, "falcon-7") for name in ("first", "second", store))
     other.forget("falcon.pdf")
     llm._engine.upkeep.unload_chunks()
