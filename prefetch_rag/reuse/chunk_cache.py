@@ -1,5 +1,7 @@
 """Reading one model's stored chunks for a prompt."""
 
+import os
+import threading
 import time
 from concurrent.futures import wait
 from contextlib import suppress
@@ -12,7 +14,10 @@ from prefetch_rag.store.folder import Store
 from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.store.model_store import QUICK_FIT, Entry, ModelStore, read_calibration
 from prefetch_rag.store.tensor_file import AbsentError, MissError
-from prefetch_rag.util.threads import in_background
+from prefetch_rag.util.threads import in_background, in_parallel
+
+# Reading, checking and unpacking an entry mostly run without the interpreter's lock.
+UNPACKING_THREADS = min(8, os.cpu_count() or 1)
 
 
 class ChunkCache:
@@ -21,12 +26,16 @@ class ChunkCache:
         self.store = store
         self.model_store = model_store
         self.why_unused = why_unused
-        # Now, so that no first token waits for these.
+        self._fit_lock = threading.Lock()
+        # Both are read now, so that no first token waits for them.
         self.model_store.refresh()
         self.quick_fit = None if why_unused else self.read_quick_fit()
 
     def download(self, chunks: list[ChunkMatch], has_retriever: bool) -> Steps[str | None]:
-        """Bring these entries from a remote store. Returns what is wrong with that store."""
+        """Bring entries into memory while the model serves other calls.
+
+        Returns what is wrong with a remote store.
+        """
         if self.why_unused:
             return None
         store, named = self.model_store, {each.key for each in chunks if each.is_retrieved}
@@ -36,6 +45,12 @@ class ChunkCache:
             yield Wait(transfer, deadline)
             if not transfer.done():
                 store.time_out()
+        cold = {each.key for each in chunks if not store.hot.get(each.key)}
+        reads = in_parallel(self._try_read, cold, UNPACKING_THREADS)
+        for each in chunks:
+            if read := reads.get(each.key):
+                yield Wait(read)
+                each.entry = read.result()
         if store.failure or store.is_listed or has_retriever:
             return store.failure
         return "the store is too large to list: only an AsyncPrefetchRetriever's chunks are found"
@@ -59,12 +74,13 @@ class ChunkCache:
         return kept
 
     def _look_up(self, chunk: ChunkMatch, why_not: str | None) -> bool:
-        """False if the store has no file for it."""
+        """Fill in a chunk's entry or reason, and say whether the store may have a file for it."""
         chunk.reason = why_not or self.why_unused
         if chunk.reason:
+            chunk.entry = None
             return True
         try:
-            chunk.entry = self.read(chunk.key)
+            chunk.entry = chunk.entry or self.read(chunk.key)
             chunk.reason = chunk.rewritten.shortfall if chunk.rewritten else None
         except AbsentError as miss:
             is_edited = set(self.store.aliases.keys_of(chunk.id)) - {chunk.key}
@@ -77,20 +93,26 @@ class ChunkCache:
     def preload(self, keys: list[ChunkKey]) -> None:
         if self.why_unused:
             return
-        # Half, so that a fetch that waits for this still brings its chunks in time.
+        # It waits half as long as a fetch may, so that the fetch still brings its chunks in time.
         wait(self.model_store.pull(keys), self.model_store.timeout_s / 2)
-        for key in keys if self.model_store.hot.capacity else ():
-            with suppress(MissError):  # reported by the call that needs the chunk
-                self.read(key)
+        if self.model_store.hot.capacity:
+            wait(in_parallel(self._try_read, keys, UNPACKING_THREADS).values())
 
     def start_preload(self, keys: list[ChunkKey]) -> None:
-        in_background(partial(self.preload, keys))
+        if cold := [key for key in keys if not self.model_store.hot.get(key)]:
+            in_background(partial(self.preload, cold))
+
+    def _try_read(self, key: ChunkKey) -> Entry | None:
+        with suppress(MissError):  # `load` finds the reason, for the call that needs the chunk
+            return self.read(key)
+        return None
 
     def read(self, key: ChunkKey) -> Entry:
-        """Raises `MissError`."""
+        """Return an entry that fits the store's quick fit, or raise `MissError`."""
         entry = self.model_store.read(key)
-        if self.quick_fit is None or self.quick_fit.name != entry.calibration:
-            self.quick_fit = self.read_quick_fit()
+        with self._fit_lock:
+            if self.quick_fit is None or self.quick_fit.name != entry.calibration:
+                self.quick_fit = self.read_quick_fit()
         if self.quick_fit is None or self.quick_fit.name != entry.calibration:
             raise MissError("the calibration that it was built with is missing or damaged")
         return entry

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -40,11 +41,11 @@ class Entry:
 
     content: TensorFile
 
-    @property
+    @cached_property
     def ids(self) -> list[int]:
         return self.content.tensors["ids"].tolist()
 
-    @property
+    @cached_property
     def ends(self) -> list[int]:
         return self.content.tensors["ends"].tolist()
 

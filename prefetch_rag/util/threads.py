@@ -4,14 +4,16 @@ import atexit
 import contextvars
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TypeVar
 
 from prefetch_rag.errors import PrefetchRagError
 
+K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 THREAD_NAME = "prefetch-rag background"
@@ -36,6 +38,27 @@ def in_background(work: Callable[[], T], context: contextvars.Context | None = N
     own = context.copy() if context is not None else contextvars.Context()
     threading.Thread(target=own.run, args=(run,), name=THREAD_NAME, daemon=True).start()
     return result
+
+
+def in_parallel(work: Callable[[K], T], items: Iterable[K], threads: int) -> dict[K, Future[T]]:
+    """Start work on each item, in order, on at most so many threads."""
+    results = {item: Future[T]() for item in items}
+    for result in results.values():
+        result.set_running_or_notify_cancel()
+    waiting = deque(results)
+
+    def run() -> None:
+        with suppress(IndexError):  # nothing is left
+            while True:
+                result = results[item := waiting.popleft()]
+                try:
+                    result.set_result(work(item))
+                except BaseException as error:
+                    result.set_exception(error)
+
+    for _ in range(min(threads, len(results))):
+        in_background(run)
+    return results
 
 
 def wait_for_background(timeout_s: float) -> None:

@@ -11,6 +11,10 @@ from prefetch_rag.reuse.matching.rewritten import Piece, Rewritten
 from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.store.model_store import Entry
 
+# A chunk's tokens rarely differ from the prompt's further than this from its edges, so all those
+# in between are compared at once.
+_SURE_AFTER = 4
+
 
 @dataclass
 class ChunkMatch:
@@ -34,14 +38,15 @@ class ChunkMatch:
         return self.start + (form.stop - form.start if form else self.key.length)
 
     def runs(self, prompt: Prompt) -> Iterator["TokenRun"]:
-        """Where the prompt has the very tokens of the entry."""
+        """Yield the runs in which the prompt has the very tokens of the entry."""
         assert self.entry
         ids, ends = self.entry.ids, self.entry.ends
         pieces = self.rewritten.pieces if self.rewritten else [Piece(0, 0, self.key.length)]
         for at, offset, length in pieces:
             first, last = bisect_right(ends, offset), bisect_right(ends, offset + length)
-            own_ends = [end - offset for end in ends[first:last]]
-            for run in matching_runs(prompt, self.start + at, ids[first:last], own_ends):
+            for run in matching_runs(
+                prompt, self.start + at, ids[first:last], ends[first:last], offset
+            ):
                 yield run._replace(row=first + run.row)
 
     def as_chunk(self, prompt: Prompt) -> Chunk:
@@ -54,7 +59,7 @@ class ChunkMatch:
 
 
 class TokenRun(NamedTuple):
-    """Tokens that are the same in the prompt, from `position`, and in an entry, from `row`."""
+    """These tokens are the same in the prompt, from `position`, and in an entry, from `row`."""
 
     position: int
     row: int
@@ -62,7 +67,7 @@ class TokenRun(NamedTuple):
 
 
 class StoredRun(NamedTuple):
-    """Tokens that stand in a prompt from `position`, and in its chunk number `order` from `row`."""
+    """These tokens stand in a prompt from `position`, and in its chunk `order` from `row`."""
 
     position: int
     row: int
@@ -75,19 +80,28 @@ class StoredRun(NamedTuple):
 
 
 def tokens_of(prompt: Prompt, start: int, stop: int) -> range:
-    """The positions of the tokens that end within a stretch of characters."""
+    """Return the positions of the tokens that end within a stretch of characters."""
     return range(bisect_right(prompt.ends, start), bisect_right(prompt.ends, stop))
 
 
 def matching_runs(
-    prompt: Prompt, start: int, ids: list[int], ends: list[int]
+    prompt: Prompt, start: int, ids: list[int], ends: list[int], offset: int = 0
 ) -> Iterator[TokenRun]:
-    """Align a chunk's own tokens with the prompt's, which may differ around its edges."""
+    """Align a chunk's own tokens with the prompt's, which may differ around its edges.
+
+    The chunk's character number `offset` stands at `start` in the prompt.
+    """
     position, row, length = bisect_right(prompt.ends, start), 0, 0
     while position < len(prompt.ids) and row < len(ids):
-        ahead = prompt.ends[position] - start - ends[row]
+        ahead = prompt.ends[position] - start - (ends[row] - offset)
         if ahead == 0 and prompt.ids[position] == ids[row]:
             length += 1
+            if length == _SURE_AFTER and (inner := len(ids) - row - _SURE_AFTER) > 0:
+                last = position + inner
+                if prompt.ids[position : last + 1] == ids[row : row + inner + 1] and (
+                    prompt.ends[last] - prompt.ends[position] == ends[row + inner] - ends[row]
+                ):
+                    position, row, length = last, row + inner, length + inner
         elif length:
             yield TokenRun(position - length, row - length, length)
             length = 0
