@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from prefetch_rag.chunk import Chunk, content_hash
-from prefetch_rag.store.keys import ANCHOR_WIDTHS, MIN_CHARACTERS, ChunkKey, anchors
+from prefetch_rag.store.keys import MIN_CHARACTERS, ChunkKey, anchors_by_width
 from prefetch_rag.store.records import Records
 from prefetch_rag.util.files import write_atomically
 
@@ -145,7 +145,7 @@ class Deletions:
         deleted = self._texts_by_anchor()
         if not deleted:
             return
-        for width, hashes in zip(ANCHOR_WIDTHS, anchors(text, *ANCHOR_WIDTHS), strict=True):
+        for width, hashes in anchors_by_width(text).items():
             for start, anchor in enumerate(hashes.tolist()):
                 for length, digits in deleted.get(anchor, ()):
                     if (digest := content_hash(text[start : start + length])).startswith(digits):

@@ -11,6 +11,7 @@ from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.store.aliases import Alias, Aliases
 from prefetch_rag.store.deletions import PRUNE, Deletions, Tombstones, tombstones_for
 from prefetch_rag.store.keys import ChunkKey
+from prefetch_rag.store.listing import announce
 from prefetch_rag.store.model_store import ModelStore, entry_path
 from prefetch_rag.store.origins import LIST, ORIGINS, Origin, Origins
 from prefetch_rag.store.quota import DiskQuota
@@ -152,4 +153,6 @@ class Store:
         unfinished = (p for p in begun if p.stem.removeprefix(TEMPORARY_PREFIX) in names)
         for path in chain(present, unfinished):
             path.unlink(missing_ok=True)
+        for chunks in {path.parents[1] for path in present}:
+            announce(chunks)
         return len(present)

@@ -37,6 +37,11 @@ def anchors(text: str, *widths: int) -> list[np.ndarray]:
     return [(each * inverses[: len(each)] >> np.uint64(32)).view(np.int64) for each in windows]
 
 
+@lru_cache(maxsize=1)  # several indexes search each prompt, one after the other
+def anchors_by_width(text: str) -> dict[int, np.ndarray]:
+    return dict(zip(ANCHOR_WIDTHS, anchors(text, *ANCHOR_WIDTHS), strict=True))
+
+
 @lru_cache(maxsize=8)
 def _powers(bits: int) -> tuple[np.ndarray, np.ndarray]:
     """Return `BASE ** (n + 1)` and `BASE ** -n` for each `n` that has so many bits."""
@@ -104,7 +109,7 @@ class KeyIndex:
         if not self._digests:
             return found
         with self._lock:
-            for width, hashes in zip(ANCHOR_WIDTHS, anchors(text, *ANCHOR_WIDTHS), strict=True):
+            for width, hashes in anchors_by_width(text).items():
                 runs: dict[int, tuple[int, int]] = {}
                 starts = np.flatnonzero(self._filter[hashes & (len(self._filter) - 1)])
                 for start, anchor in zip(starts.tolist(), hashes[starts].tolist(), strict=True):

@@ -1,9 +1,7 @@
 """One model's chunk entries: the files, an index of their names, and the hot ones in memory."""
 
 import json
-import os
 import threading
-import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -14,7 +12,8 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 
 from prefetch_rag.store.codecs import CODECS
-from prefetch_rag.store.keys import ChunkKey, KeyIndex
+from prefetch_rag.store.keys import ChunkKey
+from prefetch_rag.store.listing import ChunkListing, announce, keys_in
 from prefetch_rag.store.quota import DiskQuota, mark_used, stored_files
 from prefetch_rag.store.tensor_file import (
     SUFFIX,
@@ -25,14 +24,11 @@ from prefetch_rag.store.tensor_file import (
     write_tensor_file,
 )
 from prefetch_rag.store.transforms import Transforms
-from prefetch_rag.util.files import names_in, write_atomically
+from prefetch_rag.util.files import write_atomically
 from prefetch_rag.util.lru import Lru
 
 ABOUT = "model.json"
 QUICK_FIT = "drift.safetensors"
-# File systems stamp times coarsely, so a folder that changed this recently may change unseen.
-_SETTLE_NS = 2_000_000_000
-_NOT_LISTED: tuple[int | None, frozenset[str]] = None, frozenset()
 
 
 @dataclass(frozen=True)
@@ -62,12 +58,8 @@ def entry_path(model_store: Path, key: ChunkKey) -> Path:
     return model_store / "chunks" / key.digest[:2] / (key.name + SUFFIX)
 
 
-def keys_in(file_names: Iterable[str]) -> set[ChunkKey]:
-    return {key for name in file_names if (key := ChunkKey.parse(name.removesuffix(SUFFIX)))}
-
-
 def read_calibration(path: Path, model_store: str) -> TensorFile:
-    """Raises `MissError`."""
+    """Read a quick fit, or raise `MissError` if it is absent, damaged or another model's."""
     content = read_tensor_file(path)
     if content.metadata.pop("calibrates", None) != model_store:
         raise MissError("its file is not this model's calibration")
@@ -89,48 +81,27 @@ class ModelStore:
     def __init__(self, path: Path, hot_bytes: float, quota: DiskQuota) -> None:
         self._quota = quota
         self.prepare: Callable[[Tensor], Tensor] = lambda tensor: tensor
-        """For each tensor of an entry, once, as it comes into memory."""
+        """This is applied to each tensor of an entry, once, as it comes into memory."""
         self.path = path
         self.transforms = Transforms(path)
         self.hot: Lru[ChunkKey, tuple[object, Entry]] = Lru(hot_bytes)
-        self._index = KeyIndex()
-        self._listed: dict[str, tuple[int | None, frozenset[str]]] = {}
-        self._listing = threading.Lock()
+        self._listing = ChunkListing(path / "chunks", self.hot.discard)
+        self._lock = threading.Lock()
         self._reading: WeakValueDictionary[ChunkKey, threading.Lock] = WeakValueDictionary()
 
     def find(self, text: str) -> set[tuple[int, ChunkKey]]:
-        """Where stored chunks stand in a text, those that other processes just wrote included."""
+        """Return where stored chunks stand in a text, even those that were just written."""
         self.refresh()
-        return self._index.find(text)
+        return self._listing.index.find(text)
 
     def refresh(self) -> None:
-        chunks = str(self.path / "chunks")
-        with self._listing:
-            for name in {*names_in(chunks), *self._listed}:
-                self._relist(name, f"{chunks}/{name}")
-
-    def _relist(self, name: str, folder: str) -> None:
-        try:
-            changed = os.stat(folder).st_mtime_ns  # noqa: PTH116 - every call stats 256 folders
-        except OSError:
-            changed = 0
-        seen, before = self._listed.get(name, _NOT_LISTED)
-        if changed == seen:
-            return
-        is_settled = time.time_ns() - changed > _SETTLE_NS
-        now = frozenset(names_in(folder))
-        for key in keys_in(before - now):
-            self._index.discard(key)
-            self.hot.discard(key)
-        for key in keys_in(now - before):
-            self._index.add(key)
-        self._listed[name] = (changed if is_settled else None, now)
+        self._listing.refresh()
 
     def read(self, key: ChunkKey) -> Entry:
         """Return an entry, or raise `MissError`. Memory serves it until its file changes."""
         path = entry_path(self.path, key)
         # A call waits for a preload of the same chunk instead of reading its file again.
-        with self._listing:
+        with self._lock:
             lock = self._reading.setdefault(key, threading.Lock())
         with lock:
             try:
@@ -150,7 +121,7 @@ class ModelStore:
             return entry
 
     def _unpack(self, content: TensorFile) -> tuple[Entry, int]:
-        """And its size in memory, without what it shares with other entries."""
+        """Return an entry and its size in memory, without what it shares with other entries."""
         if not (codec := CODECS.get(name := content.metadata.get("codec", ""))):
             raise MissError(f"its file has the unknown codec {name!r}")
         transform = None
@@ -164,7 +135,7 @@ class ModelStore:
         return Entry(TensorFile(tensors, content.metadata)), size
 
     def add_transform(self, transform: TensorFile) -> str:
-        """Before any entry is coded with it. Returns its name."""
+        """Store a transform before any entry is coded with it, and return its name."""
         return self.transforms.add(transform)
 
     def write(self, text: str, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
@@ -179,10 +150,11 @@ class ModelStore:
     def _keep(self, key: ChunkKey, data: bytes) -> None:
         write_atomically(path := entry_path(self.path, key), data)
         mark_used(path)
+        announce(self.path / "chunks")
         self._quota.account(path)
 
     def holds(self, key: ChunkKey) -> bool:
-        """Whether there is an entry, which is not read."""
+        """Say whether there is an entry, without reading it."""
         return entry_path(self.path, key).exists()
 
     def stored_keys(self) -> set[ChunkKey]:
@@ -196,7 +168,7 @@ class ModelStore:
         """Note that such a transfer was not done within `timeout_s`."""
 
     def agree_on_calibration(self) -> None:
-        """With other machines. A folder has only the one."""
+        """Settle on one quick fit with other machines. A folder has only the one."""
 
     def introduce(self, model: str) -> None:
         """Leave the model's name for people. Nothing is ever found by it."""
@@ -204,7 +176,7 @@ class ModelStore:
             write_atomically(self.path / ABOUT, json.dumps({"model": model}).encode())
 
     def stamp(self) -> str:
-        """Differs for another model, another folder, or this one deleted and made anew."""
+        """Return a name that differs for another model or folder, or this folder made anew."""
         about = self.path / ABOUT
         return f"{self.path.resolve()} {about.exists() and about.stat().st_mtime_ns}"
 

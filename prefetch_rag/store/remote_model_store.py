@@ -12,7 +12,8 @@ from pathlib import Path
 from torch import Tensor
 
 from prefetch_rag.store.keys import ChunkKey, KeyIndex
-from prefetch_rag.store.model_store import QUICK_FIT, Entry, ModelStore, entry_path, keys_in
+from prefetch_rag.store.listing import keys_in
+from prefetch_rag.store.model_store import QUICK_FIT, Entry, ModelStore, entry_path
 from prefetch_rag.store.quota import DiskQuota
 from prefetch_rag.store.tensor_file import (
     AbsentError,
@@ -54,7 +55,7 @@ class RemoteModelStore(ModelStore):
         self._shared_transforms: set[str] = set()
         self._damaged: set[ChunkKey] = set()
         self._transfers: dict[ChunkKey, Future[None]] = {}
-        self._lock = threading.Lock()
+        self._pulling = threading.Lock()
         self._paused_until = 0.0
         is_synced = threading.Event()
         arguments = weakref.ref(self), is_synced
@@ -72,7 +73,7 @@ class RemoteModelStore(ModelStore):
     def pull(self, keys: Iterable[ChunkKey], with_ids: bool = False) -> set[Future[None]]:
         if time.monotonic() < self._paused_until:
             return set()
-        with self._lock:
+        with self._pulling:
             transfers = {key: each for key, each in self._transfers.items() if not each.done()}
             absent = [key for key in keys if not entry_path(self.path, key).exists()]
             if new := [key for key in absent if key not in transfers]:
@@ -191,7 +192,7 @@ class RemoteModelStore(ModelStore):
 
 
 def _keep_in_sync(reference: "weakref.ref[RemoteModelStore]", is_synced: threading.Event) -> None:
-    """Also while no call comes, so that what is forgotten leaves an idle machine's cache."""
+    """Sync even while no call comes, so that what is forgotten leaves an idle machine's cache."""
     while model_store := reference():
         began = time.monotonic()
         model_store._attempt(model_store._sync)

@@ -19,6 +19,7 @@ from prefetch_rag.store.deletions import (
 )
 from prefetch_rag.store.folder import Store
 from prefetch_rag.store.keys import ChunkKey
+from prefetch_rag.store.listing import announce
 from prefetch_rag.store.model_store import ModelStore, entry_path
 from prefetch_rag.store.origins import ORIGINS, Origins
 from prefetch_rag.store.quota import stored_files
@@ -121,6 +122,7 @@ class RemoteStore(Store):
             # Saved prompts never leave a machine, and any may hold what was forgotten.
             for file in gone + stored_files(model_store, "prefixes"):
                 file.path.unlink(missing_ok=True)
+            announce(model_store / "chunks")
         self._drop_deleted_names()
         write_atomically(seen, mark)
 
