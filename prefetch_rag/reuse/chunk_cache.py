@@ -45,7 +45,7 @@ class ChunkCache:
             yield Wait(transfer, deadline)
             if not transfer.done():
                 store.time_out()
-        cold = {each.key for each in chunks if not store.hot.get(each.key)}
+        cold = [each.key for each in chunks if not store.hot.get(each.key)]
         reads = in_parallel(self._try_read, cold, UNPACKING_THREADS)
         for each in chunks:
             if read := reads.get(each.key):

@@ -55,6 +55,7 @@ class RemoteAliases(Aliases):
     def remove(self, alias: Alias) -> None:
         for path in reversed(self._records(*alias)):
             self._remote.delete(path)
+            self._remote.delete_if_empty(path.parent)
         super().remove(alias)
 
     def has(self, id: str, key: ChunkKey) -> bool:

@@ -34,7 +34,7 @@ class Transfers:
             raise PrefetchRagError(f"cannot open the store {self.name}: {advice}") from error
 
     def get(self, paths: list[Path], limit: int | None = None) -> list[bytes | None]:
-        """The bytes of each, up to a limit, or `None` where there is no such file."""
+        """Return the bytes of each file, up to a limit, or `None` where there is no such file."""
 
         def fetch(system: Any, *names: str) -> list[bytes | None]:
             starts, ends = [0 if limit else None] * len(names), [limit] * len(names)
@@ -63,10 +63,15 @@ class Transfers:
         return self._if_present(lambda system, name: system.info(name), path) is not None
 
     def delete(self, path: Path) -> bool:
-        """Says whether it was there."""
+        """Delete a file, and say whether it was there."""
         if is_there := self.has(path):
             self._if_present(lambda system, name: system.rm_file(name), path)
         return is_there
+
+    def delete_if_empty(self, folder: Path) -> None:
+        if not self._is_object_store:  # which has no folders
+            with suppress(OSError):
+                self._call(lambda system, name: system.rmdir(name), folder)
 
     def names(self, folder: Path, exists: bool = False) -> set[str]:
         if not (exists or self.has(folder)):  # s3fs would look for it by listing all of its parent
@@ -83,7 +88,7 @@ class Transfers:
         return self._call(attempt, path)
 
     def _require_bucket(self, system: Any, bucket: str) -> None:
-        """Or every file in a mistyped one would merely be absent."""
+        """Refuse a mistyped bucket, in which every file would merely seem absent."""
         if bucket and ":" not in bucket and not self._is_bucket_seen:
             try:
                 system.info(bucket)
