@@ -13,6 +13,11 @@ from docx.oxml.ns import nsdecls
 from fpdf import FPDF
 from openpyxl.cell.rich_text import CellRichText, TextBlock
 from openpyxl.cell.text import InlineFont
+from openpyxl.chart import BarChart
+from openpyxl.styles import Font
+from openpyxl.utils.datetime import MAC_EPOCH
+from pptx.chart.data import CategoryChartData
+from pptx.enum.chart import XL_CHART_TYPE
 
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.corpus.outline import cells
@@ -177,6 +182,189 @@ def test_each_row_of_each_sheet_is_a_document(tmp_path):
     ]
 
 
+def rewrite(path, old, new):
+    """Change the markup in an Office file."""
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    assert any(old in data for data in parts.values())
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in parts.items():
+            archive.writestr(name, data.replace(old, new))
+
+
+@pytest.fixture
+def book():
+    return openpyxl.Workbook()
+
+
+@pytest.fixture
+def read_sheet(book, tmp_path):
+    def read(*rows, merged=(), edit=()):
+        for row in rows:
+            book.active.append(row)
+        for span in merged:
+            book.active.merge_cells(span)
+        book.save(path := tmp_path / "a.xlsx")
+        if edit:
+            rewrite(path, *edit)
+        return [each.text.replace("\n", "; ") for each in read_file(path)]
+
+    return read
+
+
+def test_a_workbook_may_count_its_days_from_1904(book, read_sheet):
+    book.epoch = MAC_EPOCH
+    x14 = b'<x14:workbookPr xmlns:x14="x14" defaultImageDpi="32767"/>'
+    edit = b"</workbook>", b'<extLst><ext uri="a">%s</ext></extLst></workbook>' % x14
+    rows = ["Town", "Day"], ["Ash", datetime.date(2021, 3, 15)]
+    assert read_sheet(*rows, edit=edit) == ["Town: Ash; Day: 2021-03-15"]
+
+
+def test_a_workbook_is_read_though_its_chart_is_lost(book, read_sheet):
+    book.active.add_chart(BarChart())
+    edit = b"drawing1.xml", b"drawing2.xml"
+    assert read_sheet(["Town", "Sum"], ["Ash", 1], edit=edit) == ["Town: Ash; Sum: 1"]
+
+
+def test_a_strict_workbook_is_read(read_sheet):
+    edit = b"schemas.openxmlformats.org/spreadsheetml/2006/", b"purl.oclc.org/ooxml/spreadsheetml/"
+    assert read_sheet(["Town", "Sum"], ["Ash", 1], edit=edit) == ["Town: Ash; Sum: 1"]
+
+
+NOON = datetime.datetime(2021, 3, 15, 12, 30, 5)
+SHOWN = [
+    (0.25, "0%", "25%"),
+    (0.12345, "0.0%", "12.3%"),
+    (0.1 + 0.2, "General", "0.3"),
+    (2.675, "0.00", "2.68"),
+    (1234.5, '"$"#,##0.00', "$1,234.50"),
+    (-1234.5, "#,##0.00 [$€-407]", "-1,234.50 €"),
+    (-5, "#,##0_);[Red](#,##0)", "(5)"),
+    (-5, "0;[Red]0", "-5"),
+    (0, '_("$"* #,##0_);_("$"* (#,##0);_("$"* "-"??_);_(@_)', "$-"),
+    (501, "00000", "00501"),
+    (5550123456, "(000) 000-0000", "(555) 012-3456"),
+    (2_500_000, '0.0,,"M"', "2.5M"),
+    (7, '0" %"', "7 %"),
+    (7, 'General" kg; net"', "7 kg; net"),
+    (1.5, "0.0#", "1.5"),
+    (1.5, "# ?/?", "1.5"),
+    (True, "General", "TRUE"),
+    (NOON, "d/m/yy", "2021-03-15"),
+    (NOON, "mmm-yy", "2021-03"),
+    (NOON, "m/d/yy h:mm", "2021-03-15 12:30"),
+    (NOON.time(), "h:mm:ss", "12:30:05"),
+    (datetime.timedelta(hours=30), "[h]:mm", "30:00"),
+]
+
+
+def test_a_value_is_read_as_its_format_shows_it(book, read_sheet):
+    book.active.append([f"c{at}" for at, _ in enumerate(SHOWN)])
+    for column, (value, format, _) in enumerate(SHOWN, start=1):
+        book.active.cell(2, column, value).number_format = format
+    assert read_sheet() == ["; ".join(f"c{at}: {it[2]}" for at, it in enumerate(SHOWN))]
+
+
+def test_a_merged_cell_is_in_each_of_its_rows_and_columns(read_sheet):
+    rows = [["Report"], [], ["Area", "Staff"], [None, "Day", "Night"], ["North", "Al", "Bo"]]
+    rows += [[None, "Cy"], ["South", "Di", "Ed"]]
+    assert read_sheet(*rows, merged=["A1:C2", "A3:A4", "B3:C3", "A5:A6", "B6:C6"]) == [
+        "Area: North; Staff Day: Al; Staff Night: Bo",
+        "Area: North; Staff Day: Cy; Staff Night: Cy",
+        "Area: South; Staff Day: Di; Staff Night: Ed",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rows", "last"),
+    [
+        ([["Ship", "Crew"], ["Tern", 5]], "Ship: Tern; Crew: 5"),
+        ([["Fleet"], [], ["Ship", "Master"], ["Tern", "Al"]], "Ship: Tern; Master: Al"),
+        ([["Ship", 2023, 2024], ["Tern", 5, 6]], "Ship: Tern; 2023: 5; 2024: 6"),
+        ([["Oak", 3], ["Yew", 4]], "Town: Yew; Sum: 4"),
+        ([["Oak", "n/a"], ["Yew", 4]], "Town: Yew; Sum: 4"),
+        ([["Oak", 1999], ["Yew", 4]], "Town: Yew; Sum: 4"),
+    ],
+)
+def test_a_blank_row_ends_a_table_only_before_a_new_header(read_sheet, rows, last):
+    texts = read_sheet(["Town", "Sum"], ["Ash", 1], ["Elm", 2], [], *rows)
+    assert (texts[:2], texts[-1]) == (["Town: Ash; Sum: 1", "Town: Elm; Sum: 2"], last)
+
+
+def test_a_bold_row_begins_a_second_table_of_words(book, read_sheet):
+    for row in (["Town", "Mayor"], ["Ash", "Al"], [], ["Ship", "Master"], ["Tern", "Bo"]):
+        book.active.append(row)
+    book.active["A4"].font = book.active["B4"].font = Font(bold=True)
+    assert read_sheet() == ["Town: Ash; Mayor: Al", "Ship: Tern; Master: Bo"]
+
+
+def test_a_sheet_costs_what_it_holds(book, read_sheet):
+    book.active["A1"], book.active["A2"] = "Town", "Ash"
+    book.active["XFD1048576"].font = Font(bold=True)
+    assert read_sheet() == ["Town: Ash"]
+    with pytest.raises(PrefetchRagError, match="more than 5,000,000 cells"):
+        read_sheet(merged=["C1:D2"], edit=(b"C1:D2", b"C1:XFD999999"))
+
+
+def test_each_slide_keeps_its_own_words_and_notes(tmp_path):
+    deck = pptx.Presentation()
+    first, second, third = (deck.slides.add_slide(deck.slide_layouts[6]) for _ in range(3))
+    box = first.shapes.add_group_shape().shapes.add_textbox(0, 0, 9, 9)
+    for text in ("S", "kellow has 2", "12 boats & 10", "6"):
+        (run := box.text_frame.paragraphs[0].add_run()).text = text
+    run.font._element.set("baseline", "30000")
+    data = CategoryChartData()
+    data.categories = ["Ash", "Elm"]
+    data.add_series("Boats", [None, 4])
+    second.shapes.add_chart(XL_CHART_TYPE.PIE, 0, 0, 9, 9, data)
+    second.notes_slide.notes_text_frame.text = "Speak up"
+    table = third.shapes.add_table(3, 2, 0, 0, 999, 999).table
+    table.cell(1, 0).merge(table.cell(2, 0))
+    for cell, text in zip(table.iter_cells(), ["a", "b", "x", "1", "", "2"], strict=True):
+        cell.text = text
+    deck.save(path := tmp_path / "a.pptx")
+    assert text_of(path).split("\n\n") == [
+        "Skellow has 212 boats & 10^6^",
+        *("## Slide 2", "|  | Boats |\n| --- | --- |\n| Ash |  |\n| Elm | 4 |"),
+        *("## Notes on slide 2", "Speak up"),
+        *("## Slide 3", "| a | b |\n| --- | --- |\n| x | 1 |\n| x | 2 |"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "box",
+    [
+        '<w:sdt {w}><w:sdtPr><w14:checkbox xmlns:w14="{w14}"><w14:checked w14:val="{on}"/>'
+        "</w14:checkbox></w:sdtPr><w:sdtContent><w:r><w:t>?</w:t></w:r></w:sdtContent></w:sdt>",
+        '<w:r {w}><w:fldChar w:fldCharType="begin"><w:ffData><w:checkBox><w:default w:val="{on}"/>'
+        "</w:checkBox></w:ffData></w:fldChar><w:instrText> FORMCHECKBOX </w:instrText>"
+        '<w:fldChar w:fldCharType="end"/></w:r>',
+    ],
+    ids=["control", "field"],
+)
+def test_a_docx_keeps_its_ticks(tmp_path, box):
+    document, w14 = docx.Document(), "http://schemas.microsoft.com/office/word/2010/wordml"
+    for on, text in enumerate(["Tea", "Milk"]):
+        paragraph = document.add_paragraph()
+        paragraph._p.append(parse_xml(box.format(w=nsdecls("w"), w14=w14, on=on)))
+        paragraph.add_run(f" {text}")
+    document.save(path := tmp_path / "a.docx")
+    assert text_of(path) == "[ ] Tea\n\n[x] Milk"
+
+
+@pytest.mark.parametrize("skipped", [1, 2])
+def test_a_docx_row_may_begin_in_a_later_column(tmp_path, skipped):
+    table = (document := docx.Document()).add_table(2, 3)
+    for cell, text in zip(table._cells, "abc123", strict=True):
+        cell.text = text
+    row = table.rows[1]._tr
+    for cell in row.tc_lst[:skipped]:
+        row.remove(cell)
+    row.get_or_add_trPr().append(parse_xml(f'<w:gridBefore {nsdecls("w")} w:val="{skipped}"/>'))
+    document.save(path := tmp_path / "a.docx")
+    assert cells(text_of(path).split("\n")[-1]) == [""] * skipped + ["1", "2", "3"][skipped:]
+
+
 def test_slides_are_read_with_their_tables_and_notes(tmp_path):
     deck = pptx.Presentation()
     slide = deck.slides.add_slide(deck.slide_layouts[5])
@@ -209,8 +397,8 @@ def test_a_book_is_read_in_its_own_order(tmp_path):
             '<spine><itemref idref="b"/><itemref idref="a"/></spine></package>',
         )
         book.writestr("a.xhtml", "<html><body><p>10<sup>6</sup></p></body></html>")
-        book.writestr("b.xhtml", "<html><body><h1>One</h1></body></html>")
-    assert [(it.title, it.text) for it in read_file(path)] == [("Tides", "# One\n\n10^6^")]
+        book.writestr("b.xhtml", "<html><head><title/><script/></head><h1>Öne</h1></html>")
+    assert [(it.title, it.text) for it in read_file(path)] == [("Tides", "# Öne\n\n10^6^")]
 
 
 def test_a_notebook_is_read_with_its_outputs(tmp_path):

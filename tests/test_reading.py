@@ -97,8 +97,25 @@ def test_a_damaged_byte_costs_one_character(tmp_path, caplog):
         ("a.csv", "a,b,\n1,2,3\n4,5,6", ["a: 1\nb: 2\n3", "a: 4\nb: 5\n6"]),
         ("a.csv", "a\n1\n2, 3\n4", ["a: 1", "a: 2, 3", "a: 4"]),
         ("a.csv", "a;b\n1,5;2,5", ["a: 1,5\nb: 2,5"]),
+        ("a.csv", "a,b\nx,1\n\nc,d\ny,2", ["a: x\nb: 1", "c: y\nd: 2"]),
+        ("a.txt", "\x1b[1;31mNo\x1b(B\x1b[m \x1b]0;title\x07w\bway\x1b[K\x1a", ["No way"]),
+        (
+            "a.html",
+            "<p><input type=checkbox checked>Tea<p><label><input type=RADIO> Milk</label>"
+            "<p>Size<select><option>S<option selected>L</select><input type=hidden value=x>"
+            "<p><span role=checkbox aria-checked=true>Hot</span> for <input value=Al>",
+            ["[x] Tea\n\n[ ] Milk\n\nSize L\n\n[x] Hot for Al"],
+        ),
+        (
+            "a.html",
+            "<table><tr><td>a<td>b<td rowspan=2>c<tr><td>1</table>",
+            ["| a | b | c |\n| --- | --- | --- |\n| 1 |  | c |"],
+        ),
     ],
-    ids=["raised", "merged", "huge", "unquoted", "unnamed", "list", "decimals"],
+    ids=[
+        *("raised", "merged", "huge", "unquoted", "unnamed", "list", "decimals", "two tables"),
+        *("colours", "form", "short row"),
+    ],
 )
 def test_no_value_changes_its_meaning_or_is_lost(tmp_path, name, content, expected):
     (tmp_path / name).write_text(content)
@@ -273,6 +290,8 @@ def test_a_saved_page_is_read_without_its_menus(tmp_path, page):
         ('{"a": {"b": [1.50, true, null]}, "c": "\\u00e9"}', ["a.b.1: 1.50\na.b.2: true\nc: é"]),
         ('[{"id": 1, "text": "One"}, {"town": "Ash", "n": 0}]', ["One", "town: Ash\nn: 0"]),
         ('{"text": "One"}\n{"text": "Two"}', ["One", "Two"]),
+        ('{"a": 1, "b": {"text": "x"}}\n{"a": 2}\n', ["a: 1\nb.text: x", "a: 2"]),
+        ('{\n  "a": [\n    {"b": 1}\n  ]\n}\n{\n  "a": 2\n}\n', ["a.1.b: 1", "a: 2"]),
     ],
 )
 def test_json_keeps_each_value_behind_its_name(tmp_path, content, expected):

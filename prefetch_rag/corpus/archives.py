@@ -1,6 +1,7 @@
-"""Office and EPUB files, which are zipped XML."""
+"""Opening Office and EPUB files, which are zipped XML, within a limit on their unpacked size."""
 
 import io
+import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,8 @@ from prefetch_rag.corpus.files import MAX_MARKUP_MB, read_bytes
 from prefetch_rag.errors import PrefetchRagError
 
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"
+# The "Strict" kind of Office file has other namespaces, which the libraries do not know.
+_STRICT = re.compile(rb"(?<=[\"']http://)purl\.oclc\.org/ooxml/(\w+)/")
 _MEDIA = (
     *(".png", ".jpg", ".jpeg", ".gif", ".bmp", ".tif", ".tiff", ".webp", ".emf", ".wmf"),
     *(".mp3", ".mp4", ".m4a", ".mov", ".wav", ".wmv", ".avi", ".ttf", ".otf", ".odttf"),
@@ -37,7 +40,7 @@ def _is_media(name: str) -> bool:
 
 def unpacked(archive: zipfile.ZipFile, part: zipfile.ZipInfo) -> bytes:
     with archive.open(part) as file:
-        return file.read(part.file_size)  # no further, even if its size is a lie
+        return file.read(part.file_size)  # It reads no further, even if that size is a lie.
 
 
 def xml_of(archive: zipfile.ZipFile, name: str) -> Any:
@@ -45,12 +48,13 @@ def xml_of(archive: zipfile.ZipFile, name: str) -> Any:
     return etree.fromstring(unpacked(archive, archive.getinfo(name)), parser)
 
 
-def repacked(archive: zipfile.ZipFile, edited: Mapping[str, Any]) -> bytes:
-    """With empty media, so that a converter sees only what was counted against the limit."""
+def repacked(archive: zipfile.ZipFile, edited: Mapping[str, Any] = {}) -> bytes:
+    """Copy an archive with empty media, so that a library sees only what was within the limit."""
     with zipfile.ZipFile(packed := io.BytesIO(), "w") as copy:
         for name, part in {part.filename: part for part in archive.infolist()}.items():
             if name in edited:
                 copy.writestr(name, etree.tostring(edited[name], encoding="utf-8"))
             else:
-                copy.writestr(name, b"" if _is_media(name) else unpacked(archive, part))
+                data = b"" if _is_media(name) else unpacked(archive, part)
+                copy.writestr(name, _STRICT.sub(rb"schemas.openxmlformats.org/\1/2006/", data))
     return packed.getvalue()

@@ -10,7 +10,7 @@ from typing import Any
 import xberg
 
 from prefetch_rag.corpus.files import MAX_FILE_MB, MAX_MARKUP_MB
-from prefetch_rag.corpus.markup import as_markdown, parse
+from prefetch_rag.corpus.markup import markdown_of
 
 MAX_CELLS = 5_000_000
 _OFFICE = "application/vnd.openxmlformats-officedocument."
@@ -58,4 +58,4 @@ def _linger_at_exit() -> None:
 
 
 def text_of(converted: Any) -> str:
-    return as_markdown(parse(f"<body>{converted.content}</body>")[1])
+    return markdown_of(converted.content)

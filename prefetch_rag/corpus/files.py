@@ -1,6 +1,7 @@
-"""A file's bytes, or its text."""
+"""Reading a file's bytes, or its text in whatever encoding it has."""
 
 import logging
+import re
 from pathlib import Path
 
 import chardet
@@ -13,6 +14,11 @@ logger = logging.getLogger(__name__)
 MAX_FILE_MB = 512
 # A parsed tree takes tens of times the memory of its markup.
 MAX_MARKUP_MB = 64
+MAX_CELLS = 5_000_000
+# These are colours, cursor moves, titles and links, and then backspaces, bells and an end of file.
+_TERMINAL_CODES = (
+    r"(?:\x1b\(B)?\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|[ -~]?\x08|[\x07\x1a]"
+)
 
 
 class NotTextError(PrefetchRagError):
@@ -21,7 +27,7 @@ class NotTextError(PrefetchRagError):
 
 def read_bytes(path: Path, max_mb: int = MAX_FILE_MB) -> bytes:
     try:
-        if path.exists() and not path.is_file():  # a pipe or a device may never end
+        if path.exists() and not path.is_file():  # A pipe or a device may never end.
             raise PrefetchRagError(f"{path}: not a regular file")
         if path.stat().st_size > max_mb * 2**20:
             raise PrefetchRagError(f"{path}: larger than {max_mb} MB; split it")
@@ -33,10 +39,12 @@ def read_bytes(path: Path, max_mb: int = MAX_FILE_MB) -> bytes:
 def read_text(
     path: Path, max_mb: int = MAX_FILE_MB, encodings: EncodingEra = EncodingEra.MODERN_WEB
 ) -> str:
-    """By default, rare code pages are left out: they would mostly win by accident."""
+    """Decode a file. Rare code pages are left out by default, as they mostly win by accident."""
     data = read_bytes(path, max_mb)
+    # A terminal's codes would make it look binary. With NULs in it, it may be UTF-16.
+    plain = data if b"\0" in data else re.sub(_TERMINAL_CODES.encode(), b"", data)
     found = chardet.detect(
-        data, encoding_era=encodings, max_bytes=max_mb * 2**20, prefer_superset=True
+        plain, encoding_era=encodings, max_bytes=max_mb * 2**20, prefer_superset=True
     )
     if not (encoding := found["encoding"]):
         raise NotTextError(f"{path}: not a text file")
@@ -45,7 +53,11 @@ def read_text(
     text = data.decode(encoding, "replace").replace("\0", "")
     if faults := text.count("\ufffd"):
         logger.warning("%s: %d characters are damaged", path, faults)
-    return unix_lines(text)
+    return unix_lines(without_terminal_codes(text))
+
+
+def without_terminal_codes(text: str) -> str:
+    return re.sub(_TERMINAL_CODES, "", text)
 
 
 def unix_lines(text: str) -> str:

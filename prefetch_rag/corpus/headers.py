@@ -1,4 +1,4 @@
-"""Which of a table's first rows are its header."""
+"""Telling a table's header from its title and its data."""
 
 import re
 from collections.abc import Sequence
@@ -31,24 +31,62 @@ def header_rows(rows: Sequence[Row]) -> range:
 
 
 def column_names(header: Sequence[Row]) -> list[str]:
-    """A name that spans columns stands in the first of them."""
+    """Join a header's rows. A name that spans columns may stand in the first of them alone."""
     names: list[str] = []
     before: Row = ()
     for column in zip_longest(*header, fillvalue=""):
         first = next((at for at, cell in enumerate(column) if cell), 0)
-        is_spanned = any(before[first:])  # by a name that has others below it
+        is_spanned = any(before[first:])  # The name at its left has others below it.
         before = (*before[:first], *column[first:]) if is_spanned else column
         names.append(" ".join(dict.fromkeys(filter(None, before))))
     return names
 
 
 def words_among_numbers(row: Row, below: Sequence[Row]) -> list[str]:
-    """The row's cells that are words, in columns that otherwise hold numbers."""
+    """Return the row's cells that are words, in columns that otherwise hold numbers."""
     return [it for it in _above_numbers(row, below) if not (_is_number(it) or _is_missing(it))]
 
 
+def heads_another_table(
+    row: Row, above: Sequence[Row], below: Sequence[Row], is_bold: bool
+) -> bool:
+    """Say whether a row that follows a blank one is the header of a new table."""
+    above = [each for each in above if sum(map(bool, each)) > 1]
+    if len(above) < 2 or "number" in map(_kind, row):
+        return False
+    is_narrower = max(map(_width, above)) < _width(row)
+    if is_narrower and len(above) < MAX_HEADER_ROWS and not _names_its_columns(above[0], above[1:]):
+        return False  # Those rows are notes above the first table.
+    is_other_shape = is_narrower or max(map(_width, [row, *below])) < min(map(_width, above))
+    differs = _names_its_columns(row, below) or _names_its_columns(row, above[1:])
+    return is_bold or is_other_shape or differs or row == above[0]
+
+
+def _width(row: Row) -> int:
+    return max((at + 1 for at, cell in enumerate(row) if cell), default=0)
+
+
+def _names_its_columns(row: Row, data: Sequence[Row]) -> bool:
+    """Say whether a row differs in kind from every column of data that holds no plain words."""
+    kinds = [
+        (_kind(cell), found)
+        for cell, *column in zip_longest(row, *data, fillvalue="")
+        if (found := set(map(_kind, column)) - {""}) and cell and "word" not in found
+    ]
+    years = sum(own == "year" for own, _ in kinds)
+    return bool(kinds) and years != 1 and all(own and own not in found for own, found in kinds)
+
+
+def _kind(cell: str) -> str:
+    if _is_number(cell):
+        return "year" if _YEAR.fullmatch(cell) else "number"
+    return (
+        "" if _is_missing(cell) else "code" if re.fullmatch(r"\S*[\d@]\S*", cell[:99]) else "word"
+    )
+
+
 def _fullest_early_row(rows: Sequence[Row]) -> int:
-    """Above it there may be a title and notes, which fill fewer cells than the rows do."""
+    """Find the first row below any title and notes, which fill fewer cells than the rest."""
     filled = [sum(map(bool, row)) for row in rows]
     usual = mode([count for count in reversed(filled) if count > 1] or [0])
     for at, (row, count) in enumerate(zip(rows, filled, strict=True)):
@@ -58,14 +96,14 @@ def _fullest_early_row(rows: Sequence[Row]) -> int:
 
 
 def _groups(upper: Row, lower: Row) -> bool:
-    """A title or a note has its cells at the left, and no gap between them."""
+    """Say whether a row names groups of columns. A title has its cells together at the left."""
     filled = [at for at, cell in enumerate(upper) if cell]
     is_spread = bool(filled) and filled[-1] >= len(filled)
     return (is_spread and (len(filled) > 1 or len(upper) == len(lower))) or _interlock(upper, lower)
 
 
 def _interlock(upper: Row, lower: Row) -> bool:
-    """The first column is named above, and some other only below."""
+    """Say whether the first column is named in the upper row, and another only in the lower."""
     has_gap = any(below and not above for above, below in zip_longest(upper, lower))
     return has_gap and bool(upper[0]) and not lower[0] and sum(map(bool, upper)) > 1
 
@@ -77,7 +115,7 @@ def _continues(header: Sequence[Row], rest: Sequence[Row]) -> bool:
     if any(_is_number(cell) and not _YEAR.fullmatch(cell) for cell in row):
         return False
     over_numbers, words = _above_numbers(row, below), words_among_numbers(row, below)
-    lacks_key = not row[0] and all(each[0] for each in below[2:] or below[-1:])
+    lacks_key = row[0] in ("", upper[0]) and all(each[0] for each in below[2:] or below[-1:])
     if any(map(_UNIT.fullmatch, words)) or (words and lacks_key):
         return True
     is_all_words = len(words) == sum(not _is_missing(it) for it in over_numbers)

@@ -1,7 +1,6 @@
-"""BM25 over an index's passages. Its folder is derived from Chroma, and can always be rebuilt."""
+"""Searching passages by BM25. Its folder is derived from Chroma, and can always be rebuilt."""
 
 import json
-import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,15 +9,10 @@ from typing import Any, Self
 import bm25s
 
 from prefetch_rag.util.files import TEMPORARY_PREFIX, make_private_dir
+from prefetch_rag.util.words import search_terms
 
-FORMAT = 2
+FORMAT = 3
 _IDS = "ids.json"
-# Chinese and Japanese have no spaces, so each of their characters counts as a word.
-_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
-
-
-def _words(text: str) -> list[str]:
-    return _WORD.findall(text.casefold())
 
 
 class Keywords:
@@ -29,7 +23,7 @@ class Keywords:
     @classmethod
     def build(cls, texts: Iterable[tuple[str, str]]) -> Self:
         """Index pairs of an id and a text."""
-        words = {id: found for id, text in texts if (found := _words(text))}
+        words = {id: found for id, text in texts if (found := search_terms(text))}
         scorer = bm25s.BM25()
         if words:
             scorer.index(list(words.values()), show_progress=False)
@@ -57,7 +51,7 @@ class Keywords:
             unfinished.rename(folder)
 
     def search(self, query: str, count: int) -> list[str]:
-        if not (self._ids and (words := _words(query))):
+        if not (self._ids and (words := search_terms(query))):
             return []
         scores = self._scorer.get_scores(words)
         return [self._ids[at] for at in (-scores).argsort(kind="stable")[:count] if scores[at] > 0]

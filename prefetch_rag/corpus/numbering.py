@@ -1,4 +1,4 @@
-"""The numbers of Word's lists and headings, which a file does not hold but Word counts."""
+"""Counting the numbers of Word's lists and headings, which Word shows but does not save."""
 
 import re
 from collections import defaultdict
@@ -8,6 +8,8 @@ from lxml import etree
 
 _W = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
 LEVELS = 9
+# The private-use characters are those of the font Wingdings.
+_BOXES = dict.fromkeys("☐□\uf0a8\uf06f", "[ ]") | dict.fromkeys("☑☒\uf0fe\uf0fd", "[x]")
 _ONES = ("", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix")
 
 
@@ -37,7 +39,7 @@ class _Lists:
         self._begun: set[tuple[str, int]] = set()
 
     def next(self, id: str, depth: int) -> str:
-        """Empty for a bullet."""
+        """Count a list's next item, and return its label. A bullet has none, unless it is a box."""
         own = self._lists.get(id)
         shape = self._shapes.get(_value(own, "abstractNumId"))
         if name := _value(shape, "numStyleLink"):
@@ -59,7 +61,7 @@ class _Lists:
             if _value(levels.get(str(at)), "lvlRestart") != "0":
                 del counts[at]
         if level is None or _value(level, "numFmt") == "bullet":
-            return ""
+            return _BOXES.get(_value(level, "lvlText"), "")
 
         def spelled(match: re.Match[str]) -> str:
             at, is_legal = int(match[1]) - 1, level.find(f"{_W}isLgl") is not None
@@ -69,10 +71,10 @@ class _Lists:
 
 
 def _place(settings: Any, styles: dict[str, Any]) -> tuple[str, int]:
-    """A paragraph's list and depth: its own, or else its style's."""
+    """Return a paragraph's list and depth, which its style may set."""
     id, depth = _value(settings, "numPr", "numId"), _value(settings, "numPr", "ilvl")
     style = styles.get(_value(settings, "pStyle"))
-    for _ in range(LEVELS):  # styles may be based on each other in a circle
+    for _ in range(LEVELS):  # Styles may be based on each other in a circle.
         id = id or _value(style, "pPr", "numPr", "numId")
         depth = depth or _value(style, "pPr", "numPr", "ilvl")
         style = styles.get(_value(style, "basedOn"))

@@ -1,4 +1,4 @@
-"""JSONL files, and records of `{id, title, text}`."""
+"""Reading JSONL files line by line, and records of `{id, title, text}`."""
 
 import json
 import logging
@@ -19,16 +19,16 @@ MAX_NAMED_LINES = 20
 
 
 def read_records(path: Path, parse: Callable[[Any], T]) -> list[T]:
-    """A JSONL file. `parse` gets each line's value, and raises `ValueError` for a bad one."""
-    records, faults = _read_lines(path, parse)
+    """Read a JSONL file. `parse` gets each line's value, and raises `ValueError` for a bad one."""
+    records, faults = _read_lines(read_text(path), parse)
     if faults:
         raise PrefetchRagError(f"{path}, {faults[0]}")
     return records
 
 
-def read_documents(path: Path) -> list[Document]:
-    """Bad lines are skipped, unless there are no others."""
-    documents, faults = _read_lines(path, as_document)
+def read_documents(path: Path, text: str, parse: Callable[[Any], Document]) -> list[Document]:
+    """Read the text of a JSONL file. Bad lines are skipped, unless there are no others."""
+    documents, faults = _read_lines(text, parse)
     if faults and not documents:
         raise PrefetchRagError(f"{path}, {faults[0]}")
     for fault in faults[:MAX_NAMED_LINES]:
@@ -38,10 +38,10 @@ def read_documents(path: Path) -> list[Document]:
     return documents
 
 
-def _read_lines(path: Path, parse: Callable[[Any], T]) -> tuple[list[T], list[str]]:
+def _read_lines(text: str, parse: Callable[[Any], T]) -> tuple[list[T], list[str]]:
     records, faults = [], []
-    # Not splitlines(): JSON strings may hold U+2028 and other separators raw.
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
+    # `splitlines` would also split at U+2028, which a JSON string may hold.
+    for number, line in enumerate(text.split("\n"), start=1):
         if line := line.strip().removeprefix("\ufeff"):
             try:
                 records.append(parse(json.loads(line)))

@@ -1,7 +1,9 @@
-"""JSON files. Each object of a list is a document; anything else is one."""
+"""JSON and JSONL files. Each object of a list or a line is a document; anything else is one."""
 
 import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +13,46 @@ from prefetch_rag.corpus.files import MAX_MARKUP_MB, read_text, unix_lines
 from prefetch_rag.corpus.records import as_document, read_documents
 from prefetch_rag.errors import PrefetchRagError
 
-# It stands before each value below it.
+# A path is repeated before each value below it, so it is cut to this length.
 PATH_CHARACTERS = 200
 
 
 def read_json(path: Path, name: str) -> list[Document]:
+    text = read_text(path, MAX_MARKUP_MB)
     try:
         # Numbers stay as they were written.
-        tree = json.loads(read_text(path, MAX_MARKUP_MB), parse_float=str, parse_int=str)
+        tree = json.loads(text, parse_float=str, parse_int=str)
     except json.JSONDecodeError as error:
-        if error.msg == "Extra data":  # JSONL often goes by this name
-            return read_documents(path)
+        if error.msg == "Extra data":  # JSONL often goes by this name.
+            return _read_lines(path, text, name)
         raise PrefetchRagError(f"{path}, line {error.lineno}: not JSON ({error.msg})") from error
     if isinstance(tree, list) and all(isinstance(each, dict) for each in tree):
         return [_document(each, name) for each in tree]
     return [Document(name, "", _text(tree))]
+
+
+def read_json_lines(path: Path, name: str) -> list[Document]:
+    return _read_lines(path, read_text(path), name)
+
+
+def _read_lines(path: Path, text: str, name: str) -> list[Document]:
+    """Read records of `{id, title, text}`. If no line is one, read every field of each object."""
+    if text.startswith("{\n"):  # Each object is indented over several lines, as jq writes them.
+        text = re.sub(r"\n(?!\{)", " ", text)
+
+    def read_object(fields: Any) -> Document:
+        if not isinstance(fields, dict):
+            raise ValueError("expected an object")
+        return _document(fields, name)
+
+    has_records = any(map(_is_record, text.split("\n")))
+    return read_documents(path, text, as_document if has_records else read_object)
+
+
+def _is_record(line: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        return isinstance(fields := json.loads(line.lstrip("\ufeff")), dict) and "text" in fields
+    return False
 
 
 def _document(fields: dict[str, Any], name: str) -> Document:

@@ -1,4 +1,4 @@
-"""DOCX files. mammoth reads them, as xberg misreads raised digits in tables and moved text."""
+"""DOCX files, which mammoth reads."""
 
 import io
 import logging
@@ -8,9 +8,8 @@ import mammoth
 from lxml import etree
 
 from prefetch_rag.corpus.archives import open_archive, repacked, xml_of
-from prefetch_rag.corpus.markup import as_markdown, parse
+from prefetch_rag.corpus.markup import markdown_of
 from prefetch_rag.corpus.numbering import write_numbers
-from prefetch_rag.errors import PrefetchRagError
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +19,13 @@ def read_docx(path: Path) -> tuple[str, str]:
     names = archive.namelist()
     bodies = {name: xml_of(archive, name) for name in names if name.startswith("word/document")}
     for body in bodies.values():
-        etree.strip_tags(body, "{*}fldSimple")  # mammoth would drop the field's value with it
+        etree.strip_tags(body, "{*}fldSimple")  # mammoth would drop the field's value with it.
+        for skip in list(body.iterfind(".//{*}trPr/{*}gridBefore")):  # This row begins further in.
+            cell = etree.Element(skip.tag.replace("gridBefore", "tc"))
+            settings = etree.SubElement(cell, f"{cell.tag}Pr")
+            etree.SubElement(settings, skip.tag.replace("Before", "Span"), skip.attrib)
+            if int(*skip.attrib.values()):
+                skip.getparent().addnext(cell)
         if {"word/numbering.xml", "word/styles.xml"}.issubset(names):
             lists, styles = (xml_of(archive, f"word/{it}.xml") for it in ("numbering", "styles"))
             write_numbers(body, lists, styles)
@@ -29,6 +34,4 @@ def read_docx(path: Path) -> tuple[str, str]:
     )
     if any("oMath" in each.message for each in page.messages):
         logger.warning("%s: its equations are not read", path)
-    if not (text := as_markdown(parse(f"<body>{page.value}</body>")[1])):
-        raise PrefetchRagError(f"{path}: it has no text")
-    return "", text
+    return "", markdown_of(page.value)

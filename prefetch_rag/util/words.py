@@ -1,9 +1,12 @@
-"""Words, names and sentences of a text, found without a model."""
+"""Finding the words, names and sentences of a text without a model."""
 
 import re
 import unicodedata
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import pairwise
+
+import regex
 
 STEM_LETTERS = 5
 FUNCTION_WORDS = frozenset({
@@ -18,25 +21,47 @@ FUNCTION_WORDS = frozenset({
 })  # fmt: skip
 # These may stand inside a name.
 _LINKS = frozenset({"of", "the", "de", "da", "del", "di", "du", "la", "le", "van", "von", "der"})
-# Scripts without spaces count by the character.
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
-WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+# `regex` follows Unicode's rules: a word includes its vowel signs, and `\X` is one character as a
+# reader sees it. In these scripts nothing marks the end of a word, so each character counts as one.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Line_Break=Complex_Context}"
+WORD = regex.compile(rf"(?=[{_UNSPACED}])\X|[^\W_{_UNSPACED}]+")
+# Korean has spaces, but writes its particles as part of the word before them.
+_TERM = regex.compile(rf"([{_UNSPACED}\p{{Hangul}}]+)|([^\W{_UNSPACED}\p{{Hangul}}]+)")
+# Writers of Arabic and Hebrew may leave these marks out, and joiners only change how a word looks.
+_OPTIONAL = regex.compile(r"[\p{Mn}&&[\p{scx=Arab}\p{scx=Hebr}]]|[\u0640\u200d\xad]", regex.V1)
 _INSIDE_A_NAME = re.compile(r"[ '\u2019-]| & ")
 _SENTENCE_BREAK = re.compile(
     r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:St|Dr|Mr|Jr|No)\.)\s+(?![a-z])|(?<=[\n\u3002\uff01\uff1f])"
 )
 
 
+def search_terms(text: str) -> list[str]:
+    """Return a text's words for a keyword search.
+
+    Where a script does not mark its words, each character and each pair of them is a term.
+    """
+    if not text.isascii():
+        text = _OPTIONAL.sub("", unicodedata.normalize("NFKC", text)).replace("\u200c", " ")
+    terms = []
+    for run, word in _TERM.findall(text.casefold()):
+        if word:
+            terms.append(word)
+        else:
+            characters = regex.findall(r"\X", run)
+            terms += [*characters, *map("".join, pairwise(characters))]
+    return terms
+
+
 @lru_cache(maxsize=2**14)
 def stem(word: str) -> str:
-    """Without case, accents or ending, so that "Director" meets "directed"."""
+    """Drop a word's case, accents and ending, so that "Director" meets "directed"."""
     letters = unicodedata.normalize("NFKD", word.casefold())
     plain = "".join(each for each in letters if not unicodedata.combining(each))
     return plain if plain.isdigit() else plain.removesuffix("s")[:STEM_LETTERS]
 
 
 def stems(text: str) -> list[str]:
-    """Of the words that carry meaning."""
+    """Return the stems of the words that carry meaning."""
     return [stem(word) for word in WORD.findall(text) if word.lower() not in FUNCTION_WORDS]
 
 
@@ -45,8 +70,8 @@ def sentences(text: str) -> list[str]:
 
 
 def names(sentence: str) -> Iterator[slice]:
-    """Where runs of capitalised words stand."""
-    run: list[re.Match[str]] = []
+    """Yield the place of each run of capitalised words."""
+    run: list[regex.Match[str]] = []
     for word in WORD.finditer(sentence):
         if run:
             gap = sentence[run[-1].end() : word.start()]
@@ -63,7 +88,7 @@ def _goes_on(word: str) -> bool:
     return word[0].isupper() or word in _LINKS
 
 
-def _trimmed(run: list[re.Match[str]]) -> Iterator[slice]:
+def _trimmed(run: list[regex.Match[str]]) -> Iterator[slice]:
     telling = [
         word for word in run if word[0] not in _LINKS and word[0].lower() not in FUNCTION_WORDS
     ]
