@@ -66,7 +66,7 @@ def _shown_cells(sheet: Any) -> tuple[defaultdict[int, dict[int, str]], set[int]
             if not cell.font.b:
                 plain.add(row)
     for span in sheet.merged_cells.ranges:
-        if text := shown.get(span.min_row, {}).get(span.min_col):
+        if text := shown.get(span.min_row, {}).get(span.min_col, ""):
             for row in range(span.min_row, span.max_row + 1):
                 if shown.get(row, {}).keys() - {span.min_col}:  # Otherwise it is a title.
                     shown[row].update(dict.fromkeys(range(span.min_col, span.max_col + 1), text))
