@@ -18,7 +18,11 @@ class Recording(TorchDispatchMode):
 
     replays = 0
 
-    def __init__(self, work, device):
+    @classmethod
+    def of_each(cls, works, device):
+        return list(map(cls, works))
+
+    def __init__(self, work):
         super().__init__()
         self.operations = []
         with self:
@@ -44,7 +48,7 @@ class Recording(TorchDispatchMode):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2"])
 def test_replayed_steps_write_stocks_answer(make_llm, monkeypatch, name, device):
-    monkeypatch.setitem(RECORDERS, "cpu", Recording)
+    monkeypatch.setitem(RECORDERS, "cpu", Recording.of_each)
     model = reference(name)
     llm = make_llm(model, device=device, max_new_tokens=30)
     before = Recording.replays
@@ -54,17 +58,16 @@ def test_replayed_steps_write_stocks_answer(make_llm, monkeypatch, name, device)
     assert device == "cuda" or Recording.replays - before > 30
 
 
-def refusing(work, device):
+def refusing(works, device):
     raise RuntimeError("operation not permitted when stream is capturing")
 
 
-def wrong(work, device):
-    return lambda: -work()
+def wrong(works, device):
+    return [lambda work=work: -work() for work in works]
 
 
-def empty(work, device):
-    result = work()
-    return lambda: result
+def empty(works, device):
+    return [lambda result=result: result for result in [work() for work in works]]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +82,7 @@ def test_a_step_that_cannot_be_replayed_runs_as_usual(make_llm, monkeypatch, rec
 
 
 @needs_cuda
-def test_kv_that_is_loaded_beside_the_step_gives_the_cpus_answer(make_llm):
+def test_kv_that_is_placed_on_cuda_gives_the_cpus_answer(make_llm):
     on_cpu, on_cuda = (make_llm(device=device) for device in ("cpu", "cuda"))
     on_cpu.prebuild([A, B])
     text, report = ask(on_cuda, PROMPT)

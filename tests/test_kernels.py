@@ -19,6 +19,8 @@ from prefetch_rag.model.backends.compiled.model import CompiledModel
 from prefetch_rag.model.backends.compiled.weights import quantised_matrices, wide_matrix
 from prefetch_rag.model.backends.modules import ModuleBackend
 from prefetch_rag.model.backends.probe import ComputeConfig
+from prefetch_rag.model.kv_cache import KVCache
+from prefetch_rag.model.kv_transfer import place_by_torch
 from prefetch_rag.model.sequence import TunedSequence
 from tests.helpers import ask, entries, hits, rag_prompt
 from tests.seams import PREFER_KERNELS, runtime_of, unprobed
@@ -89,7 +91,7 @@ def sequence_on(model, format=None, kernels=None):
         CompiledBackend(CompiledModel(model, kernels or load_kernels(), format))
     )
     sequence.reserve(len(TOKENS))
-    sequence.kv.fill_(torch.nan)
+    sequence.write(torch.full_like(sequence.read(0, len(TOKENS)), torch.nan))
     return sequence
 
 
@@ -237,7 +239,7 @@ def test_texts_that_share_a_step_get_the_kv_that_they_get_alone():
         next(sequence.compute_each(texts, 20))
     for text, kv in zip(texts, end.value.value, strict=True):
         sequence.step(text, list(range(20, 20 + len(text))), keep=0)
-        assert torch.equal(kv, sequence.kv[..., 20 : 20 + len(text), :])
+        assert torch.equal(kv, sequence.read(20, 20 + len(text)))
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen3"])
@@ -258,13 +260,15 @@ def test_stored_kv_is_placed_as_torch_places_it(make_llm, components, name, code
     moves = []
 
     class BothWays(unprobed(CompiledBackend)):
-        def place(self, transfer):
-            shifts = torch.randn(*transfer.target.shape[:3], 3, transfer.target.shape[4])
-            for each in (transfer._replace(shifts=shifts), transfer):
-                assert super().place(each)
-                theirs = each._replace(target=torch.empty(transfer.target.shape))
-                theirs.by_torch(self.capabilities.rotation(self.model), slice(None))
-                moves.append(error(transfer.target, theirs.target))
+        def place_by_kernel(self, cache, run):
+            *planes, _, width = cache.padded_shape(0)
+            theirs = KVCache(cache.shapes, cache.capacity, torch.float32, cache.device)
+            for each in (run._replace(shifts=torch.randn(*planes, 3, width)), run):
+                assert super().place_by_kernel(cache, each)
+                place_by_torch([each], theirs, self.rotation)
+                moves.append(
+                    error(*(it.read(run.at, run.at + run.length) for it in (cache, theirs)))
+                )
             return True
 
     components.backends = [BothWays]

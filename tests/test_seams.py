@@ -1,4 +1,4 @@
-"""Every listed back end, codec and repair policy."""
+"""Every back end of a CPU, codec and repair policy."""
 
 from typing import get_args
 
@@ -25,7 +25,7 @@ def stock(model, ids):
 
 
 @needs_kernels
-@pytest.mark.parametrize("backend", BACKENDS, ids=lambda each: each.__name__)
+@pytest.mark.parametrize("backend", BACKENDS[1:], ids=lambda each: each.__name__)
 def test_a_back_end_scores_as_stock_and_loads_stored_kv(
     make_llm, components, backend, picked, scores
 ):

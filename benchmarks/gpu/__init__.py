@@ -1,1 +1,1 @@
-"""The CUDA path, checked and timed with no network and none of our other dependencies."""
+"""Checks and timings of the GPU back end, through the public classes and on random weights."""

@@ -1,53 +1,50 @@
-"""python -m benchmarks.gpu [--device cuda:0]
+"""Check and time the GPU back end: python -m benchmarks.gpu [--shape Qwen3-1.7B]
 
-Each part has a process and a time limit of its own, so a fault or a hang costs only that part.
+Without a GPU, `TRITON_INTERPRET=1 python -m benchmarks.gpu --shape tiny` shows that it runs.
 """
 
-import argparse
-import importlib
-import subprocess
-import sys
 import time
+from tempfile import TemporaryDirectory
 
 import torch
+import typer
 
-from benchmarks.gpu.models import SHAPES, TINY
+from benchmarks.gpu.checks import check
+from benchmarks.gpu.models import SHAPES, make_chunks, make_model, make_tokenizer
+from benchmarks.gpu.timings import Timings
+from benchmarks.output import print_setup, run
+from langchain_prefetch_rag import PredictivePrefetchLLM
 
-BUDGET_S = 450
-# Compiling comes last, because it may not finish.
-PARTS = {"checks": 70, "against_stock": 80, "against_compile": 150}
+# A context is so many chunks of so many tokens.
+CONTEXTS, TINY_CONTEXTS = ((1, 200), (5, 200), (10, 500)), ((2, 40),)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--only", nargs=2, metavar=("PART", "SHAPE"), help="Run one, right here.")
-    arguments = parser.parse_args()
-    if arguments.only:
-        part, shape = arguments.only
-        device = torch.empty(0, device=arguments.device).device
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        module = importlib.import_module(
-            f"benchmarks.gpu.{'checks' if part == 'checks' else 'timings'}"
+def main(
+    shape: str = typer.Option("Llama-3.1-8B", help=f"One of {', '.join(SHAPES)}."),
+    device: str = "cuda" if torch.cuda.is_available() else "cpu",
+) -> None:
+    if shape not in SHAPES:
+        raise typer.BadParameter(f"there is no shape {shape!r}")
+    is_tiny = shape == "tiny"
+    if device == "cpu" and not is_tiny:
+        raise typer.BadParameter("without a GPU, only --shape tiny can be run")
+    contexts = [make_chunks(*size) for size in (TINY_CONTEXTS if is_tiny else CONTEXTS)]
+    model, tokens = make_model(SHAPES[shape], torch.device(device)), 2 if is_tiny else 64
+    with TemporaryDirectory() as store:
+        began = time.perf_counter()
+        llm = PredictivePrefetchLLM(model=model, tokenizer=make_tokenizer(), store=store)
+        loaded = time.perf_counter()
+        print_setup(llm._engine)
+        llm.prebuild([chunk for chunks in contexts for chunk in chunks])
+        print(
+            f"Loading took {loaded - began:.1f} s, building {time.perf_counter() - loaded:.1f} s."
         )
-        with torch.inference_mode():
-            return 0 if getattr(module, part)(SHAPES[shape], device) else 1
-
-    shapes = [name for name in SHAPES if (name == TINY) == (arguments.device == "cpu")]
-    deadline, failed = time.monotonic() + BUDGET_S, []
-    for part, limit_s in PARTS.items():
-        for shape in shapes:
-            print(f"\n## {shape}: {part.replace('_', ' ')}", flush=True)
-            command = [sys.executable, "-m", "benchmarks.gpu", "--device", arguments.device]
-            timeout_s = max(1, min(limit_s, deadline - time.monotonic()))
-            try:
-                subprocess.run([*command, "--only", part, shape], timeout=timeout_s, check=True)
-            except subprocess.SubprocessError as error:
-                failed.append(f"{shape} {part} ({type(error).__name__})")
-    print(f"\nFailed: {', '.join(failed)}" if failed else "\nEvery part passed.")
-    return int(bool(failed))
+        is_right = check(model, store, contexts[-1], tokens)
+        timings = Timings(model, store, repeats=1 if is_tiny else 3)
+        timings.first_tokens(contexts)
+        timings.later_tokens(contexts[-1], tokens)
+    raise typer.Exit(0 if is_right else 1)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run(main)

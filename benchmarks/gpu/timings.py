@@ -1,121 +1,83 @@
-"""Times in bf16, against `generate` and against the memory limit."""
+"""The public class's times, against stock `generate` and against the memory limit."""
 
 import time
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 from typing import Any
 
 import torch
-from transformers import CompileConfig
 
-from benchmarks.gpu.models import Shape, make_ids, make_model
-from benchmarks.gpu.rig import Rig, Stored, prompt_of
-from prefetch_rag.cli.clock import Clock
-from prefetch_rag.model.attention import KERNELS
-from prefetch_rag.model.backends.cpu import cpu_name
-from prefetch_rag.model.sequence import TunedSequence
+from benchmarks.gpu.checks import prompt_ids
+from benchmarks.gpu.models import make_prompt, make_tokenizer
+from benchmarks.output import print_table
+from langchain_prefetch_rag import PredictivePrefetchLLM
 
-TOKENS, CALLS, REPEATS = 32, 8, 3
+CALLS = 8
 
 
-def against_stock(shape: Shape, device: torch.device) -> bool:
-    model = _model(shape, device)
-    began = time.perf_counter()
-    rig = Rig(model, device)
-    print(f"Tuning and self-check: {time.perf_counter() - began:.1f} s")
-    chunks = _chunks(rig, shape)
-    stock = _times(lambda: _generate(model, [prompt_of(chunks)]))
-    _show("Stock", stock, stock)
-    for attention in KERNELS:
-        own = Rig(model, device, attention)
-        _show(f"Ours, {attention} attention", _ours(own, chunks), stock)
+class Timings:
+    """Every answer is timed from its text to its last token, on a prompt of its own."""
 
-    sequence = TunedSequence(rig.backend)
-    loading_s = _seconds(lambda: rig.load(sequence, chunks), device)
-    size = sum(tensor.nbytes for each in chunks for tensor in each.tensors.values())
-    print(f"Loading {size / 1e6:,.0f} MB of KV from host memory: {1000 * loading_s:.1f} ms")
-    limit_s = _step_bytes(model, sequence, chunks) / _bandwidth(device)
-    step_s = _ours(rig, chunks)[1]
-    print(f"A step takes {step_s / limit_s:.2f}x the memory limit of {1000 * limit_s:.2f} ms")
+    def __init__(self, model: Any, store: str, repeats: int) -> None:
+        self._model = model
+        self._repeats = repeats
+        make = partial(PredictivePrefetchLLM, model=model, tokenizer=make_tokenizer(), store=store)
+        self._hot, self._cold = make(memory_cap_mb=4096), make(memory_cap_mb=0)
+        self._off = make(reuse="off")
 
-    calls = [chunks[at % len(chunks) :] + chunks[: at % len(chunks)] for at in range(CALLS)]
-    ours_s = _seconds(lambda: rig.answer(calls, TOKENS), device)
-    batch_s = _seconds(lambda: _generate(model, list(map(prompt_of, calls))), device)
-    print(
-        f"{CALLS} calls at once: {ours_s:.2f} s, {batch_s / ours_s:.1f}x sooner than stock's batch"
-    )
-    return True
+    def first_tokens(self, contexts: list[list[str]]) -> None:
+        rows = []
+        for chunks in contexts:
+            stock_s = self._seconds(partial(self._stock, chunks, 1))
+            arms = (partial(_answer, it, chunks, 1) for it in (self._hot, self._cold, self._off))
+            ours = (f"{1000 * s:.1f} ms ({stock_s / s:.1f}x)" for s in map(self._seconds, arms))
+            rows.append((len(prompt_ids(make_prompt(chunks))), f"{1000 * stock_s:.1f} ms", *ours))
+        print_table(["Prompt tokens", "Stock", "From memory", "From disk", 'reuse="off"'], rows)
 
+    def later_tokens(self, chunks: list[str], tokens: int) -> None:
+        """Random weights repeat themselves, so drafts would flatter these figures and are off."""
 
-def against_compile(shape: Shape, device: torch.device) -> bool:
-    model = _model(shape, device)
-    rig = Rig(model, device)
-    ours = _ours(rig, chunks := _chunks(rig, shape))
-    # On a CPU this only shows that the part runs, so nothing is built.
-    on_cpu: Any = {"backend": "eager", "mode": None}
-    config: Any = CompileConfig(**on_cpu if device.type == "cpu" else {})
-    config._compile_all_devices = True
-    options = {"cache_implementation": "static", "compile_config": config}
-    compiled = _times(lambda: _generate(model, [prompt_of(chunks)], **options))
-    _show("Static cache with torch.compile", compiled, compiled)
-    _show("Ours", ours, compiled)
-    return True
+        def per_token(answer: Callable[[int], object]) -> float:
+            whole_s, first_s = (self._seconds(partial(answer, n)) for n in (tokens + 1, 1))
+            return (whole_s - first_s) / tokens
 
+        stock_s = per_token(partial(self._stock, chunks))
+        one_s = per_token(partial(_answer, self._off, chunks))
+        many_s = per_token(partial(_answer, self._off, chunks, calls=CALLS))
+        limit_s = self._step_bytes(len(prompt_ids(make_prompt(chunks)))) / self._bandwidth()
+        print(
+            f"\nA later token takes {1000 * one_s:.2f} ms: {stock_s / one_s:.1f}x stock's speed, "
+            f"and {one_s / limit_s:.2f}x the memory limit of {1000 * limit_s:.2f} ms.\n"
+            f"{CALLS} calls at once write {CALLS * one_s / many_s:.1f}x as fast as one."
+        )
 
-def _model(shape: Shape, device: torch.device) -> Any:
-    print(torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name(), end="; ")
-    print(f"torch {torch.__version__}; {shape.chunks} chunks of {shape.chunk_tokens} tokens")
-    return make_model(shape, device, torch.bfloat16)
+    def _stock(self, chunks: list[str], tokens: int) -> object:
+        ids = torch.tensor([prompt_ids(make_prompt(chunks))], device=self._model.device)
+        options = {"attention_mask": torch.ones_like(ids), "do_sample": False}
+        return self._model.generate(ids, max_new_tokens=tokens, **options).tolist()
 
+    def _seconds(self, work: Callable[[], object]) -> float:
+        """Return the median time of the work, after a run that warms it up."""
+        times = []
+        for _ in range(1 + self._repeats):
+            began = time.perf_counter()
+            work()
+            times.append(time.perf_counter() - began)
+        return median(times[1:])
 
-def _chunks(rig: Rig, shape: Shape) -> list[Stored]:
-    return [rig.store(make_ids(shape.chunk_tokens, seed)) for seed in range(shape.chunks)]
+    def _bandwidth(self) -> float:
+        device = self._model.device
+        values = torch.ones(2**29 if device.type == "cuda" else 2**22, device=device)
+        return values.nbytes / self._seconds(lambda: float(values.sum()))
 
-
-def _generate(model: Any, prompts: list[list[int]], **options: Any) -> list[float]:
-    ids, clock = torch.tensor(prompts, device=model.device), Clock()
-    limits = {"max_new_tokens": TOKENS, "do_sample": False, "attention_mask": torch.ones_like(ids)}
-    model.generate(ids, streamer=clock, **limits, **options)
-    return clock.ticks[1:]
-
-
-def _ours(rig: Rig, chunks: list[Stored]) -> tuple[float, float]:
-    return _times(lambda: rig.answer([chunks], TOKENS)[0].ticks)
+    def _step_bytes(self, context: int) -> int:
+        model, config = self._model, self._model.config
+        weights = [*model.model.layers.parameters(), model.lm_head.weight]
+        kv = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * context
+        return int(sum(each.nbytes for each in weights) + kv * model.dtype.itemsize)
 
 
-def _times(answer: Callable[[], list[float]]) -> tuple[float, float]:
-    """Of the first token and of each later one, after two answers that warm up."""
-    runs = [(time.perf_counter(), answer()) for _ in range(2 + REPEATS)][2:]
-    later = ((ticks[-1] - ticks[0]) / (len(ticks) - 1) for _, ticks in runs)
-    return median(ticks[0] - began for began, ticks in runs), median(later)
-
-
-def _show(name: str, own: tuple[float, float], peer: tuple[float, float]) -> None:
-    first, later = (
-        f"{1000 * it:.1f} ms ({its / it:.1f}x)" for it, its in zip(own, peer, strict=True)
-    )
-    print(f"{name}: first token {first}, each later token {later}", flush=True)
-
-
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    """The better of two runs."""
-    times = []
-    for _ in range(2):
-        began = time.perf_counter()
-        work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - began)
-    return min(times)
-
-
-def _bandwidth(device: torch.device) -> float:
-    values = torch.ones(2**30 if device.type == "cuda" else 2**24, device=device)
-    return values.nbytes / _seconds(values.sum, device)
-
-
-def _step_bytes(model: Any, sequence: TunedSequence, chunks: list[Stored]) -> int:
-    weights = [*model.model.layers.parameters(), model.lm_head.weight]
-    return int(
-        sum(it.nbytes for it in weights) + sequence.kv[..., : len(prompt_of(chunks)), :].nbytes
-    )
+def _answer(llm: PredictivePrefetchLLM, chunks: list[str], tokens: int, calls: int = 1) -> object:
+    prompts: list[Any] = [make_prompt(chunks) for _ in range(calls)]
+    return llm.batch(prompts, {"max_concurrency": calls}, max_new_tokens=tokens, drafts=False)

@@ -94,10 +94,12 @@ class Context:
         elif isinstance(self.sequence, PlainSequence):
             self._prefiller.prefixes.keep_state(self.sequence, self.match)
         else:
-            whole = Prefix(ids, self.sequence.kv, None, self._repair.staleness)
+            whole = Prefix(ids, None, self._repair.staleness)
             turn = Turn.of(self._asked, answer)
             try:
-                report.note(self._prefiller.prefixes.keep_turn(whole, turn, self.match))
+                report.note(
+                    self._prefiller.prefixes.keep_turn(self.sequence, whole, turn, self.match)
+                )
             except OSError as error:
                 report.note(f"this prompt's KV was not saved: {describe(error)}")
 
@@ -127,7 +129,7 @@ class Context:
             return (
                 yield from self._prefiller.prefill_plainly(sequence, self.match, ids, boundaries)
             )
-        prefix = Prefix(ids, sequence.kv, None, self._repair.staleness).cut(held) if held else None
+        prefix = Prefix(ids, None, self._repair.staleness).cut(held) if held else None
         return (
             yield from self._prefiller.prefill(
                 sequence, self.match, answer, self._repair_share, prefix

@@ -14,6 +14,7 @@ from prefetch_rag.errors import ContextWindowError, PrefetchRagError
 from prefetch_rag.model.decoder import Drafting
 from prefetch_rag.model.generation_config import unsupported_note
 from prefetch_rag.model.loaded import LoadedModel
+from prefetch_rag.model.room import room_for
 from prefetch_rag.model.text.chat import reply_key
 from prefetch_rag.model.text.prompt import Prompt, is_long
 from prefetch_rag.reporting.report import FinishReason
@@ -23,7 +24,6 @@ from prefetch_rag.reuse.matching.match import Lease, Match
 from prefetch_rag.reuse.matching.matcher import match_chunks
 from prefetch_rag.reuse.matching.spans import ChunkMatch
 from prefetch_rag.reuse.prefill import Prefiller
-from prefetch_rag.scheduling.budget import Reservation
 from prefetch_rag.scheduling.events import Called, Steps, Wait
 from prefetch_rag.util.threads import in_background
 
@@ -36,7 +36,7 @@ class Pipeline:
     fetching: Fetching
     builder: BackgroundBuilder | None
     components: Components
-    working_kv_mb: float
+    working_kv_mb: float | None
     repair_share: float | None
 
     def run(self, call: Call, recorder: Recorder) -> Steps[FinishReason]:
@@ -49,29 +49,27 @@ class Pipeline:
         else:
             prompt, chunks = self._encode_and_match(call)
         report.prompt_tokens = len(prompt.ids)
-        length = len(prompt.ids) + call.decoding.max_new_tokens
 
-        size = runtime.kv_bytes(length)
-        with runtime.scheduler.budget.reserve(size, self.working_kv_mb) as reservation:
-            if not reservation.granted.done():
-                yield Wait(reservation.granted)
+        max_new_tokens = call.decoding.max_new_tokens
+        with room_for(runtime, len(prompt.ids), max_new_tokens, self.working_kv_mb) as room:
+            if not room.reservation.granted.done():
+                yield Wait(room.reservation.granted)
                 report.queued_s = recorder.elapsed()
             retrieved = call.source.retrieved
             report.note((yield from self.chunks.download(chunks, call.source.is_wrapped)))
-            chunks = self.chunks.load(chunks, runtime.why_plain(length))
+            chunks = self.chunks.load(chunks, room.why_plain)
             match = Match.of(
                 prompt, chunks, retrieved.queries_in(prompt.text) if retrieved else [], lease
             )
             report.note(runtime.note)
             report.note(match.note)
-            with runtime.sequence(length) as sequence:
-                make_room = partial(self._make_room, call, length, reservation)
+            with room.sequence() as sequence:
                 context = Context(
                     match,
                     sequence,
                     self.prefiller,
                     recorder,
-                    make_room,
+                    room.grow,
                     call.request,
                     self.repair_share,
                 )
@@ -94,7 +92,9 @@ class Pipeline:
         loop = Loop(
             context,
             self.fetching.prefetcher(call, context, report),
-            self.components.sampler(decoding, model.generation_config, constraint),
+            self.components.sampler(
+                decoding, model.generation_config, constraint, model.runtime.device
+            ),
             Drafting(decoding.drafts, model.runtime.row_cost, self.components.drafter),
             reader,
             end_tokens,
@@ -120,13 +120,3 @@ class Pipeline:
                 f"the prompt's {len(prompt.ids)} tokens and max_new_tokens={budget} exceed the "
                 f"model's window of {window} tokens: retrieve fewer chunks or lower max_new_tokens"
             )
-
-    def _make_room(
-        self, call: Call, was: int, reservation: Reservation, prompt_tokens: int
-    ) -> bool:
-        """For chunks that join. A request that began on the tuned path stays on it."""
-        runtime, length = self.model.runtime, prompt_tokens + call.decoding.max_new_tokens
-        if length > runtime.window or (runtime.why_plain(length) and not runtime.why_plain(was)):
-            return False
-        runtime.scheduler.budget.resize(reservation, runtime.kv_bytes(length))
-        return True

@@ -4,7 +4,7 @@ from functools import partial
 
 from prefetch_rag.config import Settings
 from prefetch_rag.engine.components import Components
-from prefetch_rag.model.copy_stream import pinned
+from prefetch_rag.model.device_memory import pinned
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.reuse.calibration.folder import CalibrationChoice
 from prefetch_rag.reuse.chunk_cache import ChunkCache
@@ -37,4 +37,4 @@ def make_prefiller(
 
     planner = Planner(model.encoder, components.repair_policy)
     chunks = ChunkCache(store, model_store, why_unused)
-    return Prefiller(prefixes, chunks, planner, runtime.rotation, calibration.note)
+    return Prefiller(prefixes, chunks, planner, calibration.note)

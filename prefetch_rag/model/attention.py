@@ -4,7 +4,7 @@ Query heads that share a KV head are stacked as extra rows, so no key or value i
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from prefetch_rag.model.copy_stream import CopyStream
+from prefetch_rag.model.kv_cache import KVCache
+from prefetch_rag.model.kv_layout import own_part
 from prefetch_rag.scheduling.events import Preempted
 
 # Each block of rows sees only the keys up to its last row, which skips the masked triangle.
@@ -36,43 +37,51 @@ class Step:
 
     Where the positions go back, another text begins, and overwrites the one before it in the
     cache. `copies`, laid out as the cache but with a place for each row, keeps the KV of all.
-    The queries and some hidden states of the last `watched` rows are kept too.
+    The queries and some hidden states of the last `scored` rows are kept too.
     """
 
     def __init__(
         self,
-        layers: list[tuple[Tensor, Tensor]],
+        cache: KVCache,
         positions: list[int],
         should_preempt: Callable[[], bool] | None,
         copies: Tensor | None = None,
         scored: int = 0,
     ) -> None:
-        device = layers[0][0].device
-        self.layers = layers
+        self.cache = cache
         self.positions = positions
         self.should_preempt = should_preempt
         self.copies = copies
         self.scored = scored
-        self.index = torch.tensor(positions, device=device)
-        self.copy_stream: CopyStream | None = None
         self.windows: set[int | None] = set()
         self.queries: dict[int, Queries] = {}
         self.hidden: dict[int, Tensor] = {}
-        self._block_rows = CPU_BLOCK_ROWS if device.type == "cpu" else len(positions)
+        self.fill_signals: Callable[[Step], None] | None = None
+        """A back end may leave `queries` and `hidden` to this, since most steps need neither."""
+        self._block_rows = CPU_BLOCK_ROWS if cache.device.type == "cpu" else len(positions)
         self._blocks: dict[int | None, list[tuple[slice, slice, Tensor | None]]] = {}
 
+    @property
+    def layers(self) -> list[tuple[Tensor, Tensor]]:
+        return self.cache.layers
+
+    @cached_property
+    def index(self) -> Tensor:
+        """The positions, on the cache's device."""
+        return torch.tensor(self.positions, device=self.cache.device)
+
     def row_of(self, position: int) -> int:
-        """Among the watched rows."""
+        """Return a position's place among the scored rows."""
         return self.positions[-self.scored :].index(position)
 
     def scored_rows(self, rows: Tensor) -> Tensor:
-        """A copy where there are more, so that a long step's tensors are not kept alive."""
+        """Return the scored rows, as a copy if need be, so that a long step's can be freed."""
         return rows if rows.shape[-2] == self.scored else rows[..., -self.scored :, :].clone()
 
     def blocks(
         self, window: int | None, query: Tensor, kv_heads: int
     ) -> list[tuple[slice, slice, Tensor | None]]:
-        """Runs of rows, the keys that they can see, and the mask between them."""
+        """Return runs of rows, the keys that each run can see, and the mask between them."""
         if window not in self._blocks:
             self.windows.add(window)
             self._blocks[window] = [
@@ -105,16 +114,8 @@ class Step:
         return mask.repeat(query.shape[1] // kv_heads, 1)
 
 
-def own_part(kv: Tensor, heads: int, width: int) -> Tensor:
-    """A layer's part of `[..., heads, rows, width]`, which is as large as the largest layer's.
-
-    A narrower layer takes every n-th channel, so that RoPE pairs the same places in all layers.
-    """
-    return kv[..., :heads, :, :: kv.shape[-1] // width]
-
-
 def scored_indices(steps: list[Step]) -> list[int]:
-    """Among the rows of all these steps, one after another."""
+    """Return the places of the scored rows among the rows of all these steps."""
     ends = accumulate(len(step.positions) for step in steps)
     pairs = zip(steps, ends, strict=True)
     return [row for step, end in pairs for row in range(end - step.scored, end)]
@@ -155,8 +156,6 @@ def _attend(
 ) -> list[Tensor]:
     if step.should_preempt and step.should_preempt():
         raise Preempted
-    if step.copy_stream:
-        step.copy_stream.wait_for(module.layer_idx)
     keys, values = step.layers[module.layer_idx]
     if step.copies is None:
         keys.index_copy_(2, step.index, key)
@@ -211,7 +210,7 @@ def key_weights(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """The arithmetic of transformers' eager attention."""
+    """Weigh the keys as transformers' eager attention does."""
     scores = (stacked * scaling) @ keys.mT
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap

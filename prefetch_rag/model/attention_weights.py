@@ -21,7 +21,7 @@ def attention_weights(step: Step, position: int) -> Tensor:
     A few sharp heads do the copying, and a plain mean would drown them.
     """
     layers = range(len(step.queries) // 2, len(step.queries))
-    squares = torch.zeros(position + 1, device=step.index.device)
+    squares = torch.zeros(position + 1, device=step.cache.device)
     for layer in layers:
         weights = attention_of(step, layer, position)
         squares[-weights.shape[1] :] += weights.square().mean(0)

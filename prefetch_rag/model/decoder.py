@@ -4,20 +4,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from prefetch_rag.model.backends.base import Backend
 from prefetch_rag.model.drafts import Drafter
 from prefetch_rag.model.plain_sequence import PlainSequence
+from prefetch_rag.model.scores import best_token, entropy
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.scheduling.events import Steps
-
-
-def entropy(logits: Tensor) -> float:
-    """Of one row of scores, in nats."""
-    logs = logits.log_softmax(-1).clamp_min_(-80)  # below it, `exp` is slow on denormals
-    return -float(torch.dot(logs.exp(), logs))
 
 
 class Drafting(NamedTuple):
@@ -66,7 +60,7 @@ class Decoder:
     def redo(self, earlier: list[int], remaining: int) -> Steps[None]:
         """Score the next token, in a step that first computes these earlier positions again."""
         # The best token seldom changes, so this step usually does the next one's work too.
-        yield from self._step(earlier, self.draft(remaining - 1, [int(self.logits.argmax())]))
+        yield from self._step(earlier, self.draft(remaining - 1, [best_token(self.logits)]))
 
     def _step(self, earlier: list[int], draft: list[int]) -> Steps[None]:
         # A wrong draft's KV needs no undoing: the next step overwrites those positions.
@@ -107,7 +101,7 @@ def decode_greedily(
     decoder, answer = Decoder(sequence, prompt, logits[0], Drafting()), []
     while True:
         watch(decoder)
-        answer.append(int(decoder.logits.argmax()))
+        answer.append(best_token(decoder.logits))
         if answer[-1] in end_tokens or len(answer) == limit:
             return answer
         yield from decoder.advance(answer[-1], limit - len(answer))

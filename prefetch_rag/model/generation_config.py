@@ -67,19 +67,23 @@ def penalties(config: Any, decoding: Decoding) -> Iterator[Processor]:
         yield transformers.SuppressTokensLogitsProcessor(config.suppress_tokens)
 
 
-def length_rules(config: Any, decoding: Decoding) -> Iterator[Processor]:
+def length_rules(config: Any, decoding: Decoding, device: Any) -> Iterator[Processor]:
     """How an answer may begin and end. A grammar decides that in their place."""
     if (ends := config.eos_token_id) is not None:
         if config.min_new_tokens:
             yield OnAnswer(
-                transformers.MinNewTokensLengthLogitsProcessor(0, config.min_new_tokens, ends)
+                transformers.MinNewTokensLengthLogitsProcessor(
+                    0, config.min_new_tokens, ends, device
+                )
             )
         elif config.min_length:
-            yield transformers.MinLengthLogitsProcessor(config.min_length, ends)
+            yield transformers.MinLengthLogitsProcessor(config.min_length, ends, device)
         if decay := config.exponential_decay_length_penalty:
             yield OnAnswer(transformers.ExponentialDecayLengthPenalty(decay, ends, 0))
     if (forced := config.forced_eos_token_id) is not None:
-        yield OnAnswer(transformers.ForcedEOSTokenLogitsProcessor(decoding.max_new_tokens, forced))
+        yield OnAnswer(
+            transformers.ForcedEOSTokenLogitsProcessor(decoding.max_new_tokens, forced, device)
+        )
     if config.begin_suppress_tokens:
         yield OnAnswer(
             transformers.SuppressTokensAtBeginLogitsProcessor(config.begin_suppress_tokens, 0)

@@ -1,52 +1,55 @@
-"""One run of stored rows on its way into the working cache."""
+"""Stored KV on its way into a request's cache."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from prefetch_rag.model.copy_stream import CopyStream, upload
+from prefetch_rag.model.kv_cache import KVCache
 from prefetch_rag.model.positions import Rotation
 
-# A few layers at a time stay in the CPU's cache through all of torch's passes.
-CPU_VALUES_AT_ONCE = 400_000
-# A GPU computes the first part of the layers while it loads the next.
-GPU_PARTS = 4
+# torch makes several passes over these values. On a CPU they should stay in its cache meanwhile.
+CPU_VALUES_AT_ONCE, GPU_VALUES_AT_ONCE = 400_000, 32_000_000
 
 
-class KVTransfer(NamedTuple):
-    """Decode the rows, add `features @ shifts`, rotate the keys, and write them to `target`."""
+class StoredRows(NamedTuple):
+    """A run of a stored chunk's rows, and the position that its first row goes to.
+
+    Placing it means to decode the rows, add `features @ shifts`, and rotate the keys.
+    """
 
     stored: dict[str, Tensor]
     decode: Callable[[dict[str, Tensor], slice], Tensor]
     rows: slice
-    target: Tensor
+    at: int
     features: Tensor
     shifts: Tensor | None
-    cos: Tensor
-    sin: Tensor
-    codec: str = ""
-    """The name of the one that `decode` is of. A back end may know it."""
+    codec: str
+    """The codec that `decode` belongs to. A back end may have a kernel for it."""
 
-    def by_torch(self, rotation: Rotation, layers: slice) -> None:
-        device = self.target.device
-        names = self.stored.keys() - {"ids", "ends"}
-        kv = self.decode(
-            {name: upload(self.stored[name][layers], device) for name in names}, self.rows
-        )
-        if self.shifts is not None:
-            shifts = upload(self.shifts[layers], device).flatten(0, 2)
-            features = upload(self.features, device).expand(len(shifts), -1, -1)
-            kv.view(-1, *kv.shape[3:]).baddbmm_(features, shifts)
-        rotation.rotate_(kv[:, 0], self.cos[layers], self.sin[layers])
-        self.target[layers] = kv
+    @property
+    def length(self) -> int:
+        return int(self.rows.stop - self.rows.start)
+
+    def tables(self, rotation: Rotation) -> tuple[Tensor, Tensor]:
+        return rotation.tables(torch.arange(self.at, self.at + self.length))
 
 
-def transfer_by_layer(transfers: list[KVTransfer], rotation: Rotation, stream: CopyStream) -> None:
-    first, largest = transfers[0].target, max(each.target[0].numel() for each in transfers)
-    stride = max(1, CPU_VALUES_AT_ONCE // largest if first.is_cpu else len(first) // GPU_PARTS)
-    for start in range(0, len(first), stride):
+def place_by_torch(runs: list[StoredRows], cache: KVCache, rotation: Rotation) -> None:
+    """Place runs of any codec, a few layers at a time. Their tensors are on the cache's device."""
+    _, _, heads, rows, width = cache.padded_shape(max(run.length for run in runs))
+    at_once = CPU_VALUES_AT_ONCE if cache.device.type == "cpu" else GPU_VALUES_AT_ONCE
+    stride = max(1, at_once // (2 * heads * rows * width))
+    tables = [run.tables(rotation) for run in runs]
+    for start in range(0, len(cache.shapes), stride):
         layers = slice(start, start + stride)
-        for transfer in transfers:
-            transfer.by_torch(rotation, layers)
-        stream.mark_queued(range(len(first))[layers])
+        for run, (cos, sin) in zip(runs, tables, strict=True):
+            names = run.stored.keys() - {"ids", "ends"}
+            kv = run.decode({name: run.stored[name][layers] for name in names}, run.rows)
+            if run.shifts is not None:
+                shifts = run.shifts[layers].flatten(0, 2)
+                features = run.features.expand(len(shifts), -1, -1)
+                kv.view(-1, *kv.shape[3:]).baddbmm_(features, shifts)
+            rotation.rotate_(kv[:, 0], cos[layers], sin[layers])
+            cache.write(kv, run.at, layers)

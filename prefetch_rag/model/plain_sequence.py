@@ -22,9 +22,11 @@ class State(NamedTuple):
 
 
 class PlainSequence:
-    """For what a `TunedSequence` cannot serve. It can only append, and shows no inner signals."""
+    """This serves what a `TunedSequence` cannot. It only appends, and shows no inner signals."""
 
     note = None
+    step_rows: int | None = None
+    """If this is set, a long text is read in parts of so many rows."""
 
     def __init__(
         self, model: Any, implementation: str, reason: str, can_resume: bool = False
@@ -41,11 +43,15 @@ class PlainSequence:
         self._ids: list[int] = []
         self._cache: Any = None
 
-    def compute(self, ids: list[int], positions: Iterable[int], keep: int) -> Steps[Tensor]:
-        """In one step, which it shares with no other call."""
-        yield None
+    def compute(self, ids: list[int], positions: Iterable[int], keep: int) -> Steps[list[Tensor]]:
+        """Compute these positions, in steps that no other call shares."""
         positions = list(positions)
-        return self.step([ids[at] for at in positions], positions, keep)
+        while self.step_rows and len(positions) >= self.step_rows + keep:
+            yield None
+            part, positions = positions[: self.step_rows], positions[self.step_rows :]
+            self.step([ids[at] for at in part], part, 1)
+        yield None
+        return list(self.step([ids[at] for at in positions], positions, keep))
 
     def state(self) -> State:
         copied: dict[int, Any] = {}

@@ -4,25 +4,38 @@ import logging
 import math
 import os
 import threading
+import traceback
 import weakref
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
+from torch import Tensor
 
+from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.model.backends.base import Backend, LoadRequest
 from prefetch_rag.model.backends.selection import load_backend, why_slower
-from prefetch_rag.model.kv_pool import SequencePool
+from prefetch_rag.model.device_memory import free_bytes
+from prefetch_rag.model.kv_layout import plain_kv_layers
 from prefetch_rag.model.loading import addresses
 from prefetch_rag.model.plain_sequence import PlainSequence
 from prefetch_rag.model.positions import context_window
-from prefetch_rag.model.sequence import TunedSequence, kv_heads, step_together
-from prefetch_rag.scheduling.events import Steps
+from prefetch_rag.model.sequence import TunedSequence
+from prefetch_rag.scheduling.events import Rows, Steps
 from prefetch_rag.scheduling.scheduler import Scheduler
 from prefetch_rag.scheduling.worker import Worker
 from prefetch_rag.util.openmp import has_lasting_threads, release_openmp_threads
 
 logger = logging.getLogger(__name__)
+
+DEFAULT_KV_MB = 4096
+# The rest of a GPU's free memory is for hot chunks, kept prefixes, and the user's other models.
+KV_SHARE = 0.7
+
+
+def _step(batch: list[Rows]) -> list[list[Tensor]]:
+    backend: Backend = batch[0].sequence.backend
+    return backend.step(batch)
 
 
 class Runtime:
@@ -38,29 +51,32 @@ class Runtime:
         self.fingerprint = request.fingerprint
         self.window = context_window(request.model.config)
         self.scheduler = Scheduler(is_cpu=request.device.type == "cpu")
-        self.worker = Worker(self.scheduler, step_together, torch.inference_mode())
+        self.worker = Worker(self.scheduler, _step, torch.inference_mode())
         weakref.finalize(self, self.worker.stop)
         self.backend, self.note = self.worker.run(load())
+        self.scheduler.step_rows = self.backend.step_rows
         self.capabilities = self.backend.capabilities
         model = self.backend.model
         self.device = self.backend.device
         self.dtype: torch.dtype = model.dtype
-        self.rotation = None if self.why_not_relocatable() else self.capabilities.rotation(model)
+        self.rotation = None if self.why_not_relocatable() else self.backend.rotation
+        free_mb = free_bytes(self.device) / 2**20
+        self.kv_cap_mb = DEFAULT_KV_MB if free_mb == math.inf else round(KV_SHARE * free_mb)
+        """What `working_kv_mb=None` stands for."""
         self.why_no_kernels = None if self.note else why_slower(request, self.backend)
-        self._pool = SequencePool(self.backend, self.worker.should_preempt)
 
     def row_cost(self) -> float:
-        """What a drafted row costs now, as a share of the time that its request's step takes."""
+        """Return what a drafted row costs now, as a share of its request's step."""
         sharing = max(1, self.scheduler.budget.running) if self.device.type == "cpu" else 1
         return self.backend.row_cost * sharing / (1 + self.backend.row_cost * (sharing - 1))
 
     def why_not_relocatable(self) -> str | None:
-        """Why KV cannot be stored for use at other positions, if it cannot."""
+        """Say why KV cannot be stored for use at other positions, if it cannot."""
         reason = self.capabilities.plain_reason or self.capabilities.fixed_reason
         return reason and f"this model's KV cannot be moved, because {reason}"
 
     def why_plain(self, length: int) -> str | None:
-        """Why a text of up to this many tokens needs the plain path, if it does."""
+        """Say why a text of up to this many tokens needs the plain path, if it does."""
         if reason := self.capabilities.plain_reason:
             return f"this model runs on the plain path, because {reason}"
         if length > (limit := self.capabilities.tuned_length):
@@ -71,21 +87,45 @@ class Runtime:
         return None
 
     def sequence(self, length: int) -> AbstractContextManager[TunedSequence | PlainSequence]:
-        """On the fastest path that serves a text of up to this many tokens."""
-        if reason := self.why_plain(length):
-            return nullcontext(self.backend.plain_sequence(reason))
-        return self._pool.borrow(length)
+        """Lend a sequence for a text of up to this many tokens, on the fastest path for it."""
+        reason = self.why_plain(length)
+        return self.plain_sequence(reason) if reason else self.tuned_sequence(length)
 
-    def tuned_sequence(self) -> AbstractContextManager[TunedSequence]:
-        return self._pool.borrow()
+    @contextmanager
+    def plain_sequence(self, reason: str, step_rows: int | None = None) -> Iterator[PlainSequence]:
+        with self._memory_errors():
+            sequence = self.backend.plain_sequence(reason)
+            sequence.step_rows = step_rows
+            yield sequence
 
-    def kv_bytes(self, tokens: int) -> int:
-        config = self.backend.model.config.get_text_config()
-        # A model on the plain path may have no heads. Its KV is no wider than its hidden state.
-        plain = self.capabilities.plain_reason
-        width = getattr(config, "hidden_size", 0) if plain else math.prod(kv_heads(config))
-        layers = getattr(config, "num_hidden_layers", 0)
-        return int(2 * tokens * layers * width * self.dtype.itemsize)
+    @contextmanager
+    def tuned_sequence(self, length: int = 0) -> Iterator[TunedSequence]:
+        with self._memory_errors():
+            sequence = TunedSequence(self.backend, self.worker.should_preempt, length)
+            try:
+                yield sequence
+            finally:
+                sequence.release()
+
+    @contextmanager
+    def _memory_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            self.backend.trim()
+            traceback.clear_frames(error.__traceback__)  # they hold the tensors of the failed step
+            raise PrefetchRagError(
+                f"{self.device} ran out of memory in this call: lower working_kv_mb or "
+                f"memory_cap_mb, retrieve fewer chunks, or free some of its memory"
+            ) from error
+
+    def kv_bytes(self, tokens: int, is_plain: bool = False) -> int:
+        """Return the size of a text's KV. Only the plain path drops what has left a window."""
+        if not is_plain:
+            return self.backend.kv_bytes(tokens)
+        layers = plain_kv_layers(self.backend.model.config.get_text_config())
+        values = sum(each * min(tokens, window or tokens) for each, window in layers)
+        return values * self.dtype.itemsize
 
 
 _runtimes: weakref.WeakValueDictionary[object, Runtime] = weakref.WeakValueDictionary()

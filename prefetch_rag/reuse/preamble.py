@@ -8,6 +8,7 @@ from datetime import datetime
 from torch import Tensor
 
 from prefetch_rag.chunk import content_hash
+from prefetch_rag.model.kv_cache import KVCache
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.model.runtime import Runtime
 from prefetch_rag.model.sequence import TunedSequence
@@ -56,7 +57,7 @@ def model_id(model: LoadedModel) -> str:
 class Preamble:
     def __init__(self, runtime: Runtime, encoder: PromptEncoder) -> None:
         self._runtime = runtime
-        self._kv: Tensor | None = None
+        self._kv: KVCache | None = None
         self.ids = preamble_ids(runtime, encoder)
         self.max_chunk_tokens = runtime.capabilities.tuned_length - len(self.ids)
 
@@ -72,12 +73,11 @@ class Preamble:
                 turned = yield from sequence.compute_each(chunks, start)
             else:
                 yield from sequence.compute(self.ids + chunks[0], range(start, stop))
-                turned = [sequence.kv[..., start:stop, :]]
+                turned = [sequence.read(start, stop)]
             return [self._runtime.rotation.unrotated(kv, start) for kv in turned]
 
     def _fill(self, sequence: TunedSequence) -> Steps[None]:
-        own = sequence.kv[..., : len(self.ids), :]
         if self._kv is None:
             yield from sequence.compute(self.ids, range(len(self.ids)))
-            self._kv = own.clone()
-        own.copy_(self._kv)
+            self._kv = sequence.share(len(self.ids))
+        sequence.restore(self._kv, len(self.ids))

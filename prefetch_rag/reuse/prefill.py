@@ -6,9 +6,8 @@ from typing import Literal
 from torch import Tensor
 
 from prefetch_rag.model.plain_sequence import PlainSequence
-from prefetch_rag.model.positions import Rotation
 from prefetch_rag.model.sequence import TunedSequence
-from prefetch_rag.reuse.assemble import assemble
+from prefetch_rag.reuse.assemble import stored_rows
 from prefetch_rag.reuse.chunk_cache import ChunkCache
 from prefetch_rag.reuse.matching.match import Match
 from prefetch_rag.reuse.planning import Planner, PrefillPlan
@@ -35,7 +34,6 @@ class Prefiller:
     prefixes: PrefixCache
     chunks: ChunkCache
     planner: Planner
-    rotation: Rotation | None
     calibration_note: str | None
 
     def prefill(
@@ -49,20 +47,20 @@ class Prefiller:
         """Of the prompt and the answer so far. After a join, the sequence has `held` in place."""
         ids = match.prompt.ids + answer
         sequence.reserve(len(ids))
-        prefix, fault = (held, None) if held else self.prefixes.restore(match, ids, sequence.kv)
+        prefix, fault = (held, None) if held else self.prefixes.restore(sequence, match, ids)
         if prefix.logits is not None:
             return PrefillResult(prefix.logits, len(ids))
         prefix = prefix.cut(len(ids) - 1)
         plan = self.planner.plan(match, ids, len(prefix.ids), share)
         if plan.stale:
-            assert self.rotation and self.chunks.quick_fit
-            assemble(sequence, plan, self.rotation, self.chunks.quick_fit)
+            assert self.chunks.quick_fit
+            sequence.place(stored_rows(plan, self.chunks.quick_fit))
         logits = (yield from sequence.compute(ids, plan.rows, keep=1))[0]
 
         if not held and prefix.staleness.is_exact:
-            opening = _exact_opening(plan, sequence.kv, logits)
+            opening = _exact_opening(plan, logits)
             if len(opening.ids) > len(prefix.ids):
-                self.prefixes.keep_exact(opening, match)
+                self.prefixes.keep_exact(sequence, opening, match)
         staleness = prefix.staleness.extended(plan.stale)
         name, note = (None, None) if staleness.is_exact else self._calibration()
         notes = [fault, plan.note, note]
@@ -90,8 +88,8 @@ class Prefiller:
         return "fitted", self.calibration_note
 
 
-def _exact_opening(plan: PrefillPlan, kv: Tensor, logits: Tensor) -> Prefix:
+def _exact_opening(plan: PrefillPlan, logits: Tensor) -> Prefix:
     if plan.placements:
-        return Prefix(plan.ids[: plan.placements[0].run.position], kv)
+        return Prefix(plan.ids[: plan.placements[0].run.position])
     # A copy, because these are a view of the scores of all calls in the step.
-    return Prefix(plan.ids, kv, logits.clone())
+    return Prefix(plan.ids, logits.clone())

@@ -13,10 +13,12 @@ class Scheduler:
 
     def __init__(self, is_cpu: bool) -> None:
         self.budget = KVBudget()
+        self.step_rows = MAX_STEP_ROWS
+        """How many rows an accelerator reads in a step while no other request is running."""
         self._is_cpu = is_cpu
 
     def schedule(self, waiting: list[Compute]) -> list[tuple[Compute, Rows]]:
-        """The next step. The oldest request stands first."""
+        """Choose the rows of the next step. In `waiting`, the oldest request stands first."""
         counts = share_rows([len(each.rows.tokens) for each in waiting], self._prefill_rows())
         pairs = zip(waiting, counts, strict=True)
         return [(each, each.rows.head(count)) for each, count in pairs if count]
@@ -24,12 +26,12 @@ class Scheduler:
     def _prefill_rows(self) -> int:
         """Everyone waits for a step: those who share it, and the next request to arrive."""
         if not self._is_cpu:
-            return MAX_STEP_ROWS
+            return MAX_STEP_ROWS if self.budget.running > 1 else self.step_rows
         return DECODE_ROWS if self.budget.running > 1 else MAX_STEP_ROWS // 2
 
 
 def share_rows(wanted: list[int], prefill_rows: int) -> list[int]:
-    """How many of the rows that it wants each request gets.
+    """Return how many of the rows that it wants each request gets.
 
     Decoding comes first. Prefills split `prefill_rows`: half goes to the oldest, so that none
     starves, and the rest to the shortest, which has its first token soonest.

@@ -1,32 +1,46 @@
-"""The interface of a compute back end: a way to run a model's forward pass over our KV cache."""
+"""The interface of a back end, which keeps each request's KV and runs the steps on it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+from math import inf, prod
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from prefetch_rag.model.attention import Step
-from prefetch_rag.model.backends.graphs import Graphs
-from prefetch_rag.model.kv_transfer import KVTransfer
+from prefetch_rag.model.device_memory import DeviceCopies, free_bytes
+from prefetch_rag.model.kv_cache import KVCache
+from prefetch_rag.model.kv_layout import kv_shapes
+from prefetch_rag.model.kv_transfer import StoredRows, place_by_torch
 from prefetch_rag.model.placement import device_of
 from prefetch_rag.model.plain_sequence import PlainSequence
 from prefetch_rag.model.positions import Rotation, frequency_tables
+from prefetch_rag.scheduling.events import Rows
+from prefetch_rag.scheduling.scheduler import MAX_STEP_ROWS
+
+# Capacity comes in these units, so that the next request usually fits the same memory.
+CAPACITY_UNIT = 256
+SPARE_FACTOR = 2
+# Copies of hot chunks may take this share of a GPU's free memory.
+HOT_SHARE = 0.15
 
 
 class BackendError(Exception):
-    """It suits the model, but failed. The next one runs, and each report has this message."""
+    """A back end suits the model but failed. The next one runs, and reports have this message."""
 
 
 class LoadRequest(NamedTuple):
     model: Any
-    """Perhaps the user's. It must stay as it is."""
+    """The model may be the user's, so it must stay as it is."""
     fingerprint: str
     device: torch.device
     dtype: torch.dtype | None
     sample: list[int]
-    """Tokens for the self-check."""
+    """The tokens that the self-check reads."""
 
 
 @dataclass
@@ -40,7 +54,7 @@ class Capabilities:
     table_of_layer: list[int | None] = field(default_factory=list)
     interleaved: bool = False
     can_resume: bool = False
-    """On the plain path, it reads on rightly from a copy of its cache."""
+    """Whether the plain path reads on correctly from a copy of its cache."""
 
     def rotation(self, model: Any) -> Rotation:
         tables = frequency_tables(model)
@@ -51,12 +65,30 @@ class Capabilities:
         return Rotation(rows, self.interleaved)
 
 
+@dataclass
+class Rates:
+    """How long a device takes to compute, in seconds."""
+
+    step_s: float
+    """A step of one row."""
+    row_s: float
+    """Each further row of a long step."""
+
+
 class Backend(ABC):
+    """Only the model's thread may use a back end. Other code reaches it through a sequence."""
+
     capabilities: Capabilities
-    """From `selfcheck.check`."""
+    """What `selfcheck.check` found."""
     dtype_name: str
-    """Of the weights. Saved prefixes are named by it."""
+    """The dtype of the weights. Saved prefixes are named by it."""
     description: str
+    note: str | None = None
+    """Why its steps are slower than they should be. Every report repeats this."""
+    rates: Rates | None = None
+    """A back end has these if it may compute a chunk sooner than the chunk can be loaded."""
+    step_rows = MAX_STEP_ROWS
+    """The most rows that an accelerator should read in one step."""
     row_cost = 0.05
     """What one more row adds to a step of one, as a share of its time. Drafts follow it."""
 
@@ -64,30 +96,98 @@ class Backend(ABC):
         self.model = model
         """A module with the `config`, the cache's `dtype`, and the rotary tables."""
         self.device = device_of(model)
+        self._spare: KVCache | None = None
 
     @classmethod
     @abstractmethod
     def load(cls, request: LoadRequest) -> Self | None:
-        """Nothing where it is not meant for the model. Raises `BackendError`."""
+        """Load the model, or return None if this back end is not meant for it.
+
+        Raises `BackendError` if it is meant for the model and fails.
+        """
 
     @classmethod
     def is_fastest(cls, request: LoadRequest) -> bool:
         """`load` asks this last, where a later back end may be faster on some machines."""
         return True
 
-    @abstractmethod
-    def forward(self, tokens: list[int], steps: list[Step], shift: int) -> Tensor:
-        """Write each row's KV, and return the logits of the scored rows. A step holds one
-        sequence's rows. The model is told that each position is `shift` further on."""
+    @cached_property
+    def kv_shapes(self) -> list[tuple[int, int]]:
+        return kv_shapes(self.model.config.get_text_config())
 
-    def place(self, transfer: KVTransfer) -> bool:
-        """Carry the transfer out faster than torch would, or return false."""
+    @cached_property
+    def rotation(self) -> Rotation:
+        return self.capabilities.rotation(self.model)
+
+    def kv_bytes(self, tokens: int) -> int:
+        return int(2 * tokens * sum(map(prod, self.kv_shapes)) * self.model.dtype.itemsize)
+
+    def new_cache(self, capacity: int) -> KVCache:
+        return KVCache(self.kv_shapes, capacity, self.model.dtype, self.device)
+
+    def allocate(self, tokens: int, is_final: bool = False) -> KVCache:
+        """Return room for one request. With `is_final`, it is not expected to need more.
+
+        Fresh memory costs a page fault every 4 KB, so the cache that was freed last is used again.
+        """
+        spare, self._spare = self._spare, None
+        # Without a limit, short requests under a mixed load would each hold a long one's memory.
+        limit = SPARE_FACTOR * (tokens + CAPACITY_UNIT)
+        if spare and tokens <= spare.capacity and not (is_final and spare.capacity > limit):
+            return spare
+        del spare
+        # On a CPU, room that is never written takes no memory.
+        roomy = tokens if is_final and self.device.type != "cpu" else tokens + tokens // 4
+        capacity = roomy + -roomy % CAPACITY_UNIT
+        try:
+            return self.new_cache(capacity)
+        except torch.OutOfMemoryError:
+            self.trim()
+        return self.new_cache(capacity)
+
+    def free(self, cache: KVCache) -> None:
+        if cache.capacity:
+            self._spare = cache
+
+    def trim(self) -> None:
+        """Give up the memory that is kept only to save time."""
+        self._spare = None
+        self._copies.clear()
+
+    def place(self, cache: KVCache, runs: list[StoredRows]) -> None:
+        """Decode, correct and rotate stored KV into a cache."""
+        if self.device.type != "cpu":
+            runs = self._copies.of(runs)
+        if rest := [run for run in runs if not self.place_by_kernel(cache, run)]:
+            place_by_torch(rest, cache, self.rotation)
+
+    def place_by_kernel(self, cache: KVCache, run: StoredRows) -> bool:
+        """Place one run faster than torch would, or return False."""
         return False
 
-    def graphs(self, layers: list[tuple[Tensor, Tensor]]) -> Graphs | None:
-        """Recorded steps over this cache, where the device has such."""
-        return None
+    def step(self, batch: list[Rows]) -> list[list[Tensor]]:
+        """Compute the rows of several requests in one pass. Returns each one's rows of logits."""
+        steps = [rows.sequence.begin(rows.positions, rows.keep) for rows in batch]
+        scores = iter(self.score([token for rows in batch for token in rows.tokens], steps))
+        return [list(islice(scores, rows.keep)) for rows in batch]
+
+    def score(self, tokens: list[int], steps: list[Step]) -> Iterable[Tensor]:
+        """Run `forward`, and return its rows. A device may summarise them within the step."""
+        return self.forward(tokens, steps, 0)
+
+    @abstractmethod
+    def forward(self, tokens: list[int], steps: list[Step], shift: int) -> Tensor:
+        """Write each row's KV, and return the logits of the scored rows.
+
+        A step holds one sequence's rows. The model is told that each position is `shift` further
+        on.
+        """
 
     def plain_sequence(self, reason: str) -> PlainSequence:
-        """Needed only where the capabilities do not cover the model's whole window."""
+        """A back end needs this only if its capabilities do not cover the model's whole window."""
         raise NotImplementedError(reason)
+
+    @cached_property
+    def _copies(self) -> DeviceCopies:
+        free = free_bytes(self.device)
+        return DeviceCopies(self.device, HOT_SHARE * free if free < inf else 0)

@@ -1,5 +1,9 @@
-"""Short steps replayed as CUDA graphs: a small model on a GPU otherwise waits for Python."""
+"""Recording CUDA graphs, and replaying the modules' short steps as such.
 
+Without them, a small model on a GPU mostly waits for Python.
+"""
+
+import copy
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from prefetch_rag.errors import describe
 from prefetch_rag.model.attention import Step
+from prefetch_rag.model.kv_cache import KVCache
 from prefetch_rag.model.placement import device_of, is_dispatched
 from prefetch_rag.model.positions import UNLIMITED, fixed_rope_length
 
@@ -37,24 +41,29 @@ def _own_workspace() -> Iterator[None]:
         torch._C._cuda_clearCublasWorkspaces()
 
 
-def record_on_cuda(work: Replay, device: torch.device) -> Replay:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-    with (
-        _recording,
-        _own_workspace(),
-        torch.cuda.device(device),
-        torch.cuda.stream(stream),  # restores the thread's stream even if the recording fails
-        # An embedder may be using the GPU from a fetch's thread.
-        torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
-    ):
-        result = work()
+def record_on_cuda(works: list[Replay], device: torch.device) -> list[Replay]:
+    """Record a graph of each work. They share their memory, so one's result lasts only until
+    another is replayed."""
+    stream, pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+    replays: list[Replay] = []
+    for work in works:
+        graph = torch.cuda.CUDAGraph()
+        with (
+            _recording,
+            _own_workspace(),
+            torch.cuda.device(device),
+            torch.cuda.stream(stream),  # restores the thread's stream even if the recording fails
+            # An embedder may be using the GPU from a fetch's thread.
+            torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
+        ):
+            replays.append(partial(_replay, graph, device, work()))
+    return replays
 
-    def replay() -> Tensor:
-        with torch.cuda.device(device):
-            graph.replay()
-        return result
 
-    return replay
+def _replay(graph: torch.cuda.CUDAGraph, device: torch.device, result: Tensor) -> Tensor:
+    with torch.cuda.device(device):
+        graph.replay()
+    return result
 
 
 RECORDERS = {"cuda": record_on_cuda}
@@ -71,7 +80,7 @@ def can_record(model: Any) -> bool:
 
 
 class FixedStep(Step):
-    """Sees a fixed span of the cache through a mask, so that only `index` differs between runs."""
+    """A step that sees a fixed span through a mask, so that only `index` differs between runs."""
 
     span: int
 
@@ -98,35 +107,30 @@ class _Graph(NamedTuple):
 class Graphs:
     """The graphs of one cache, which must hold no NaN: a masked value is still multiplied."""
 
-    def __init__(self, forward: Forward, layers: list[tuple[Tensor, Tensor]]) -> None:
-        self.failure: str | None = None
+    def __init__(self, forward: Forward, cache: KVCache) -> None:
         self._forward = forward
-        self._layers = layers
+        self._cache = copy.copy(cache)  # the same memory, which must not keep the original alive
         self._graphs: dict[tuple[int, int], _Graph] = {}
 
-    def replay(self, tokens: list[int], positions: list[int]) -> tuple[Tensor, Step] | None:
-        """The logits of every row, and their step; or nothing, if it must run as usual."""
-        if self.failure or len(tokens) > MAX_ROWS:
-            return None
-        span = min(max(MIN_SPAN, 1 << positions[-1].bit_length()), self._layers[0][0].shape[2])
+    def replay(self, tokens: list[int], step: Step) -> Tensor:
+        """Return the logits of every row. Raises `RuntimeError` if the step cannot be recorded."""
+        positions = step.positions
+        span = min(max(MIN_SPAN, 1 << positions[-1].bit_length()), self._cache.capacity)
         if (graph := self._graphs.get(shape := (len(tokens), span))) is None:
-            try:
-                graph = self._graphs[shape] = self._record(tokens, positions, span)
-            except RuntimeError as error:
-                self.failure = f"steps were not replayed as graphs: {describe(error)}"
-                return None
+            graph = self._graphs[shape] = self._record(tokens, positions, span)
         graph.tokens.copy_(torch.tensor(tokens))
         graph.step.index.copy_(torch.tensor(positions))
-        graph.step.positions = positions
-        return graph.replay().clone(), graph.step
+        step.queries, step.hidden = graph.step.queries, graph.step.hidden
+        step.windows.update(graph.step.windows)
+        return graph.replay().clone()
 
     def _record(self, tokens: list[int], positions: list[int], span: int) -> _Graph:
-        usual = Step(self._layers, positions, None, scored=len(tokens))
-        step = FixedStep(self._layers, positions, None, scored=len(tokens))
+        usual = Step(self._cache, positions, None, scored=len(tokens))
+        step = FixedStep(self._cache, positions, None, scored=len(tokens))
         step.span, ids = span, torch.tensor(tokens, device=step.index.device)
         expected, work = self._forward(ids, [usual]), partial(step.run, self._forward, ids)
         work()  # what is set up at first use must not be recorded
-        replay = RECORDERS[ids.device.type](work, ids.device)
+        (replay,) = RECORDERS[ids.device.type]([work], ids.device)
         replay().zero_()  # a graph that recorded nothing must not pass on what was left there
         if not (replay() - expected).norm() <= TOLERANCE * expected.norm():
             raise RuntimeError("a graph's scores differ from the step's")

@@ -2,6 +2,7 @@
 
 from functools import partial
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -11,12 +12,13 @@ from prefetch_rag.errors import describe
 from prefetch_rag.model.attention import KERNELS, Step, attend, scored_indices
 from prefetch_rag.model.backends.base import Backend, Capabilities, LoadRequest
 from prefetch_rag.model.backends.cpu import cpu_identity
-from prefetch_rag.model.backends.graphs import Graphs, can_record
+from prefetch_rag.model.backends.graphs import MAX_ROWS, Graphs, can_record
 from prefetch_rag.model.backends.linears import pack_linears
 from prefetch_rag.model.backends.probe import ComputeConfig, choose_compute_config
 from prefetch_rag.model.backends.selfcheck import Resuming, check, check_resuming
 from prefetch_rag.model.copying import copy_modules, is_fixed
 from prefetch_rag.model.hidden_states import watch_hidden_states
+from prefetch_rag.model.kv_cache import KVCache
 from prefetch_rag.model.loading import DTYPES
 from prefetch_rag.model.measurements import measured_once
 from prefetch_rag.model.placement import devices_of
@@ -26,9 +28,14 @@ ACCELERATOR_ROW_COST = 0.02
 
 
 class ModuleBackend(Backend):
-    """It takes every model. One that fails the self-check runs on the plain path."""
+    """This back end takes every model. One that fails the self-check runs on the plain path."""
 
     _plain_attention: str
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._can_record = can_record(model)
+        self._graphs: WeakKeyDictionary[KVCache, Graphs] = WeakKeyDictionary()
 
     @classmethod
     def load(cls, request: LoadRequest) -> Self:
@@ -70,11 +77,28 @@ class ModuleBackend(Backend):
         pack_linears(self.model, config.backend)
         watch_hidden_states(self.model)
 
-    def forward(self, tokens: list[int], steps: list[Step], shift: int) -> Tensor:
-        return _forward(self.model, torch.tensor(tokens, device=self.device), steps, shift)
+    def new_cache(self, capacity: int) -> KVCache:
+        cache = super().new_cache(capacity)
+        if capacity and self._can_record and not self.note:
+            for block in cache.blocks:
+                block.zero_()
+            self._graphs[cache] = Graphs(partial(_forward, self.model), cache)
+        return cache
 
-    def graphs(self, layers: list[tuple[Tensor, Tensor]]) -> Graphs | None:
-        return Graphs(partial(_forward, self.model), layers) if can_record(self.model) else None
+    def free(self, cache: KVCache) -> None:
+        for block in cache.blocks if cache in self._graphs else ():
+            block.nan_to_num_()  # or the next request's graphs would multiply it
+        super().free(cache)
+
+    def forward(self, tokens: list[int], steps: list[Step], shift: int) -> Tensor:
+        is_short = steps[0].scored == len(tokens) <= MAX_ROWS and not shift
+        if is_short and (graphs := self._graphs.get(steps[0].cache)):
+            try:
+                return graphs.replay(tokens, steps[0])
+            except RuntimeError as error:
+                self.note = f"steps were not replayed as graphs: {describe(error)}"
+                self._graphs.clear()
+        return _forward(self.model, torch.tensor(tokens, device=self.device), steps, shift)
 
     def plain_sequence(self, reason: str) -> PlainSequence:
         return PlainSequence(

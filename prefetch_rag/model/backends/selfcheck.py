@@ -37,7 +37,7 @@ def check(plain: Any, tuned: Backend, sample: list[int]) -> Capabilities:
     last = len(tokens) - 1
     for positions in (list(range(last)), [last], [1, last // 2, last]):
         logits = sequence.step([tokens[at] for at in positions], positions, len(positions))
-        if not _agree(logits, expected[positions], tuned.model):
+        if not agree(logits, expected[positions], tuned.model):
             return Capabilities(plain_reason="its scores differ from plain transformers'")
 
     length = min(context_window(config), fixed_rope_length(config))
@@ -68,7 +68,7 @@ def check_resuming(plain: Any, sample: list[int]) -> Resuming:
         actual = second.step(tokens[half:], positions[half:], len(tokens) - half)
     except Exception:  # it then reads every prompt from its start
         return Resuming(False)
-    return Resuming(state.cache is not None and _agree(actual, expected, plain))
+    return Resuming(state.cache is not None and agree(actual, expected, plain))
 
 
 def _find_rotation(tuned: Backend, tokens: list[int], capabilities: Capabilities) -> Capabilities:
@@ -76,7 +76,7 @@ def _find_rotation(tuned: Backend, tokens: list[int], capabilities: Capabilities
     shift = min(FAR_POSITION, capabilities.tuned_length - len(tokens))
     near, far = _kv_at(tuned, tokens, 0), _kv_at(tuned, tokens, shift)
     tables = frequency_tables(tuned.model)
-    if not tables or not _agree(far[:, 1], near[:, 1], tuned.model):
+    if not tables or not agree(far[:, 1], near[:, 1], tuned.model):
         capabilities.fixed_reason = "it does not use rotary positions"
         return capabilities
 
@@ -102,7 +102,7 @@ def _kv_at(tuned: Backend, tokens: list[int], start: int) -> Tensor:
     """KV of tokens that the model believes to stand at `start`, with nothing before them."""
     sequence = TunedSequence(tuned)
     sequence.step(tokens, list(range(len(tokens))), keep=0, shift=start)
-    return sequence.kv[..., : len(tokens), :].float()
+    return sequence.read(0, len(tokens)).float()
 
 
 def error_of(actual: Tensor, expected: Tensor) -> Tensor:
@@ -116,5 +116,5 @@ def _tolerance(model: Any) -> float:
     return 1e-3 if is_precise else 0.1
 
 
-def _agree(actual: Tensor, expected: Tensor, model: Any) -> bool:
+def agree(actual: Tensor, expected: Tensor, model: Any) -> bool:
     return bool(error_of(actual, expected) < _tolerance(model))

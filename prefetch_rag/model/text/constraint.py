@@ -46,7 +46,7 @@ class Constraint:
             allowed.zero_()[self._quote] = 1
         # A model's head is often wider than its vocabulary.
         allowed = torch.nn.functional.pad(allowed, (0, len(logits) - len(allowed)))
-        return logits.cpu().masked_fill(allowed == 0, -torch.inf)
+        return logits.masked_fill((allowed == 0).to(logits.device), -torch.inf)
 
     def take(self, token: int) -> None:
         self._matcher.consume_token(token)

@@ -7,9 +7,8 @@ adds to the attention's score, and an error in a value by its share of the value
 import torch
 from torch import Tensor
 
-from prefetch_rag.model.attention import own_part
+from prefetch_rag.model.kv_layout import own_part
 from prefetch_rag.model.loaded import LoadedModel
-from prefetch_rag.model.sequence import kv_shapes
 from prefetch_rag.model.text.chat import Message
 from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.reuse.calibration.transform_fit import Spread, TransformFit
@@ -49,11 +48,11 @@ def _query_moments(model: LoadedModel, ids: list[int]) -> Steps[Tensor]:
     """`[layers, heads, width, width]`, as a key before rotation meets them."""
     runtime, count = model.runtime, min(QUERIES, len(ids))
     assert runtime.rotation
-    shapes = kv_shapes(runtime.backend.model.config.get_text_config())
+    shapes = runtime.backend.kv_shapes
     with runtime.tuned_sequence() as sequence:
         yield from sequence.compute(ids, range(len(ids)), keep=count)
         own = sequence.queries()
-        layers, _, heads, _, width = sequence.kv.shape
+        layers, _, heads, _, width = sequence.read(0, 0).shape
     rows = max(len(each) // shape[0] for each, shape in zip(own, shapes, strict=True))
     stacked = torch.zeros(layers, heads, rows * own[0].shape[1], width, device=runtime.device)
     for whole, each, (its_heads, its_width) in zip(stacked, own, shapes, strict=True):

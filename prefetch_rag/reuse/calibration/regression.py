@@ -102,8 +102,7 @@ def solve(runtime: Runtime, seen: Observations) -> Steps[QuickFit]:
     if not weights.any():
         return _absent("it did not help on prompts that it was not fitted on")
     place, own = weights[:, :, : -weights.shape[-1]], weights[:, :, -weights.shape[-1] :]
-    with runtime.tuned_sequence() as sequence:
-        width = sequence.kv.shape[-1]
+    width = max(width for _, width in runtime.backend.kv_shapes)
     return QuickFit(TensorFile({"own": own.half(), "place": as_kv(place, width)}, {}))
 
 
@@ -131,7 +130,7 @@ def _observe(
             continue
         with runtime.tuned_sequence() as sequence:
             yield from sequence.compute(prompt.ids, range(len(prompt.ids)))
-            true = runtime.rotation.unrotated(sequence.kv[..., : len(prompt.ids), :], 0)
+            true = runtime.rotation.unrotated(sequence.read(0, len(prompt.ids)), 0)
 
         whole = "".join(template)
         question_first = whole.index("{question}") < whole.index("{context}")

@@ -1,8 +1,7 @@
 """The prefix cache: what earlier calls left in memory and, with `reuse="exact"`, on disk."""
 
-from torch import Tensor
-
 from prefetch_rag.model.plain_sequence import PlainSequence
+from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.model.text.prompt import Prompt
 from prefetch_rag.reuse.matching.match import Match
 from prefetch_rag.reuse.matching.spans import ChunkMatch, tokens_of
@@ -30,31 +29,37 @@ class PrefixCache:
             self._mark = mark
             self.clear()
 
-    def restore(self, match: Match, ids: list[int], kv: Tensor) -> tuple[Prefix, str | None]:
-        """Copy the longest prefix of `ids` into `kv`. Also returns any fault."""
+    def restore(
+        self, sequence: TunedSequence, match: Match, ids: list[int]
+    ) -> tuple[Prefix, str | None]:
+        """Give the sequence the longest known prefix of `ids`. Also returns any fault."""
         self._follow_deletions()
-        prefix = self._recent.longest(match.lease.scope, match.prompt, ids) or Prefix(
-            [], kv[..., :0, :]
+        prefix, kv = self._recent.longest(match.lease.scope, match.prompt, ids) or (
+            Prefix([]),
+            None,
         )
-        kv[..., : len(prefix.ids), :] = prefix.kv
+        if kv:
+            sequence.restore(kv, len(prefix.ids))
         if not self._saved or prefix.logits is not None:
             return prefix, None
-        length, fault = self._saved.load(match.lease.scope, ids, kv, len(prefix.ids))
-        return Prefix(ids[:length], kv), fault
+        length, fault = self._saved.load(match.lease.scope, ids, sequence, len(prefix.ids))
+        return Prefix(ids[:length]), fault
 
-    def keep_exact(self, prefix: Prefix, match: Match) -> None:
+    def keep_exact(self, sequence: TunedSequence, prefix: Prefix, match: Match) -> None:
         """Keep exact KV for any later prompt in the same scope."""
         if not self.has_lapsed(match):
-            self._recent.keep(match.lease.scope, prefix)
+            self._recent.keep(match.lease.scope, sequence, prefix)
 
-    def keep_turn(self, whole: Prefix, turn: Turn, match: Match) -> str | None:
+    def keep_turn(
+        self, sequence: TunedSequence, whole: Prefix, turn: Turn, match: Match
+    ) -> str | None:
         """Keep a prompt with its answer for the conversation's next turn, or say why not.
 
         Raises `OSError`.
         """
         if len(whole.ids) > len(match.prompt.ids) or not whole.staleness.is_exact:
-            self._recent.keep(match.lease.scope, whole, turn)
-        return self._saved.save(match, list(whole.ids), whole.kv) if self._saved else None
+            self._recent.keep(match.lease.scope, sequence, whole, turn)
+        return self._saved.save(match, list(whole.ids), sequence) if self._saved else None
 
     def keeps_states(self, sequence: PlainSequence) -> bool:
         return self._states.serves(sequence)

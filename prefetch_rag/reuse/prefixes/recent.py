@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from prefetch_rag.model.kv_cache import KVCache
+from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.model.text.prompt import Prompt
 from prefetch_rag.reuse.repair.staleness import Staleness
 from prefetch_rag.util.lru import Lru
@@ -14,13 +16,12 @@ MAX_PREFIXES = 64
 
 class Prefix(NamedTuple):
     ids: Sequence[int]
-    kv: Tensor
     logits: Tensor | None = None
     """For the token after it, where it was a whole prompt."""
     staleness: Staleness = Staleness()
 
     def cut(self, length: int) -> "Prefix":
-        return Prefix(self.ids[:length], self.kv[..., :length, :], None, self.staleness.cut(length))
+        return Prefix(self.ids[:length], None, self.staleness.cut(length))
 
 
 class Turn(NamedTuple):
@@ -52,31 +53,35 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 class RecentPrefixes:
     def __init__(self, capacity_bytes: float) -> None:
-        self._recent: Lru[tuple[str, tuple[int, ...] | Turn], Prefix] = Lru(capacity_bytes)
+        self._recent: Lru[tuple[str, tuple[int, ...] | Turn], tuple[Prefix, KVCache]] = Lru(
+            capacity_bytes
+        )
 
-    def longest(self, scope: str, prompt: Prompt, ids: list[int]) -> Prefix | None:
+    def longest(self, scope: str, prompt: Prompt, ids: list[int]) -> tuple[Prefix, KVCache] | None:
         """The KV of as many leading tokens of `ids` as this prompt may take from a recent call."""
         # The very same tokens come first, so that asking twice gives the same bits.
         if same := self._recent.get((scope, tuple(ids))):
             return same
         lengths = {
             key: (shared_length(ids, known.ids), known.staleness.is_exact)
-            for (own, key), known in self._recent.items()
+            for (own, key), (known, _) in self._recent.items()
             if own == scope and (not isinstance(key, Turn) or key.is_continued_by(prompt))
         }
         best = max(lengths, key=lengths.__getitem__, default=())
-        prefix = self._recent.get((scope, best))
-        return prefix.cut(lengths[best][0]) if prefix and lengths[best][0] else None
+        kept = self._recent.get((scope, best))
+        return (kept[0].cut(lengths[best][0]), kept[1]) if kept and lengths[best][0] else None
 
-    def keep(self, scope: str, prefix: Prefix, turn: Turn | None = None) -> None:
+    def keep(
+        self, scope: str, sequence: TunedSequence, prefix: Prefix, turn: Turn | None = None
+    ) -> None:
         """Approximate KV is kept only for the conversation that its `turn` names."""
         key = tuple(prefix.ids) if prefix.staleness.is_exact else turn
-        kv = prefix.kv[..., : len(prefix.ids), :]
-        size = max(kv.nbytes, int(self._recent.capacity / MAX_PREFIXES))
+        size = max(
+            sequence.backend.kv_bytes(len(prefix.ids)), int(self._recent.capacity / MAX_PREFIXES)
+        )
         if key and size <= self._recent.capacity:
-            self._recent.put(
-                (scope, key), prefix._replace(ids=tuple(prefix.ids), kv=kv.clone()), size
-            )
+            kept = prefix._replace(ids=tuple(prefix.ids)), sequence.share(len(prefix.ids))
+            self._recent.put((scope, key), kept, size)
 
     def clear(self) -> None:
         self._recent.clear()

@@ -4,8 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 
-from torch import Tensor
-
+from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.reuse.matching.match import Match
 from prefetch_rag.store.folder import Store
@@ -26,7 +25,9 @@ class SavedPrefixes:
         self._encoder = encoder
         self._segments = segments
 
-    def load(self, scope: str, ids: list[int], kv: Tensor, have: int) -> tuple[int, str | None]:
+    def load(
+        self, scope: str, ids: list[int], sequence: TunedSequence, have: int
+    ) -> tuple[int, str | None]:
         """Extend the `have` tokens that are in place. Returns how many are, and any fault."""
         for segment in self._segments.of(scope, ids, list(self._cuts(ids))):
             if segment.tokens.stop <= have:
@@ -39,11 +40,11 @@ class SavedPrefixes:
                 with suppress(OSError):
                     segment.path.unlink()  # so that this call saves it anew
                 return have, f"a saved prefix was not used: {miss}"
-            kv[..., have : segment.tokens.stop, :] = stored[..., have - segment.tokens.start :, :]
+            sequence.write(stored[..., have - segment.tokens.start :, :], have)
             have = segment.tokens.stop
         return have, None
 
-    def save(self, match: Match, ids: list[int], kv: Tensor) -> str | None:
+    def save(self, match: Match, ids: list[int], sequence: TunedSequence) -> str | None:
         """Save the prompt's `ids` and then the answer's. Returns why not all were, if so."""
         prompt, chunks = match.prompt, match.chunks
         if (deleted_at := self._first_deleted(match)) is not None:
@@ -56,7 +57,7 @@ class SavedPrefixes:
                 end = prompt.ends[stop - 1] if stop < len(prompt.ids) else len(prompt.text)
                 text = prompt.text[:end] + self._encoder.backend.decode(ids[len(prompt.ids) : stop])
                 begun = [each.key.digest for each in chunks if each.start < end]
-                self._segments.write(segment, kv[..., start:stop, :], text, begun)
+                self._segments.write(segment, sequence.read(start, stop), text, begun)
         finally:
             for segment in new if self._store.deletions.mark() != match.lease.mark else []:
                 segment.path.unlink(missing_ok=True)

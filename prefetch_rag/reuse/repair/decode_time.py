@@ -9,6 +9,7 @@ import math
 import torch
 
 from prefetch_rag.model.decoder import Decoder
+from prefetch_rag.model.scores import best_token
 from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.reuse.repair.staleness import Staleness
 from prefetch_rag.scheduling.events import Steps
@@ -59,7 +60,7 @@ class DecodeRepair:
         return repairs
 
     def _is_figure(self, decoder: Decoder) -> bool:
-        return any(map(str.isdigit, self._encoder.backend.decode([int(decoder.logits.argmax())])))
+        return any(map(str.isdigit, self._encoder.backend.decode([best_token(decoder.logits)])))
 
     def _choose(self, decoder: Decoder, budget: int) -> list[int]:
         stale = torch.tensor(sorted(self.staleness.stale))

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
-from prefetch_rag.model.decoder import Decoder, decode_greedily, entropy
+from prefetch_rag.model.decoder import Decoder, decode_greedily
 from prefetch_rag.model.loaded import LoadedModel
+from prefetch_rag.model.scores import entropy
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.model.text.chat import Message
 from prefetch_rag.prefetch.lexical import LexicalFeatures

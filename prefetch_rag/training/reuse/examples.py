@@ -76,7 +76,7 @@ class Teacher:
                     start=shared if number else 0,
                 )
                 tails.append((prompt.ids[shared:], answer))
-            stored = runtime.rotation.unrotated(sequence.kv[..., :shared, :], 0)
+            stored = runtime.rotation.unrotated(sequence.read(0, shared), 0)
 
         runs, end = [], 0
         self._read = {text: kv for text, kv in self._read.items() if text in context.chunks}

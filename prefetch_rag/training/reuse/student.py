@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from prefetch_rag.model.attention import key_weights, own_part
+from prefetch_rag.model.attention import key_weights
 from prefetch_rag.model.copying import copy_modules
+from prefetch_rag.model.kv_layout import own_part
 from prefetch_rag.model.positions import Rotation
 from prefetch_rag.training.reuse.examples import Example
 

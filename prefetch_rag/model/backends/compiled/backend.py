@@ -21,7 +21,8 @@ from prefetch_rag.model.backends.compiled.weights import kept_path
 from prefetch_rag.model.backends.cpu import cpu_identity
 from prefetch_rag.model.backends.selfcheck import check, error_of
 from prefetch_rag.model.copying import copy_modules
-from prefetch_rag.model.kv_transfer import KVTransfer
+from prefetch_rag.model.kv_cache import KVCache
+from prefetch_rag.model.kv_transfer import StoredRows
 from prefetch_rag.model.loading import DTYPES
 from prefetch_rag.model.measurements import measured_once
 from prefetch_rag.model.plain_sequence import PlainSequence
@@ -94,7 +95,7 @@ class CompiledBackend(Backend):
         sequence = TunedSequence(self)
         start = max(0, min(TIMED_POSITION, self.capabilities.tuned_length - 1 - TIMED_ROWS))
         sequence.reserve(start + 1 + TIMED_ROWS)
-        sequence.kv.zero_()
+        sequence.write(torch.zeros_like(sequence.read(0, start)))
 
         def seconds(rows: int) -> float:
             step = partial(sequence.step, [0] * rows, list(range(start, start + rows)), rows)
@@ -109,9 +110,10 @@ class CompiledBackend(Backend):
     def forward(self, tokens: list[int], steps: list[Step], shift: int) -> Tensor:
         return self.model.forward(tokens, steps, shift)
 
-    def place(self, transfer: KVTransfer) -> bool:
-        if is_suited := suits_kernel(transfer):
-            by_kernel(transfer, self.model.kernels)
+    def place_by_kernel(self, cache: KVCache, run: StoredRows) -> bool:
+        target = cache.read(run.at, run.at + run.length)
+        if is_suited := suits_kernel(run, target):
+            by_kernel(run, target, self.rotation, self.model.kernels)
         return is_suited
 
     def plain_sequence(self, reason: str) -> PlainSequence:

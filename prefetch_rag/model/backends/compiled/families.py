@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from prefetch_rag.model.backends.linears import is_hooked
 from prefetch_rag.model.copying import without_peft_wrapper
-from prefetch_rag.model.sequence import kv_heads
+from prefetch_rag.model.kv_layout import kv_heads
 
 SIZE_UNIT, WIDTH_UNIT = 32, 16
 MAX_HEAD_WIDTH = 256
 # To the enum in `layer.c`.
 ACTIVATIONS = {"silu": 0, "gelu_pytorch_tanh": 1, "gelu_new": 1}
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
+_NOT_AS_CONFIGURED = "its layers are not of the number and sizes that its config gives"
 _PLAIN_MODULES = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.Dropout, nn.Identity)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict)
 
@@ -112,7 +113,20 @@ def activation_of(config: Any) -> str:
     return str(getattr(config, "hidden_activation", None) or config.hidden_act)
 
 
-def why_unsuited(model: Any) -> str | None:
+def multiplier_of(config: Any, name: str) -> float:
+    return float(getattr(config, name)) if FAMILIES[config.model_type].has_multipliers else 1.0
+
+
+def window_of(attention: Any, config: Any) -> int | None:
+    windowed = config if FAMILIES[config.model_type].has_window_in_config else attention
+    return getattr(windowed, "sliding_window", None) or None
+
+
+def why_unknown(model: Any, keeps_linears: bool = False) -> str | None:
+    """Say why neither the CPU's kernels nor the GPU's can compute this model, if they cannot.
+
+    With `keeps_linears`, the model's own linear modules are called, and may be of any kind.
+    """
     model = without_peft_wrapper(model)
     config, family = model.config, model.config.model_type
     if family not in FAMILIES:
@@ -123,21 +137,32 @@ def why_unsuited(model: Any) -> str | None:
         return "it is a mixture of experts"
     if model.model.rotary_emb is None:
         return "it does not use rotary positions"
-    if name := _foreign_module(model):
+    called = (*FAMILIES[family].linears.values(), "lm_head") if keeps_linears else ()
+    if name := _foreign_module(model, called):
         return f"its module {name!r} is wrapped, replaced or hooked"
-    width = kv_heads(config)[1]
-    sizes = (*_shapes(config)["down"], width * config.num_attention_heads)
-    if any(size % SIZE_UNIT for size in sizes):
-        return f"its sizes {sizes} are not multiples of {SIZE_UNIT}"
-    if width % WIDTH_UNIT or width > MAX_HEAD_WIDTH:
+    if (width := kv_heads(config)[1]) % WIDTH_UNIT or width > MAX_HEAD_WIDTH:
         return f"its heads are {width} wide, not multiples of {WIDTH_UNIT} up to {MAX_HEAD_WIDTH}"
-    if not _is_as_configured(model):
-        return "its layers are not of the number and sizes that its config gives"
+    if len(model.model.layers) != config.num_hidden_layers:
+        return _NOT_AS_CONFIGURED
     if activation_of(config) not in ACTIVATIONS:
         return f"its activation is {activation_of(config)}"
     for option in ("use_bidirectional_attention", "final_logit_softcapping", "qk_layernorm"):
         if getattr(config, option, None):
             return f"its config sets {option}"
+    return None
+
+
+def why_unsuited(model: Any) -> str | None:
+    """Say why the CPU's kernels cannot run this model, if they cannot."""
+    if reason := why_unknown(model):
+        return reason
+    model = without_peft_wrapper(model)
+    shapes = _shapes(model.config)
+    sizes = (*shapes["down"], shapes["query"][0])
+    if any(size % SIZE_UNIT for size in sizes):
+        return f"its sizes {sizes} are not multiples of {SIZE_UNIT}"
+    if not _is_as_configured(model):
+        return _NOT_AS_CONFIGURED
     if not all(weight.is_cpu and weight.is_floating_point() for weight in model.parameters()):
         return "its weights are not all floats in the CPU's memory"
     return None
@@ -153,13 +178,15 @@ def _is_lora(module: Any) -> bool:
     )
 
 
-def _foreign_module(model: Any) -> str | None:
+def _foreign_module(model: Any, called: tuple[str, ...]) -> str | None:
+    """Modules at or below the paths that are `called` may be of any kind."""
     package = model.config.model_type.removesuffix("_text")
     homes = (f"transformers.models.{package}.modeling_{package}", "transformers.activations")
     for name, module in model.named_modules():
         kind = type(module)
         is_stock = kind in (*_PLAIN_MODULES, *_CONTAINERS) or kind.__module__ in homes
-        if not (is_stock or _is_lora(module)) or is_hooked(module):
+        is_called = any(f".{path}." in f".{name}." for path in called)
+        if not (is_stock or is_called or _is_lora(module)) or is_hooked(module):
             return name or kind.__name__
     return None
 
@@ -187,4 +214,4 @@ def _is_as_configured(model: Any) -> bool:
         for module, (outputs, name) in ends.items():
             if module.weight.shape != torch.Size([outputs, shapes[name][1]]):
                 return False
-    return bool(len(layers) == config.num_hidden_layers)
+    return True

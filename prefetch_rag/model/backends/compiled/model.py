@@ -25,6 +25,8 @@ from prefetch_rag.model.backends.compiled.families import (
     Linear,
     activation_of,
     linears_of,
+    multiplier_of,
+    window_of,
 )
 from prefetch_rag.model.backends.compiled.weights import format_of, quantised_matrices, wide_matrix
 from prefetch_rag.model.copying import without_peft_wrapper
@@ -50,10 +52,10 @@ class CompiledModel(nn.Module):
         self._family = FAMILIES[self.config.model_type]
         self._layer_types: list[str] = getattr(self.rotary, "layer_types", [])
         self._embed = model.model.embed_tokens.forward
-        self._embedding_scale = self._multiplier("embedding_multiplier")
+        self._embedding_scale = multiplier_of(self.config, "embedding_multiplier")
         # The output layer is linear, so the norm before it can scale the logits.
         final_norm = model.model.get_submodule(self._family.final_norm)
-        self._norm = self._as_norm(final_norm, 1 / self._multiplier("logits_scaling"))
+        self._norm = self._as_norm(final_norm, 1 / multiplier_of(self.config, "logits_scaling"))
 
         parts = [linears_of(layer, self.config) for layer in model.model.layers]
         *matrices, last = _as_matrices(
@@ -70,9 +72,6 @@ class CompiledModel(nn.Module):
         # Kept between steps: fresh memory costs a page fault every 4 KB.
         self._scratch = torch.empty(4, 0)
 
-    def _multiplier(self, name: str) -> float:
-        return float(getattr(self.config, name)) if self._family.has_multipliers else 1
-
     def _as_norm(self, norm: Any, scale: float = 1) -> Norm:
         bias = getattr(norm, "bias", None)
         return Norm(
@@ -83,16 +82,15 @@ class CompiledModel(nn.Module):
 
     def _as_layer(self, number: int, layer: Any, matrices: dict[str, Matrix]) -> Layer:
         attention, family = layer.self_attn, self._family
-        windowed = self.config if family.has_window_in_config else attention
         table = self._layer_types.index(attention.layer_type) if self._layer_types else 0
         return Layer(
             **matrices,
             **{name: self._as_norm(layer.get_submodule(at)) for name, at in family.norms.items()},
             scaling=attention.scaling,
-            branch_scale=self._multiplier("residual_multiplier"),
+            branch_scale=multiplier_of(self.config, "residual_multiplier"),
             number=number,
             width=attention.head_dim,
-            window=getattr(windowed, "sliding_window", None) or 0,
+            window=window_of(attention, self.config) or 0,
             activation=ACTIVATIONS[activation_of(self.config)],
             table=table if getattr(attention, "use_rope", True) else -1,
             is_parallel=family.is_parallel,

@@ -1,0 +1,172 @@
+"""The Triton kernels as a back end."""
+
+from collections.abc import Iterable
+from functools import partial
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor
+
+from prefetch_rag.errors import PrefetchRagError, describe
+from prefetch_rag.model.attention import Queries, Step, key_weights
+from prefetch_rag.model.backends.base import Backend, BackendError, LoadRequest, Rates
+from prefetch_rag.model.backends.compiled.families import why_unknown
+from prefetch_rag.model.backends.compiled.placing import TRANSFORM_CODECS, suits_kernel
+from prefetch_rag.model.backends.gpu.batches import Part
+from prefetch_rag.model.backends.gpu.checks import (
+    CheckError,
+    check_placing,
+    check_steps,
+    time_steps,
+)
+from prefetch_rag.model.backends.gpu.devices import Device, described, is_interpreted, why_unserved
+from prefetch_rag.model.backends.graphs import RECORDERS
+from prefetch_rag.model.backends.selfcheck import check
+from prefetch_rag.model.copying import copy_modules
+from prefetch_rag.model.kv_cache import KVCache
+from prefetch_rag.model.kv_transfer import StoredRows
+from prefetch_rag.model.loading import addresses
+from prefetch_rag.model.measurements import measured_once
+from prefetch_rag.model.placement import devices_of
+from prefetch_rag.model.plain_sequence import PlainSequence
+from prefetch_rag.model.scores import Summarised
+from prefetch_rag.scheduling.events import Preempted
+
+if TYPE_CHECKING:
+    from prefetch_rag.model.backends.gpu.network import Outputs
+
+# A drafted row also costs the host a little, however cheap it is on the device.
+MIN_ROW_COST = 0.01
+
+
+class TritonBackend(Backend):
+    def __init__(self, model: Any, device: Device, borrowed: Iterable[int] = ()) -> None:
+        """`model` is our copy of the modules. Weights at `borrowed` addresses are the user's."""
+        # These import Triton, which a machine without a GPU need not have.
+        from prefetch_rag.model.backends.gpu.network import Network
+        from prefetch_rag.model.backends.gpu.placing import place
+        from prefetch_rag.model.backends.gpu.runner import Runner
+
+        super().__init__(model)
+        self.runner = Runner(Network(model, device, set(borrowed)), device.buckets)
+        self.step_rows = device.buckets[-1]
+        self.dtype_name = str(model.dtype).removeprefix("torch.")
+        self.description = f"{self.dtype_name}, Triton kernels ({device.name})"
+        self._place = place
+
+    @classmethod
+    def load(cls, request: LoadRequest) -> Self | None:
+        dtype = request.dtype or request.model.dtype
+        is_on_gpu = request.device.type == "cuda" and dtype in (torch.bfloat16, torch.float16)
+        is_tried_out = request.device.type == "cpu" and is_interpreted() and dtype.is_floating_point
+        if not (is_on_gpu or is_tried_out) or why_not(request):
+            return None
+        if not (reason := why_unserved(request.device)):
+            try:
+                return cls._checked(request, dtype)
+            except PrefetchRagError:
+                raise
+            except CheckError as error:
+                reason = f"they failed their self-check: {error}"
+            except Exception as error:  # whatever it was, the modules can still answer
+                reason = f"their self-check raised {describe(error)}"
+        raise BackendError(f"this call ran without the GPU kernels, because {reason}")
+
+    @classmethod
+    def _checked(cls, request: LoadRequest, dtype: torch.dtype) -> Self:
+        """Every load checks anew, since a new driver or Triton compiles the kernels anew."""
+        model, device = (
+            copy_modules(request.model, request.device, dtype),
+            described(request.device),
+        )
+        backend = cls(model, device, addresses(request.model.parameters()))
+        backend.capabilities = check(model, backend, request.sample)
+        if reason := backend.capabilities.plain_reason:
+            raise CheckError(reason)
+        if request.device.type in RECORDERS:
+            backend._record(request.sample)
+        else:
+            check_steps(backend, request.sample)
+        if not backend.capabilities.fixed_reason:
+            check_placing(backend)
+        if request.device.type == "cuda":
+            subject = f"{request.fingerprint} {backend.description} {backend.note}"
+            backend.rates = rates = measured_once(Rates, subject, partial(time_steps, backend))
+            backend.row_cost = max(MIN_ROW_COST, rates.row_s / rates.step_s)
+        backend.trim()
+        return backend
+
+    def _record(self, sample: list[int]) -> None:
+        self.runner.warm_up()
+        try:
+            self.runner.record()
+            check_steps(self, sample)
+            return
+        except (RuntimeError, CheckError) as error:  # such as a quantiser that reads on the host
+            self.note = f"steps were not replayed as graphs: {describe(error)}"
+        self.runner.drop_graphs()
+        check_steps(self, sample)
+
+    def score(self, tokens: list[int], steps: list[Step]) -> Iterable[Tensor]:
+        logits, summaries = self._run(tokens, steps, 0)
+        pairs = zip(logits, summaries, strict=True)
+        return [Summarised.of(row, int(best), entropy) for row, (best, entropy) in pairs]
+
+    def forward(self, tokens: list[int], steps: list[Step], shift: int) -> Tensor:
+        if steps[0].copies is None:
+            return self._run(tokens, steps, shift)[0]
+        # Several texts take turns at the same positions, so each needs a replay of its own.
+        (step,), at = steps, steps[0].positions
+        starts = [0, *(row for row in range(1, len(at)) if at[row] <= at[row - 1]), len(at)]
+        for start, stop in pairwise(starts):
+            self._run(
+                tokens[start:stop], [Step(step.cache, at[start:stop], step.should_preempt)], 0
+            )
+            steps[0].copies[..., start:stop, :] = step.cache.read(at[start], at[stop - 1] + 1)
+        return torch.empty(0)
+
+    def place_by_kernel(self, cache: KVCache, run: StoredRows) -> bool:
+        is_suited = run.codec in TRANSFORM_CODECS and not self.rotation.interleaved
+        if is_suited := is_suited and suits_kernel(run, cache.read(run.at, run.at + run.length)):
+            self._place(run, cache.blocks[0], self.rotation.frequencies)
+        return is_suited
+
+    def plain_sequence(self, reason: str) -> PlainSequence:
+        return PlainSequence(self.model, self.model.config._attn_implementation, reason)
+
+    def _run(
+        self, tokens: list[int], steps: list[Step], shift: int
+    ) -> tuple[Tensor, list[list[float]]]:
+        def give_way() -> None:
+            if any(step.should_preempt and step.should_preempt() for step in steps):
+                raise Preempted
+
+        # On a device, an index out of range would end the process's use of it.
+        if max(tokens) >= (vocabulary := self.model.config.vocab_size):
+            raise PrefetchRagError(f"the model has {vocabulary} tokens, but got id {max(tokens)}")
+        parts, row, slot = [], 0, 0
+        for step in steps:
+            own = tokens[row : (row := row + len(step.positions))]
+            address = step.cache.blocks[0].data_ptr()
+            parts.append(Part(address, step.cache.capacity, own, step.positions, step.scored))
+        outputs, summaries = self.runner.run(parts, shift, give_way)
+        for step in steps:
+            rows = slice(slot, (slot := slot + step.scored))
+            step.fill_signals = partial(self._fill_signals, outputs, rows)
+            step.windows.update(self.runner.network.windows)
+        return outputs.logits[0], summaries
+
+    def _fill_signals(self, outputs: "Outputs", rows: slice, step: Step) -> None:
+        network, queries = self.runner.network, outputs.queries[:, rows].transpose(1, 2)
+        for number, (layer, own) in enumerate(zip(network.layers, queries, strict=True)):
+            weigh = partial(key_weights, mask=None, scaling=layer.scaling, softcap=None, sinks=None)
+            step.queries[number] = Queries(own, layer.window, weigh)
+        step.hidden = dict(zip(network.band, outputs.hidden[:, rows], strict=True))
+
+
+def why_not(request: LoadRequest) -> str | None:
+    """Say why the kernels are not meant for this model, if they are not."""
+    if reason := why_unknown(request.model, keeps_linears=True):
+        return reason
+    return "its layers lie on several devices" if len(devices_of(request.model)) > 1 else None

@@ -1,0 +1,290 @@
+"""The GPU back end: run in Triton's interpreter against transformers, and compiled for GPUs."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from packaging.version import Version
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from prefetch_rag.model.backends.compiled.families import FAMILIES as KNOWN
+from prefetch_rag.model.backends.gpu import batches
+from prefetch_rag.model.backends.gpu.backend import TritonBackend
+from prefetch_rag.model.backends.graphs import RECORDERS
+from prefetch_rag.model.scores import Summarised, entropy
+from tests import CAN_INTERPRET
+from tests.helpers import ask, documents, faults, hits, rag_prompt, retriever_of
+from tests.seams import first_layer, foresee, runtime_of
+from tests.test_batching import at_once
+from tests.test_families import ORIGINAL, rope
+from tests.test_graphs import Recording, empty, refusing
+from tests.test_kernels import FAMILIES, bf16_model, error, in_fp32
+from tests.tiny import (
+    A,
+    B,
+    chat_ids,
+    ids_of,
+    stock_ids,
+    stock_text,
+    tiny_model,
+    tiny_tokenizer,
+    with_adapter,
+)
+
+triton = pytest.importorskip("triton")
+PROMPT = rag_prompt(B[:200], A[:200])
+# Between them, these have every family and every option of the kernels.
+MODELS = {
+    "llama": {"attention_bias": True, "mlp_bias": True, **rope("yarn", **ORIGINAL)},
+    "mistral": {"num_key_value_heads": 1},
+    "qwen2": {"num_key_value_heads": 1},
+    "qwen3": {"num_attention_heads": 20, "head_dim": 16},
+    "smollm3": {"num_key_value_heads": 1},
+    "gemma3": {"num_key_value_heads": 1},
+    "granite": {"num_key_value_heads": 1},
+    "granite 4": {"num_key_value_heads": 1},
+    "phi3": {"num_key_value_heads": 1},
+    "phi": {"num_key_value_heads": 1},
+}
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    """LLMs that are made from now on run on the Triton back end."""
+    if not CAN_INTERPRET:
+        pytest.skip("on a GPU, `python -m benchmarks.gpu` checks the kernels")
+    if Version(triton.__version__) < Version("3.7") and Version(np.__version__) > Version("2.3.9"):
+        pytest.skip("this Triton's interpreter does not work with this NumPy")
+    from triton.runtime import interpreter
+
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    # Checks that it then discards, and setting itself up at every inner call, take half its time.
+    builder, set_up, seen = interpreter.interpreter_builder, interpreter._patch_lang, set()
+
+    def call(kernel, *arguments, **options):
+        if kernel.fn not in seen:
+            seen.add(kernel.fn)
+            set_up(kernel.fn)
+        return kernel.rewrite()(*arguments, **options)
+
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
+    return interpreter
+
+
+def on_kernels(llm):
+    return isinstance(runtime_of(llm).backend, TritonBackend)
+
+
+@torch.no_grad()
+def stock_logits(model, prompt, answer):
+    ids = chat_ids(tiny_tokenizer(), prompt)
+    return model(torch.tensor([ids + answer[:-1]])).logits[0, len(ids) - 1 :].float()
+
+
+def test_every_family_of_the_kernels_is_tried():
+    assert {FAMILIES[name][0] for name in MODELS} == set(KNOWN)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_family_scores_as_stock(interpreter, make_llm, picked, scores, name):
+    model = bf16_model(name, **MODELS[name])
+    llm = make_llm(model, max_new_tokens=2)
+    assert (ask(llm, PROMPT)[1].notes, on_kernels(llm)) == ([], True)
+    expected = stock_logits(in_fp32(model), PROMPT, picked)
+    assert error(torch.stack(scores), expected) < 1e-4
+    assert picked == expected.argmax(-1).tolist()
+    assert all(isinstance(row, Summarised) for row in scores)
+    assert list(map(entropy, scores)) == pytest.approx(list(map(entropy, expected)), abs=1e-3)
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [("bfloat16", 0.06), ("float16", 0.005)])
+def test_16_bits_with_an_adapter_score_as_stock(
+    interpreter, make_llm, picked, scores, dtype, limit
+):
+    model = with_adapter(bf16_model("mistral", num_key_value_heads=1).to(getattr(torch, dtype)))
+    weights = {name: each.data_ptr() for name, each in model.named_parameters()}
+    llm = make_llm(model, dtype=None, max_new_tokens=1)
+    assert (ask(llm, PROMPT)[1].notes, on_kernels(llm)) == ([], True)
+    assert error(scores[0], stock_logits(in_fp32(model), PROMPT, picked)[0]) < limit
+    assert weights == {name: each.data_ptr() for name, each in model.named_parameters()}
+
+
+def test_a_quantised_model_keeps_its_own_linears(interpreter, make_llm, tmp_path, picked, scores):
+    tiny_model(intermediate_size=128, num_key_value_heads=4).save_pretrained(tmp_path / "model")
+    config = BitsAndBytesConfig(load_in_4bit=True)
+    load = partial(AutoModelForCausalLM.from_pretrained, quantization_config=config)
+    llm = make_llm(load(tmp_path / "model", device_map="cpu"), dtype=None, max_new_tokens=1)
+    assert (ask(llm, "Why?")[1].notes, on_kernels(llm)) == ([], True)
+    expected = stock_logits(load(tmp_path / "model", device_map="cpu"), "Why?", picked)
+    assert error(scores[0], expected[0]) < 0.02
+
+
+def test_stored_chunks_repairs_and_joins_give_what_the_modules_give(
+    request, make_llm, store, scores, steps
+):
+    model, chunks = tiny_model(), documents(a=A[:200], b=B[:200])
+    prefetch = {"mode": "sync", "entropy_threshold": 0, "max_retrievals": 1}
+    retriever = retriever_of(lambda _: chunks[:1])
+
+    def answer(store):
+        scores.clear()
+        llm = make_llm(model, store=store, max_new_tokens=3)
+        llm.prebuild(chunks)
+        llm = make_llm(model, store=store, max_new_tokens=3, retriever=retriever, prefetch=prefetch)
+        text, report = ask(llm, rag_prompt(B[:200]))
+        assert (hits(report), faults(report)) == ([("b", True), ("a", True)], [])
+        facts = text, report.reused_tokens, report.repaired_tokens, report.exact
+        return on_kernels(llm), facts, torch.stack(scores), first_layer(steps, 100)
+
+    _, expected, logits, kv = answer(store / "modules")
+    request.getfixturevalue("interpreter")
+    model = in_fp32(model)  # a model of its own gets a runtime of its own
+    is_on_kernels, facts, own_logits, own_kv = answer(store / "kernels")
+    assert (is_on_kernels, facts) == (True, expected)
+    assert error(own_logits, logits) < 0.01
+    assert error(own_kv, kv) < 0.01
+
+
+def replaying(interpreter, monkeypatch):
+    """Make a recording hold Triton's launches too, with the arguments that they had then."""
+    run = interpreter.InterpretedFunction.run
+
+    def recorded(kernel, *arguments, **options):
+        if recording := _get_current_dispatch_mode():
+            recording.operations.append((partial(run, kernel), arguments, options, None))
+        else:
+            run(kernel, *arguments, **options)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "run", recorded)
+    monkeypatch.setitem(RECORDERS, "cpu", Recording.of_each)
+
+
+def test_every_step_of_calls_with_drafts_is_a_replay(
+    interpreter, monkeypatch, make_llm, components
+):
+    replaying(interpreter, monkeypatch)
+    model, whole = tiny_model(num_key_value_heads=1), foresee(components)
+    llm, prompts = make_llm(model, max_new_tokens=5), [rag_prompt(A, B), "Why?", "Who was it?"]
+    answers = [stock_ids(model, chat_ids(tiny_tokenizer(), prompt), 5) for prompt in prompts]
+    whole += chat_ids(tiny_tokenizer(), prompts[0]) + answers[0]
+    monkeypatch.setattr(runtime_of(llm).backend.runner.network, "forward", None)
+    results = [each.result() for each in at_once(llm, [(prompt, {}) for prompt in prompts])]
+    assert [text for text, _ in results] == [
+        tiny_tokenizer().decode(answer).rstrip("\ufffd") for answer in answers
+    ]
+    assert [report.notes for _, report in results] == [[]] * 3
+    assert results[0][1].drafted_tokens == 3
+
+    runtime, ids = runtime_of(llm), ids_of(A[:60])
+    with torch.no_grad(), runtime.tuned_sequence() as sequence:
+        runtime.worker.run(sequence.compute(ids, range(len(ids)), keep=2))
+        weights, state = (
+            sequence.attention_weights(len(ids) - 1),
+            sequence.inner_state(len(ids) - 1),
+        )
+        model.set_attn_implementation("eager")
+        stock = model(torch.tensor([ids]), output_attentions=True, output_hidden_states=True)
+    assert error(weights, stock.attentions[1][0, :, -1].square().mean(0).sqrt()) < 1e-4
+    assert error(state[:64], stock.hidden_states[1][0, -1]) < 1e-4
+
+
+@pytest.mark.parametrize(("recorder", "cause"), [(refusing, "not permitted"), (empty, "scores")])
+def test_steps_that_cannot_be_graphs_still_run_on_the_kernels(
+    interpreter, monkeypatch, make_llm, recorder, cause
+):
+    monkeypatch.setitem(RECORDERS, "cpu", recorder)
+    model = tiny_model(num_key_value_heads=1, num_hidden_layers=1)
+    text, report = ask(llm := make_llm(model, max_new_tokens=1), "Why?")
+    assert (text, on_kernels(llm)) == (stock_text(model, tiny_tokenizer(), "Why?", 1), True)
+    assert "not replayed as graphs" in report.notes[0] and cause in report.notes[0]
+
+
+def short_sighted(attend):
+    def wrong(queries, inputs, layer, heads, scaling, window, *others):
+        return attend(queries, inputs, layer, heads, scaling, 40, *others)
+
+    return wrong
+
+
+def out_of_resources(_):
+    def launch(*_):
+        raise triton.OutOfResources(2**20, 2**16, "shared memory")
+
+    return launch
+
+
+def off_by_one(place):
+    return lambda run, *others: place(run._replace(rows=slice(1, run.rows.stop - 1)), *others)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "fault", "cause"),
+    [
+        ("network", "attend", short_sighted, "a step of 160 rows"),
+        ("network", "activate", out_of_resources, "shared memory"),
+        ("placing", "place", off_by_one, "not placed"),
+        ("backend", "why_unserved", lambda _: lambda _: "Triton is not installed", "not installed"),
+    ],
+)
+def test_a_kernel_that_fails_gives_way_to_the_modules_and_says_so(
+    interpreter, monkeypatch, make_llm, module, name, fault, cause
+):
+    module = import_module(f"prefetch_rag.model.backends.gpu.{module}")
+    monkeypatch.setattr(module, name, fault(getattr(module, name)))
+    model = tiny_model(num_key_value_heads=1, num_hidden_layers=1)
+    text, report = ask(make_llm(model), PROMPT)
+    assert text == stock_text(model, tiny_tokenizer(), PROMPT, 12)
+    assert "without the GPU kernels" in report.notes[0] and cause in report.notes[0]
+
+
+@given(st.lists(st.tuples(st.integers(1, 400), st.floats(0, 1)), min_size=1, max_size=80))
+def test_batches_keep_every_row_in_order_and_fit_a_replay(sizes):
+    parts = [
+        batches.Part(number, 512, list(range(rows)), list(range(rows)), round(share * rows))
+        for number, (rows, share) in enumerate(sizes, start=1)
+    ]
+    seen = []
+    for batch in batches.batches_of(parts, 256):
+        inputs = batches.Inputs(*batches.packed(batch, 256, lambda _: 8, 0))
+        blocks = list(zip(inputs.starts, inputs.counts, strict=True))[: batches.max_blocks(256, 8)]
+        rows = [row for start, count in blocks for row in range(start, start + count)]
+        scored = set(inputs.scored[: batches.MAX_SCORED])
+        assert all(len(set(inputs.caches[at : at + count])) == 1 for at, count in blocks if count)
+        seen += [(inputs.caches[row], inputs.positions[row], row in scored) for row in rows]
+    assert seen == [
+        (part.address, at, at >= len(part.tokens) - part.keep)
+        for part in parts
+        for at in part.positions
+    ]
+
+
+@pytest.mark.slow
+def test_every_kernel_compiles_for_four_gpus_within_their_shared_memory():
+    script = Path(__file__).with_name("compile_for_gpus.py")
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    said = subprocess.check_output([sys.executable, script], env=env, text=True)
+    built = list(map(json.loads, said.splitlines()))
+    folder = Path(batches.__file__).parent
+    source = "".join(path.read_text() for path in folder.glob("*.py"))
+    launched = set(re.findall(r"(\w+)\[\(.*\)\]\(", source))
+    assert {(each["kernel"], each["capability"]) for each in built} == set(
+        product(launched, (80, 86, 89, 90))
+    )
+    assert min(each["spare_bytes"] for each in built) >= 0
+    for each in built:
+        if each["kernel"] in ("_attend", "_place"):
+            assert each["uses_tensor_cores"] and each["loads_ahead"], each
