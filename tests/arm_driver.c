@@ -61,6 +61,10 @@ static void run_format(int format) {
     run_linear(&head);
     show(head.out, 3 * 37);
 
+    head.count = head.rough = COUNT;
+    run_linear(&head);
+    show(head.out, COUNT * 37);
+
     uint8_t codes[2 * HEADS * COUNT * WIDTH];
     for (unsigned at = 0; at < sizeof codes; at++) codes[at] = 127 + 127 * noise();
     bf16 ranges[2 * HEADS * WIDTH];
@@ -70,6 +74,24 @@ static void run_format(int format) {
     show(rows.first, HEADS * 2 * COUNT);
 }
 
+// Any bytes are valid blocks of a GGUF type, once their scales are numbers.
+static void run_blocks(int format) {
+    enum { INPUTS = 768, OUTPUTS = 37 };
+    long blocks = 2 * INPUTS / GROUP / block_groups(format), halves = block_bytes(format) / 2;
+    uint16_t *panels = malloc(2 * blocks * halves);
+    for (long at = 0; at < blocks * halves; at++) {
+        int is_scale = at % halves < PANEL * (format == Q4_K ? 2 : 1);
+        panels[at] = is_scale ? 0x2000 + (int)(999 * noise()) : (int)(32767 * noise());
+    }
+    Product product = {{(char *)panels, NULL, NULL, OUTPUTS, INPUTS, format}, {0}, floats(COUNT * INPUTS, 0, 1),
+                       floats(COUNT * INPUTS, 0, 0), floats(COUNT * OUTPUTS, 0, 0), .threads = THREADS};
+    for (product.count = 7; product.count <= COUNT; product.count += COUNT - 7) {
+        run_linear(&product);
+        show(product.out, product.count * OUTPUTS);
+    }
+}
+
 int main(void) {
     for (int format = BF16; format <= INT4; format++) run_format(format);
+    for (int format = Q8_0; format < FORMATS; format++) run_blocks(format);
 }

@@ -44,10 +44,15 @@ def native(tmp_path_factory):
 @pytest.mark.parametrize("compiler", ARM_COMPILERS.values(), ids=ARM_COMPILERS)
 @pytest.mark.parametrize("name", ["neon", "neon-dotprod"])
 def test_an_arm_build_computes_what_this_machines_does(native, tmp_path, compiler, name):
+    if not shutil.which(compiler[0]):
+        pytest.skip("`make arm` installs the compiler")
     (chosen,) = (each for each in INSTRUCTION_SETS if each.name == name)
     emulated = results(tmp_path, compiler, chosen, "qemu-aarch64")
-    assert len(emulated) == len(native) == 12
-    assert max(map(error, emulated, native)) < 0.003
+    assert len(emulated) == len(native) == 26
+    errors = list(map(error, emulated, native))
+    assert max(errors) < 0.03
+    del errors[2:16:4]  # each CPU rounds rough rows in its own way
+    assert max(errors) < 0.003
 
 
 def test_the_wheel_runs_its_kernels_without_a_compiler(tmp_path):

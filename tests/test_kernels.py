@@ -154,12 +154,46 @@ def test_the_largest_products_do_not_overflow(size, nonzero, format):
     assert nothing == 0
 
 
+@settings(max_examples=30)
+@given(
+    rows=st.integers(1, 40),
+    outputs=st.integers(20, 130),
+    inputs=st.sampled_from([32, 96, 1056]),
+    format=st.sampled_from([Format.BF16, Format.FP16, Format.INT8]),
+    data=st.data(),
+)
+def test_rough_rows_are_near_and_leave_the_others_as_they_are(
+    every_kernels, rows, outputs, inputs, format, data
+):
+    torch.manual_seed(rows)
+    rough = data.draw(st.integers(1, rows))
+    matrix, values = as_matrix(torch.nn.Linear(inputs, outputs), format), torch.randn(rows, inputs)
+    fine, mixed = (every_kernels.multiply(matrix, values, rough=each) for each in (0, rough))
+    assert torch.equal(mixed[rough:], fine[rough:])
+    assert error(mixed[:rough], fine[:rough]) < 0.03
+    assert torch.equal(every_kernels.multiply(matrix, values[:1], rough=1), mixed[:1])
+
+
+@pytest.mark.parametrize("format", [Format.BF16, Format.FP16, Format.INT8])
+def test_no_rough_row_overflows_its_sixteen_bits(every_kernels, format):
+    """The sums are largest where a row points the way that an output's weights do."""
+    torch.manual_seed(0)
+    signs = torch.randn(600, 32).sign() * (torch.rand(600, 32) < torch.rand(600, 1))
+    signs[:2], signs[2:34] = torch.tensor([[1], [-1]]), torch.eye(32) + torch.eye(32).roll(1, 1)
+    linear = torch.nn.Linear(32, 600, bias=False)
+    linear.weight.copy_(signs)
+    actual = every_kernels.multiply(as_matrix(linear, format), signs, rough=600)
+    assert (actual - signs @ signs.T).abs().max() < 0.04 * 32
+
+
+@pytest.mark.parametrize("rough", [0, 2])
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 @pytest.mark.parametrize("format", Format)
-def test_a_row_that_is_not_finite_spoils_its_own_result_alone(fault, format):
+def test_a_row_that_is_not_finite_spoils_its_own_result_alone(fault, format, rough):
     values = torch.ones(2, 64)
     values[0, 9] = fault
-    spoilt, sound = load_kernels().multiply(as_matrix(torch.nn.Linear(64, 3), format), values)
+    matrix = as_matrix(torch.nn.Linear(64, 3), format)
+    spoilt, sound = load_kernels().multiply(matrix, values, rough=rough)
     assert not spoilt.isfinite().any()
     assert sound.isfinite().all()
 
@@ -230,6 +264,43 @@ def test_a_rows_scores_do_not_depend_on_the_rows_beside_it_or_the_threads(name, 
         assert torch.equal(step(sequence_on(model, format), range(90), keep=7), together[-7:])
     finally:
         torch.set_num_threads(threads)
+
+
+def rough_step(sequence, positions, rough, keep=1):
+    return sequence.backend.step([next(sequence.compute(TOKENS, positions, keep, rough)).rows])[0]
+
+
+@pytest.mark.parametrize("format", [None, Format.INT8])
+@pytest.mark.parametrize("name", ["mistral", "granite", "phi"])
+def test_rough_rows_among_others_get_the_kv_that_they_get_alone(name, format):
+    model, rough = bf16_model(name), {*range(5, 40), *range(43, 80, 2)}
+    together, alone, fine = (sequence_on(model, format) for _ in range(3))
+    if not together.backend.model.has_rough_rows:
+        pytest.skip("this CPU gains nothing by them")
+    scores, expected = rough_step(together, range(90), rough), rough_step(fine, range(90), ())
+    for at in range(90):
+        rough_step(alone, [at], rough, keep=0)
+    assert torch.equal(together.read(0, 90), alone.read(0, 90))
+    assert torch.equal(together.read(0, 5), fine.read(0, 5))
+    assert 0 < error(scores[0], expected[0]) < 0.04
+
+
+def test_only_the_repairs_of_an_approximate_prompt_are_rough(make_llm, components):
+    rough = []
+
+    class Watched(unprobed(CompiledBackend)):
+        def forward(self, tokens, steps, shift):
+            rough.extend(at for step in steps for at in step.positions if at in step.rough)
+            return super().forward(tokens, steps, shift)
+
+    components.backends = [Watched]
+    make = partial(make_llm, bf16_model(), dtype=None, max_new_tokens=1)
+    make().prebuild([A, B])
+    assert ask(make(reuse="off"), PROMPT)[1].exact
+    assert ask(make(repair_share=1), PROMPT)[1].exact
+    assert not rough
+    report = ask(make(repair_share=0.4), rag_prompt(A, B))[1]
+    assert 0 < len(rough) == report.repaired_tokens
 
 
 def test_texts_that_share_a_step_get_the_kv_that_they_get_alone():

@@ -53,6 +53,8 @@ class Step:
         self.should_preempt = should_preempt
         self.copies = copies
         self.scored = scored
+        self.rough: frozenset[int] = frozenset()
+        """A back end may compute these positions with less precision, unless they are scored."""
         self.windows: set[int | None] = set()
         self.queries: dict[int, Queries] = {}
         self.hidden: dict[int, Tensor] = {}

@@ -124,15 +124,17 @@ class TunedSequence:
         return step
 
     def compute(
-        self, ids: list[int], positions: Iterable[int], keep: int = 0
+        self, ids: list[int], positions: Iterable[int], keep: int = 0, rough: Iterable[int] = ()
     ) -> Steps[list[Tensor]]:
         """Compute any of the positions of `ids`, in steps that the scheduler makes.
 
-        Returns the logits of each of the last `keep` rows.
+        Returns the logits of each of the last `keep` rows. The back end may compute the positions
+        in `rough` with less precision, if that is quicker.
         """
         if not (positions := list(positions)):
             return []
-        yield (asked := Compute(Rows(self, [ids[at] for at in positions], positions, keep)))
+        tokens = [ids[at] for at in positions]
+        yield (asked := Compute(Rows(self, tokens, positions, keep, frozenset(rough))))
         logits: list[Tensor] = asked.logits.result(timeout=0)
         return logits
 

@@ -55,13 +55,15 @@ class Prefiller:
         if plan.stale:
             assert self.chunks.quick_fit
             sequence.place(stored_rows(plan, self.chunks.quick_fit))
-        logits = (yield from sequence.compute(ids, plan.rows, keep=1))[0]
+        # A prompt that leaves no row stale is exact, and rounding must not take that from it.
+        rough = plan.repairs if plan.stale else []
+        logits = (yield from sequence.compute(ids, plan.rows, keep=1, rough=rough))[0]
 
         if not held and prefix.staleness.is_exact:
             opening = _exact_opening(plan, logits)
             if len(opening.ids) > len(prefix.ids):
                 self.prefixes.keep_exact(sequence, opening, match)
-        staleness = prefix.staleness.extended(plan.stale)
+        staleness = prefix.staleness.extended([*plan.stale, *rough]).without(rough)
         name, note = (None, None) if staleness.is_exact else self._calibration()
         notes = [fault, plan.note, note]
         return PrefillResult(

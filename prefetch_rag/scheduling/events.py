@@ -54,6 +54,8 @@ class Rows(NamedTuple):
     positions: list[int]
     keep: int
     """How many of the last need logits."""
+    rough: frozenset[int] = frozenset()
+    """These positions may be computed with less precision."""
 
     def head(self, count: int) -> "Rows":
         """The first rows, or all where that would split those that need logits."""

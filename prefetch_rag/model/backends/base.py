@@ -168,6 +168,8 @@ class Backend(ABC):
     def step(self, batch: list[Rows]) -> list[list[Tensor]]:
         """Compute the rows of several requests in one pass. Returns each one's rows of logits."""
         steps = [rows.sequence.begin(rows.positions, rows.keep) for rows in batch]
+        for step, rows in zip(steps, batch, strict=True):
+            step.rough = rows.rough
         scores = iter(self.score([token for rows in batch for token in rows.tokens], steps))
         return [list(islice(scores, rows.keep)) for rows in batch]
 

@@ -69,7 +69,7 @@ class Rows(Struct):
     _fields_ = (
         *_fields(c_void_p, "layers positions capacities caches cos sin hidden"),
         *_fields(c_void_p, "packed first second third copies queries states"),
-        *_fields(c_int, "start stop depth count watched pairs threads"),
+        *_fields(c_int, "start stop depth count watched pairs threads rough"),
     )
 
 
@@ -78,7 +78,7 @@ class Product(Struct):
         ("matrix", Matrix),
         ("norm", Norm),
         *_fields(c_void_p, "values packed out"),
-        *_fields(c_int, "count threads"),
+        *_fields(c_int, "count threads rough"),
     )
 
 
@@ -113,6 +113,16 @@ _FUNCTIONS = {
     Placing: "place",
     Quantising: "quantise",
 }
+_WIDE, _BYTES = {Format.BF16, Format.FP16}, {Format.INT8}
+# The matrices of a layer share their packed rows, so they must all be of one of these sets.
+# AMX multiplies bf16 faster than VNNI does bytes, and bytes gain only where sums are 16 bits wide.
+_ROUGH_FORMATS = {
+    "amx": [{Format.FP16}],
+    "avx512-vnni": [_WIDE],
+    "avx512": [_WIDE, _BYTES],
+    "avx2": [_WIDE, _BYTES],
+    "neon-dotprod": [_WIDE],
+}
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 
@@ -131,13 +141,24 @@ class Kernels:
         job.threads = torch.get_num_threads()
         getattr(self._library, _FUNCTIONS[type(job)])(byref(job))
 
-    def multiply(self, matrix: Matrix, rows: Tensor, norm: Norm | None = None) -> Tensor:
-        """fp32 `[rows, inputs]`, normalised first if there is a norm, to `[rows, outputs]`."""
+    def multiply(
+        self, matrix: Matrix, rows: Tensor, norm: Norm | None = None, rough: int = 0
+    ) -> Tensor:
+        """Take fp32 `[rows, inputs]` through the norm, if any, and the matrix to `[rows, outputs]`.
+
+        The first `rough` rows may be computed in 8 bits.
+        """
         packed = rows.new_empty(packed_floats(len(rows), matrix.inputs))
         out = rows.new_empty(len(rows), matrix.outputs)
         tensors = {"values": rows, "packed": packed, "out": out}
-        self.run(Product(matrix=matrix, norm=norm or Norm(), count=len(rows), **tensors))
+        self.run(
+            Product(matrix=matrix, norm=norm or Norm(), count=len(rows), rough=rough, **tensors)
+        )
         return out
+
+    def gains_by_rough_rows(self, formats: set[Format]) -> bool:
+        """Say whether layers with these weights compute a rough row sooner than another."""
+        return any(formats <= each for each in _ROUGH_FORMATS.get(self.instruction_set, ()))
 
     def weigh_keys(self, scaling: float, queries: Tensor, keys: Tensor) -> Tensor:
         """The attention of fp32 `[heads, group, width]` over a run of one layer's keys."""
@@ -150,8 +171,8 @@ class Kernels:
 
 
 def packed_floats(rows: int, width: int) -> int:
-    """Room for the rows in whole tiles, with their scales."""
-    return (rows + 15) * (width // 2 + 16)
+    """Return the room that the rough rows and the others take in whole tiles, with their scales."""
+    return (rows + 3 + 15) * (width // 2 + 16)
 
 
 @cache

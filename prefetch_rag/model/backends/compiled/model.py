@@ -62,6 +62,8 @@ class CompiledModel(nn.Module):
             [*parts, {"head": Linear(model.lm_head)}], kernels, format, kept
         )
         self._head = last["head"]
+        formats = {Format(it.format) for each in matrices for it in each.values()}
+        self.has_rough_rows = kernels.gains_by_rough_rows(formats)
         self._layers = list(map(self._as_layer, range(len(parts)), model.model.layers, matrices))
         self._array = (Layer * len(parts))(*self._layers)
         self._weighers = [partial(kernels.weigh_keys, layer.scaling) for layer in self._layers]
@@ -122,7 +124,10 @@ class CompiledModel(nn.Module):
     def _rows(self, tokens: list[int], steps: list[Step], shift: int) -> Rows:
         # The scored rows go last, because of the last layer the others need only their KV.
         scored = scored_indices(steps)
-        order = [*sorted(set(range(len(tokens))).difference(scored)), *scored]
+        others = sorted(set(range(len(tokens))).difference(scored))
+        is_rough = [self.has_rough_rows and at in it.rough for it in steps for at in it.positions]
+        rough = [row for row in others if is_rough[row]]
+        order = [*rough, *(row for row in others if not is_rough[row]), *scored]
         own = [(at, step.layers[0][0]) for step in steps for at in step.positions]
         columns = [
             (own[row][0], own[row][1].shape[2], own[row][1].data_ptr(), tokens[row])
@@ -152,6 +157,7 @@ class CompiledModel(nn.Module):
             depth=depth,
             count=len(hidden),
             watched=len(scored),
+            rough=len(rough),
             pairs=cos.shape[-1],
         )
 

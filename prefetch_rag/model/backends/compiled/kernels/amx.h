@@ -37,26 +37,3 @@ INLINE vec pair_up(vec first, vec second, int from, int other) {
     ivec indices = (lanes + from) | (lanes + other) << 16;
     return (vec)_mm512_permutex2var_epi16((__m512i)first, (__m512i)indices, (__m512i)second);
 }
-
-// Of 16 by 16 lanes.
-INLINE void transpose(vec *rows) {
-    vec mixed[16];
-    EACH(at, 8) {
-        mixed[2 * at] = _mm512_unpacklo_ps(rows[2 * at], rows[2 * at + 1]);
-        mixed[2 * at + 1] = _mm512_unpackhi_ps(rows[2 * at], rows[2 * at + 1]);
-    }
-    EACH(at, 8) {
-        int from = at / 2 * 4 + at % 2;
-        rows[2 * at] = _mm512_shuffle_ps(mixed[from], mixed[from + 2], 0x44);
-        rows[2 * at + 1] = _mm512_shuffle_ps(mixed[from], mixed[from + 2], 0xee);
-    }
-    EACH(at, 8) {
-        int from = at / 4 * 8 + at % 4;
-        mixed[from] = _mm512_shuffle_f32x4(rows[from], rows[from + 4], 0x88);
-        mixed[from + 4] = _mm512_shuffle_f32x4(rows[from], rows[from + 4], 0xdd);
-    }
-    EACH(at, 8) {
-        rows[at] = _mm512_shuffle_f32x4(mixed[at], mixed[at + 8], 0x88);
-        rows[at + 8] = _mm512_shuffle_f32x4(mixed[at], mixed[at + 8], 0xdd);
-    }
-}

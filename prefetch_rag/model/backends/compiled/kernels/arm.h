@@ -8,9 +8,11 @@ INLINE ivec splat_bits(int32_t value) { return vdupq_n_s32(value); }
 INLINE vec multiply_add(vec a, vec b, vec sum) { return vfmaq_f32(sum, a, b); }
 INLINE vec larger(vec a, vec b) { return vmaxq_f32(a, b); }
 INLINE vec smaller(vec a, vec b) { return vminq_f32(a, b); }
+INLINE vec root(vec values) { return vsqrtq_f32(values); }
 INLINE ivec rounded(vec values) { return vcvtnq_s32_f32(values); }
 INLINE float largest(vec values) { return vmaxvq_f32(values); }
 INLINE vec load_bf16(const bf16 *from) { return (vec)vshll_n_u16(vld1_u16(from), 16); }
+INLINE vec load_fp16(const void *from) { return vcvt_f32_f16((float16x4_t)vld1_u16(from)); }
 
 INLINE vec load_bytes(const uint8_t *from) {
     return as_floats((ivec){from[0], from[1], from[2], from[3]});
@@ -46,10 +48,16 @@ INLINE ivec look_up(ivec table, ivec indices) {
     return (ivec)vqtbl1q_s8((int8x16_t)table, (uint8x16_t)indices);
 }
 
-#define WEIGHT_OFFSET 0
-#define RAISES_INT8 0
+INLINE void transpose(vec *rows) {
+    float32x4x4_t columns = vld4q_f32((const float *)rows);
+    EACH(at, 4) rows[at] = columns.val[at];
+}
 
-INLINE ivec add_byte_products(const int are_raised, ivec sum, ivec weights, ivec inputs) {
+#define BYTE_OFFSET 0
+#define WEIGHT_OFFSET 0
+#define SUMS_IN_SHORTS 0
+
+INLINE ivec add_byte_products(ivec sum, ivec weights, ivec inputs) {
     int8x16_t left = (int8x16_t)weights, right = (int8x16_t)inputs;
 #ifdef __ARM_FEATURE_DOTPROD
     return vdotq_s32(sum, left, right);

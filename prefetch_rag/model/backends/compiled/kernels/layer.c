@@ -24,6 +24,7 @@ typedef struct {
     bf16 *copies;                            // if given, a cache with a place for each row
     float *queries, *states;                 // of the last `watched` rows, after each layer
     int start, stop, depth, count, watched, pairs, threads;  // it runs layers `start` to `stop`
+    int rough;  // so many of the first rows, none of them watched, may be computed in 8 bits
 } Rows;
 
 static void position_heads(const Layer *layer, const Rows *rows, long row, float *heads, int size,
@@ -80,16 +81,18 @@ static void attend_rows(Thread *thread, const Layer *layer, const Rows *rows, in
 // Leaves the attention of the rows from `wanted` on in `rows->first`.
 static void self_attend(Thread *thread, const Layer *layer, const Rows *rows, int wanted) {
     long count = rows->count, size = layer->query.outputs;
-    pack_rows(thread, &layer->query, &layer->attention_norm, rows->hidden, count, rows->packed);
-    multiply(thread, &layer->query, rows->packed, count, rows->first, 0);
-    multiply(thread, &layer->key, rows->packed, count, rows->second, 0);
-    multiply(thread, &layer->value, rows->packed, count, rows->second + count * layer->key.outputs,
-             0);
+    Inputs inputs = {rows->packed, count, rows->rough};
+    pack_rows(thread, &layer->query, &layer->attention_norm, rows->hidden, inputs);
+    multiply(thread, &layer->query, inputs, rows->first, 0);
+    multiply(thread, &layer->key, inputs, rows->second, 0);
+    multiply(thread, &layer->value, inputs, rows->second + count * layer->key.outputs, 0);
     barrier(thread);
     // Where a cache's positions go back, another text begins, and overwrites the one before it.
+    // Rough rows are the exception: they were taken out from among the others.
     for (int start = 0, stop = 1; start < count; start = stop++) {
-        while (stop < count && (rows->caches[stop] != rows->caches[stop - 1] ||
-                                rows->positions[stop] > rows->positions[stop - 1]))
+        while (stop < count &&
+               (rows->caches[stop] != rows->caches[stop - 1] || stop == rows->rough ||
+                rows->positions[stop] > rows->positions[stop - 1]))
             stop++;
         SHARE(offset, stop - start) {
             long row = start + offset, place = row - (count - rows->watched);
@@ -104,7 +107,8 @@ static void self_attend(Thread *thread, const Layer *layer, const Rows *rows, in
         }
         barrier(thread);
         for (int first = MAX(start, wanted), next = first + 1; first < stop; first = next++) {
-            while (next < stop && rows->caches[next] == rows->caches[first]) next++;
+            while (next < stop && next != rows->rough && rows->caches[next] == rows->caches[first])
+                next++;
             attend_rows(thread, layer, rows, first, next);
         }
         barrier(thread);
@@ -133,29 +137,29 @@ static void add_branch(Thread *thread, const Layer *layer, const Norm *norm, con
 
 // Adds the product of the packed rows to the hidden states.
 static void project(Thread *thread, const Layer *layer, const Matrix *matrix, const Norm *norm,
-                    const Rows *rows, float *hidden, int count) {
+                    const Rows *rows, float *hidden, Inputs inputs) {
     int is_direct = !norm->weight && layer->branch_scale == 1;
-    multiply(thread, matrix, rows->packed, count, is_direct ? hidden : rows->third, is_direct);
+    multiply(thread, matrix, inputs, is_direct ? hidden : rows->third, is_direct);
     barrier(thread);
-    if (!is_direct) add_branch(thread, layer, norm, rows, hidden, count);
+    if (!is_direct) add_branch(thread, layer, norm, rows, hidden, inputs.count);
 }
 
 static void feed_forward(Thread *thread, const Layer *layer, const Rows *rows, float *hidden,
-                         int count) {
+                         Inputs inputs) {
     int size = layer->up.outputs, is_gated = layer->gate.outputs > 0;
-    pack_rows(thread, &layer->up, &layer->mlp_norm, hidden, count, rows->packed);
-    multiply(thread, is_gated ? &layer->gate : &layer->up, rows->packed, count, rows->first, 0);
-    if (is_gated) multiply(thread, &layer->up, rows->packed, count, rows->second, 0);
+    pack_rows(thread, &layer->up, &layer->mlp_norm, hidden, inputs);
+    multiply(thread, is_gated ? &layer->gate : &layer->up, inputs, rows->first, 0);
+    if (is_gated) multiply(thread, &layer->up, inputs, rows->second, 0);
     barrier(thread);
-    SHARE(row, count) {
+    SHARE(row, inputs.count) {
         float *values = rows->first + row * size, *ups = rows->second + row * size;
         for (int at = 0; at < size; at += LANES)
             store(values + at, activate(layer->activation, load(values + at)) *
                                    (is_gated ? load(ups + at) : splat(1)));
-        pack(&layer->down, values, rows->packed, row, count);
+        pack(&layer->down, values, inputs, row);
     }
     barrier(thread);
-    project(thread, layer, &layer->down, &layer->after_mlp, rows, hidden, count);
+    project(thread, layer, &layer->down, &layer->after_mlp, rows, hidden, inputs);
 }
 
 static void run_layer(Thread *thread, const Layer *layer, const Rows *rows) {
@@ -165,15 +169,15 @@ static void run_layer(Thread *thread, const Layer *layer, const Rows *rows) {
     float *hidden = rows->hidden + wanted * size;
     self_attend(thread, layer, rows, wanted);
     if (!count) return;
-    pack_rows(thread, &layer->output, NULL, rows->first + wanted * layer->query.outputs, count,
-              rows->packed);
+    Inputs inputs = {rows->packed, count, wanted ? 0 : rows->rough};
+    pack_rows(thread, &layer->output, NULL, rows->first + wanted * layer->query.outputs, inputs);
     if (layer->is_parallel) {
-        multiply(thread, &layer->output, rows->packed, count, rows->third, 0);
+        multiply(thread, &layer->output, inputs, rows->third, 0);
         barrier(thread);
     } else {
-        project(thread, layer, &layer->output, &layer->after_attention, rows, hidden, count);
+        project(thread, layer, &layer->output, &layer->after_attention, rows, hidden, inputs);
     }
-    feed_forward(thread, layer, rows, hidden, count);
+    feed_forward(thread, layer, rows, hidden, inputs);
     if (layer->is_parallel) add_branch(thread, layer, &layer->after_attention, rows, hidden, count);
     SHARE(row, rows->watched)
         memcpy(rows->states + (layer->number * rows->watched + row) * size,
@@ -193,13 +197,14 @@ typedef struct {
     Norm norm;
     const float *values;
     float *packed, *out;
-    int count, threads;
+    int count, threads, rough;
 } Product;
 
 static void product_share(Thread *thread, const void *shared) {
     const Product *job = shared;
-    pack_rows(thread, &job->matrix, &job->norm, job->values, job->count, job->packed);
-    multiply(thread, &job->matrix, job->packed, job->count, job->out, 0);
+    Inputs inputs = {job->packed, job->count, job->rough};
+    pack_rows(thread, &job->matrix, &job->norm, job->values, inputs);
+    multiply(thread, &job->matrix, inputs, job->out, 0);
 }
 
 void run_linear(const Product *job) { in_parallel(product_share, job, job->threads); }

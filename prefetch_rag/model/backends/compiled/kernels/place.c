@@ -3,7 +3,7 @@
 
 // A plane is one layer's keys or values of one head. The pointers are at the first row to place.
 typedef struct {
-    const uint8_t *codes;    // [planes, stored, width]; with a basis, signed [planes, width, stored]
+    const uint8_t *codes;  // [planes, stored, width]; with a basis, signed [planes, width, stored]
     const bf16 *low, *step;  // [planes, width], without a basis
     const float *shifts;     // [planes, terms, width]
     const float *features;   // [count, terms]
@@ -16,8 +16,8 @@ typedef struct {
 } Placing;
 
 // The sums of a tile of rows and channels fill half of the registers.
-#define TILE_VECTORS 2
-#define TILE (REGISTERS / 2 / TILE_VECTORS)
+#define PLACED_VECTORS 2
+#define TILE (REGISTERS / 2 / PLACED_VECTORS)
 #define BLOCK_ROWS 32
 
 static void finish_row(const Placing *job, long plane, long row, float *values) {
@@ -60,22 +60,23 @@ INLINE void load_codes(const uint8_t *from, int count, float *to) {
 // Rows are padded to whole tiles of channels.
 INLINE void add_components(int kept, int padded, const float *codes, const float *basis,
                            const float *mean, float *values) {
-    for (int at = 0; at < padded; at += TILE_VECTORS * LANES) {
-        vec sums[TILE][TILE_VECTORS];
+    for (int at = 0; at < padded; at += PLACED_VECTORS * LANES) {
+        vec sums[TILE][PLACED_VECTORS];
         EACH(r, TILE)
-            EACH(v, TILE_VECTORS) sums[r][v] = load(mean + at + v * LANES);
+            EACH(v, PLACED_VECTORS) sums[r][v] = load(mean + at + v * LANES);
         for (int c = 0; c < kept; c++)
             EACH(r, TILE)
-                EACH(v, TILE_VECTORS)
-                    sums[r][v] = multiply_add(splat(codes[c * BLOCK_ROWS + r]),
-                                              load(basis + c * padded + at + v * LANES), sums[r][v]);
+                EACH(v, PLACED_VECTORS)
+                    sums[r][v] =
+                        multiply_add(splat(codes[c * BLOCK_ROWS + r]),
+                                     load(basis + c * padded + at + v * LANES), sums[r][v]);
         EACH(r, TILE)
-            EACH(v, TILE_VECTORS) store(values + r * padded + at + v * LANES, sums[r][v]);
+            EACH(v, PLACED_VECTORS) store(values + r * padded + at + v * LANES, sums[r][v]);
     }
 }
 
 static void place_transformed(const Placing *job, long plane) {
-    int width = job->width, padded = width + width % (TILE_VECTORS * LANES), kept = 0;
+    int width = job->width, padded = width + width % (PLACED_VECTORS * LANES), kept = 0;
     int components[width];
     float basis[width * padded], mean[padded], codes[width * BLOCK_ROWS], values[TILE * padded];
     memset(mean, 0, sizeof mean);

@@ -1,5 +1,5 @@
-// From fp32 weights to the panels of `quantised.h`. Each lane holds one output.
-#include "quantised.h"
+// From fp32 weights to the panels of `panels.h`. Each lane holds one output.
+#include "panels.h"
 
 // A group's largest weight is tried at this many places around each end of the levels.
 #define TRIALS 7
@@ -11,7 +11,6 @@ typedef struct {
     int outputs, inputs, format, threads;
 } Quantising;
 
-INLINE vec magnitude(vec values) { return larger(values, -values); }
 INLINE vec in_bf16(vec values) { return (vec)(bf16_bits(values) << 16); }
 
 INLINE vec inverse(vec scale) { return choose(magnitude(scale) > 1e-36f, 1 / scale, splat(0)); }
@@ -68,7 +67,7 @@ static void quantise_share(Thread *thread, const void *shared) {
     const Quantising *job = shared;
     long groups = job->inputs / GROUP;
     SHARE(task, (job->outputs + PANEL - 1) / PANEL * groups) {
-        char *group = job->panels + task * GROUP_BYTES(job->format);
+        char *group = job->panels + task * block_bytes(job->format);
         for (int first = 0; first < PANEL; first += LANES) {
             vec weights[GROUP];
             for (int lane = 0; lane < LANES; lane++) {

@@ -1,128 +1,239 @@
-// Matrix products of 8-bit or 4-bit weights and 8-bit inputs, both scaled by groups of inputs.
+// Matrix products of bytes, with weights and inputs both scaled by groups of inputs.
 // Sums within a group are exact, and groups are added in order: a row's result does not depend on
 // the other rows.
+//
+// Without VNNI, x86 multiplies pairs of bytes into 16-bit lanes, and widening those costs as much
+// again. So products stay in 16 bits for as long as their sum is sure to fit. That comes for free
+// with weights of six bits or fewer. With wider weights it needs inputs that are rounded a little
+// more coarsely, which only rough rows get. For those rows, 16-bit weights are rounded to bytes a
+// span at a time from where they lie in the checkpoint, so no second copy is needed.
 #pragma once
-#include "matrix.h"
+#include "byte_inputs.h"
 
-// A panel of outputs holds, for each group: a bf16 scale for each output, then for each quad of
-// inputs each output's four codes. At 4 bits, the later quads lie in the earlier ones' high bits.
-#define PANEL 32
-#define GROUP 32
-#define QUADS (GROUP / 4)
-#define SCALE_BYTES (PANEL * (int)sizeof(bf16))
-#define GROUP_BYTES(format) (SCALE_BYTES + PANEL * GROUP / ((format) == INT4 ? 2 : 1))
-
-// What the 4-bit codes stand for: closer together near zero, where most weights lie.
-static const int8_t LEVELS[16] = {-63, -50, -40, -31, -24, -17, -11, -5,
-                                  0,   6,   12,  18,  26,  34,  44,  56};
-
-// A group's weights stay in the registers while the rows pass.
-#define HELD_VECTORS (REGISTERS / 16)
-#define ROWS_AT_ONCE 64
+#define HELD_VECTORS 2
+#define PASSES (PANEL / LANES / HELD_VECTORS)
+#define FEW_BYTE_ROWS 24
+// This many groups of a panel are unpacked at once, and stay in the first cache.
+#define SPAN_GROUPS 16
 #define LOOKAHEAD_BYTES 8192
 
+// These are the ways to sum a group's products.
+enum {
+    WHOLE,     // all at once
+    LOWERED,   // the same, and each weight is lowered by `Codes.more`
+    HALVES,    // in two halves, of which the second is scaled by `Codes.more`
+    WIDENED,   // each quad in 32 bits
+    UNRAISED,  // the same, with weights that have no room for an offset
+};
+
+// Reads the weights that come next into the cache, evenly over the work on these.
 typedef struct {
-    int32_t quads[QUADS];
-    float scale;
-    int32_t correction;  // takes WEIGHT_OFFSET out of the sum again
-} InputGroup;
+    const char *at;
+    long pace;
+    int lines;
+} Prefetch;
 
-// `packed` is [groups, rows].
-static inline void pack_bytes(int inputs, const float *values, InputGroup *packed, int rows) {
-    for (const float *end = values + inputs; values < end; values += GROUP, packed += rows) {
-        vec peaks = splat(1e-30f), sums = splat(0);
-        EACH(part, GROUP / LANES)
-            peaks =
-                larger(peaks, larger(load(values + part * LANES), -load(values + part * LANES)));
-        float scale = largest(peaks) / INT8_MAX;
-        EACH(part, GROUP / LANES) {
-            vec scaled = load(values + part * LANES) * (1 / scale);
-            store_bytes((int8_t *)packed->quads + part * LANES, rounded(scaled));
-            sums += multiply_add(scaled, splat(0), as_floats(rounded(scaled)));
-        }
-        float sum = total(sums);
-        packed->scale = sum == sum ? scale : NAN;
-        packed->correction = sum == sum ? -WEIGHT_OFFSET * (int)sum : 0;
-    }
+INLINE void prefetch(Prefetch *ahead) {
+    for (int line = 0; line < ahead->lines; line++)
+        __builtin_prefetch(ahead->at += ahead->pace, 0, 2);
 }
 
-INLINE void add_rows(const int rows, const int are_raised, ivec weights[QUADS][HELD_VECTORS],
-                     const vec *scales, const InputGroup *inputs, float *out) {
-    ivec sums[2][HELD_VECTORS];
-    EACH(r, rows)
-        EACH(v, HELD_VECTORS) sums[r][v] = splat_bits(are_raised ? inputs[r].correction : 0);
-    EACH(quad, QUADS)
+// Adds one group's part to `out[rows, PANEL]`, for the outputs that `codes` holds.
+INLINE void add_rows(const int rows, const int vectors, const int way, const Codes *codes,
+                     const InputGroup *inputs, float *out) {
+    const int parts = way == HALVES ? 2 : 1, is_wide = way >= WIDENED;
+    EACH(part, parts) {
+        ivec sums[BYTE_ROWS][HELD_VECTORS];
         EACH(r, rows) {
-            ivec own = splat_bits(inputs[r].quads[quad]);
-            EACH(v, HELD_VECTORS)
-                sums[r][v] = add_byte_products(are_raised, sums[r][v], weights[quad][v], own);
+            ivec start = splat_bits(way == UNRAISED  ? 0
+                                    : way == WIDENED ? inputs[r].widened
+                                    : way == HALVES  ? inputs[r].halves[part]
+                                                     : inputs[r].whole);
+            EACH(v, vectors) sums[r][v] = start;
         }
-    EACH(r, rows)
-        EACH(v, HELD_VECTORS) {
-            float *to = out + r * PANEL + v * LANES;
-            store(to, multiply_add(as_floats(sums[r][v]), scales[v] * inputs[r].scale, load(to)));
-        }
-}
-
-// Adds one group's part to `out[rows, PANEL]`.
-INLINE void add_group(const int format, const char *group, ivec levels, const InputGroup *inputs,
-                      int rows, float *out) {
-    const int are_raised = format == INT4 || RAISES_INT8, lines = GROUP_BYTES(format) / 64;
-    const int stored_quads = format == INT4 ? QUADS / 2 : QUADS;
-    const char *fetch = group + LOOKAHEAD_BYTES;
-    // Evenly over the rows: a burst would stall until the first lines have come.
-    const int passes = PANEL / (HELD_VECTORS * LANES), turns = passes * (rows / 2 + 1);
-    const int at_once = (lines + turns - 1) / turns;
-    for (int first = 0; first < PANEL; first += HELD_VECTORS * LANES) {
-        ivec weights[QUADS][HELD_VECTORS];
-        vec scales[HELD_VECTORS];
-        EACH(v, HELD_VECTORS) {
-            scales[v] = load_bf16((const bf16 *)group + first + v * LANES);
-            EACH(quad, stored_quads) {
-                uvec codes =
-                    (uvec)load(group + SCALE_BYTES + 4 * (quad * PANEL + first + v * LANES));
-                if (format == INT4) {
-                    weights[quad][v] = look_up(levels, (ivec)(codes & 0x0f0f0f0f));
-                    weights[quad + QUADS / 2][v] = look_up(levels, (ivec)(codes >> 4 & 0x0f0f0f0f));
-                } else {
-                    weights[quad][v] = (ivec)(are_raised ? codes ^ 0x80808080 : codes);
-                }
+        EACH(step, QUADS / parts) {
+            int quad = part * QUADS / parts + step;
+            ivec held[HELD_VECTORS];
+            EACH(v, vectors) held[v] = codes[v].quads[quad];
+            EACH(r, rows) {
+                ivec own = splat_bits(inputs[r].quads[quad]);
+                EACH(v, vectors)
+                    sums[r][v] = is_wide
+                                     ? add_wide_products(way == WIDENED, sums[r][v], held[v], own)
+                                     : add_byte_products(sums[r][v], held[v], own);
             }
         }
-        for (int row = 0;; row += 2) {
-            const char *end = MIN(fetch + 64 * at_once, group + LOOKAHEAD_BYTES + 64 * lines);
-            for (; fetch < end; fetch += 64) __builtin_prefetch(fetch, 0, 2);
-            if (row + 2 > rows) break;
-            add_rows(2, are_raised, weights, scales, inputs + row, out + row * PANEL + first);
-        }
-        if (rows % 2)
-            add_rows(1, are_raised, weights, scales, inputs + rows - 1,
-                     out + (rows - 1) * PANEL + first);
+        EACH(r, rows)
+            EACH(v, vectors) {
+                float *to = out + r * PANEL + v * LANES;
+                vec scale = (part ? codes[v].more : codes[v].scale) * inputs[r].scale;
+                vec sum = as_floats(is_wide ? sums[r][v] : widened(sums[r][v]));
+                sum = multiply_add(sum, scale, load(to));
+                if (way == LOWERED)
+                    sum = multiply_add(codes[v].more, splat(inputs[r].lowering), sum);
+                store(to, sum);
+            }
     }
 }
 
-INLINE void multiply_panels(const int format, Thread *thread, const Matrix *matrix,
-                            const InputGroup *packed, int rows, float *out, int adds) {
-    int groups = matrix->inputs / GROUP;
-    uint8_t levels[sizeof(ivec)];
-    for (unsigned at = 0; at < sizeof levels; at++) levels[at] = LEVELS[at % 16] + WEIGHT_OFFSET;
-    _Alignas(64) float sums[ROWS_AT_ONCE * PANEL];
-    SHARE(panel, (matrix->outputs + PANEL - 1) / PANEL)
-        for (long start = 0; start < rows; start += ROWS_AT_ONCE) {
-            int count = MIN(ROWS_AT_ONCE, rows - start), first = panel * PANEL;
-            int outputs = MIN(PANEL, matrix->outputs - first);
-            memset(sums, 0, count * PANEL * sizeof(float));
-            for (long group = 0; group < groups; group++)
-                add_group(format, matrix->weights + (panel * groups + group) * GROUP_BYTES(format),
-                          (ivec)load(levels), packed + group * rows + start, count, sums);
-            for (long row = 0; row < count; row++) {
-                float *to = out + (start + row) * matrix->outputs + first;
-                const float *from = sums + row * PANEL;
-                int whole = outputs / LANES * LANES;
-                for (int o = 0; o < whole; o += LANES)
-                    store(to + o, load(from + o) + (adds ? load(to + o) : splat(0)));
-                for (int o = whole; o < outputs; o++) to[o] = from[o] + (adds ? to[o] : 0);
-                for (int o = 0; matrix->bias && o < outputs; o++) to[o] += matrix->bias[first + o];
+// A span of a panel's groups, unpacked.
+typedef struct {
+    Codes codes[SPAN_GROUPS][PANEL / LANES];
+    int groups;
+    Prefetch ahead;
+} Span;
+
+INLINE void add_span_with(const int way, Span *span, const InputGroup *inputs, int rows,
+                          float *out) {
+    Prefetch ahead = span->ahead;
+    EACH(less, BYTE_ROWS)
+        if (rows == less + 1)
+            for (unsigned turn = 0; turn < span->groups * PASSES; turn++) {
+                prefetch(&ahead);
+                add_rows(less + 1, HELD_VECTORS, way, (Codes *)span->codes + turn * HELD_VECTORS,
+                         inputs + turn / PASSES * BYTE_ROWS,
+                         out + turn % PASSES * HELD_VECTORS * LANES);
+            }
+    span->ahead = ahead;
+}
+
+// Adds the span's part to `out[rows, PANEL]`, for one tile of rows.
+__attribute__((noinline)) static void add_span(int way, Span *span, const InputGroup *inputs,
+                                               int rows, float *out) {
+    EACH(each, SUMS_IN_SHORTS ? UNRAISED + 1 : HALVES + 1)
+        if (way == each) add_span_with(each, span, inputs, rows, out);
+}
+
+INLINE int way_of(int format, int is_rough) {
+    if (format == Q4_K) return LOWERED;
+    if (format == Q6_K) return HALVES;
+    if (!SUMS_IN_SHORTS) return WHOLE;
+    if (format == INT8 || format == Q8_0) return is_rough ? HALVES : UNRAISED;
+    return format == INT4 ? WIDENED : WHOLE;
+}
+
+INLINE void unpack_group(const int format, int is_rough, const char *panel, unsigned long group,
+                         int first, Codes *codes) {
+    int offset = way_of(format, is_rough) == UNRAISED ? 0 : weight_offset(format, is_rough);
+    const char *block = panel + group / block_groups(format) * block_bytes(format);
+    unpack(format, block, group % block_groups(format), first, offset, codes);
+    if (has_whole_bytes(format)) codes->more = codes->scale;
+}
+
+INLINE long panel_bytes(const Matrix *matrix) {
+    return matrix->inputs / GROUP / block_groups(matrix->format) * block_bytes(matrix->format);
+}
+
+INLINE void unpack_span_with(const int format, const Matrix *matrix, int is_rough, long panel,
+                             long start, Span *span) {
+    const char *weights = matrix->weights + panel * panel_bytes(matrix);
+    Prefetch ahead = span->ahead;
+    for (int v = 0; v < PANEL / LANES; v++) {
+        const bf16 *outputs[LANES];
+        for (int lane = 0; format < INT8 && lane < LANES; lane++) {
+            long output = MIN(panel * PANEL + v * LANES + lane, matrix->outputs - 1);
+            outputs[lane] = (const bf16 *)matrix->weights + output * matrix->inputs;
+        }
+        for (int at = 0; at < span->groups; at++) {
+            if (v % HELD_VECTORS == 0) prefetch(&ahead);
+            if (format < INT8)
+                round_group(format, outputs, (start + at) * GROUP, &span->codes[at][v]);
+            else
+                unpack_group(format, is_rough, weights, start + at, v * LANES, &span->codes[at][v]);
+        }
+    }
+    span->ahead = ahead;
+}
+
+__attribute__((noinline)) static void unpack_span(const Matrix *matrix, int is_rough, long panel,
+                                                  long start, Span *span) {
+    EACH(format, FORMATS)
+        if (matrix->format == format)
+            unpack_span_with(format, matrix, is_rough, panel, start, span);
+}
+
+// Adds a whole panel's part to `out[rows, PANEL]`. The weights stay in the registers while the
+// rows pass, which suits a few rows better than a span does.
+INLINE void add_panel_with(const int format, const char *panel, long groups,
+                           const InputGroup *inputs, unsigned rows, float *out) {
+    const int vectors = REGISTERS / 16, way = way_of(format, 0), passes = PANEL / LANES / vectors;
+    const int pace = block_bytes(format) / block_groups(format) / passes;
+    const char *fetch = panel + LOOKAHEAD_BYTES;
+    for (long turn = 0; turn < groups * passes; turn++, fetch += pace) {
+        unsigned long group = (unsigned long)turn / passes, first = turn % passes * vectors * LANES;
+        Codes codes[HELD_VECTORS];
+        EACH(line, (pace + 63) / 64) __builtin_prefetch(fetch + 64 * line, 0, 2);
+        EACH(v, vectors) unpack_group(format, 0, panel, group, first + v * LANES, codes + v);
+        const InputGroup *own = inputs + group * BYTE_ROWS;
+        float *to = out + first;
+        for (unsigned row = 2; row <= rows; row += 2, to += 2 * PANEL) {
+            add_rows(2, vectors, way, codes, own, to);
+            own += row % BYTE_ROWS ? 2 : (groups - 1) * BYTE_ROWS + 2;
+        }
+        if (rows % 2) add_rows(1, vectors, way, codes, own, to);
+    }
+}
+
+__attribute__((noinline)) static void add_panel(const Matrix *matrix, long panel,
+                                                const InputGroup *inputs, int rows, float *out) {
+    const char *weights = matrix->weights + panel * panel_bytes(matrix);
+    EACH(later, FORMATS - INT8)
+        if (matrix->format == INT8 + later)
+            add_panel_with(INT8 + later, weights, matrix->inputs / GROUP, inputs, rows, out);
+}
+
+// Copies a tile's sums, of which the last panel may have fewer than `PANEL` in a row.
+INLINE void copy_sums(float *to, long to_stride, const float *from, long from_stride, int rows,
+                      int outputs) {
+    for (; rows--; to += to_stride, from += from_stride)
+        if (outputs == PANEL)
+            EACH(v, PANEL / LANES) store(to + v * LANES, load(from + v * LANES));
+        else
+            memcpy(to, from, outputs * sizeof(float));
+}
+
+// Sets `sums` to what the products are added to: the bias, and the rows of `before` if it is given.
+static void begin_sums(float *sums, const Matrix *matrix, const float *bias, const float *before,
+                       int rows, int outputs) {
+    static const float zeros[PANEL];
+    copy_sums(sums, PANEL, before ? before : zeros, before ? matrix->outputs : 0, rows, outputs);
+    for (int row = 0; bias && row < rows; row++)
+        for (int at = 0; at < outputs; at++) sums[row * PANEL + at] += bias[at];
+}
+
+static inline void multiply_bytes(Thread *thread, const Matrix *matrix, int is_rough,
+                                  const InputGroup *packed, int rows, float *out, int adds) {
+    int way = way_of(matrix->format, is_rough), groups = matrix->inputs / GROUP;
+    long bytes = panel_bytes(matrix), tiles = (rows + BYTE_ROWS - 1) / BYTE_ROWS;
+    long turns = groups * PASSES * (1 + tiles), lines = (bytes + 64 * turns - 1) / (64 * turns);
+    _Alignas(64) float sums[FEW_BYTE_ROWS * PANEL] = {0};
+    Span span;
+    SHARE(panel, (matrix->outputs + PANEL - 1) / PANEL) {
+        int first = panel * PANEL, outputs = MIN(PANEL, matrix->outputs - first);
+        const float *bias = matrix->bias ? matrix->bias + first : NULL;
+        if (!is_rough && rows <= FEW_BYTE_ROWS) {
+            begin_sums(sums, matrix, bias, adds ? out + first : NULL, rows, outputs);
+            add_panel(matrix, panel, packed, rows, sums);
+            copy_sums(out + first, matrix->outputs, sums, PANEL, rows, outputs);
+            continue;
+        }
+        const char *next = matrix->weights + (panel + 1) * bytes;
+        span.ahead = (Prefetch){next, (bytes + lines * turns - 1) / (lines * turns), lines};
+        for (int start = 0; start < groups; start += SPAN_GROUPS) {
+            span.groups = MIN(SPAN_GROUPS, groups - start);
+            unpack_span(matrix, is_rough, panel, start, &span);
+            for (long row = 0; row < rows; row += BYTE_ROWS) {
+                int count = MIN(BYTE_ROWS, rows - row);
+                float *to = out + row * matrix->outputs + first;
+                if (row + 2 * BYTE_ROWS <= rows)
+                    EACH(at, 2 * BYTE_ROWS)
+                        __builtin_prefetch(to + (BYTE_ROWS + at / 2L) * matrix->outputs +
+                                           at % 2 * 16);
+                begin_sums(sums, matrix, start ? NULL : bias, start || adds ? to : NULL, count,
+                           outputs);
+                add_span(way, &span, packed + row * groups + start * BYTE_ROWS, count, sums);
+                copy_sums(to, matrix->outputs, sums, PANEL, count, outputs);
             }
         }
+    }
 }

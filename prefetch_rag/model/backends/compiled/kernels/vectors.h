@@ -33,6 +33,8 @@ typedef uint16_t bf16;
 typedef VECTOR(float, LANES) vec;
 typedef VECTOR(int32_t, LANES) ivec;
 typedef VECTOR(uint32_t, LANES) uvec;
+typedef VECTOR(uint8_t, 4 * LANES) bvec;
+typedef VECTOR(uint64_t, LANES / 2) lvec;
 typedef VECTOR(float, 4) four;
 
 INLINE vec load(const void *from) {
@@ -49,6 +51,13 @@ INLINE vec as_floats(ivec values) { return __builtin_convertvector(values, vec);
 #else
 #include "x86.h"
 #endif
+
+#if !SUMS_IN_SHORTS
+#define widened(sums) (sums)
+#define add_wide_products(are_raised, ...) add_byte_products(__VA_ARGS__)
+#endif
+
+INLINE vec magnitude(vec values) { return (vec)((ivec)values & INT32_MAX); }
 
 INLINE vec choose(ivec mask, vec chosen, vec other) {
     return (vec)(((ivec)chosen & mask) | ((ivec)other & ~mask));
@@ -67,9 +76,14 @@ INLINE uvec bf16_bits(vec values) {
 
 INLINE void store_bf16(bf16 *to, vec values) { store_low_halves(to, bf16_bits(values)); }
 
-INLINE float total(vec values) {
+INLINE four folded(vec values) {
     four sums = {0};
     EACH(part, LANES / 4) sums += ((const four *)&values)[part];
+    return sums;
+}
+
+INLINE float total(vec values) {
+    four sums = folded(values);
     return sums[0] + sums[1] + (sums[2] + sums[3]);
 }
 

@@ -18,6 +18,7 @@ INLINE ivec splat_bits(int32_t value) { return (ivec)SIMD(set1_epi32)(value); }
 INLINE vec multiply_add(vec a, vec b, vec sum) { return SIMD(fmadd_ps)(a, b, sum); }
 INLINE vec larger(vec a, vec b) { return SIMD(max_ps)(a, b); }
 INLINE vec smaller(vec a, vec b) { return SIMD(min_ps)(a, b); }
+INLINE vec root(vec values) { return SIMD(sqrt_ps)(values); }
 INLINE ivec rounded(vec values) { return (ivec)SIMD(cvtps_epi32)(values); }
 
 INLINE float largest(vec values) {
@@ -36,6 +37,8 @@ INLINE half_bits load_half(const void *from) {
 INLINE vec load_bf16(const bf16 *from) {
     return (vec)((uvec)SIMD(cvtepu16_epi32)(load_half(from)) << 16);
 }
+
+INLINE vec load_fp16(const void *from) { return SIMD(cvtph_ps)(load_half(from)); }
 
 INLINE vec load_bytes(const uint8_t *from) {
 #if LANES == 16
@@ -64,8 +67,7 @@ INLINE ivec bf16_as_shorts(const void *from, vec factor) {
 }
 
 INLINE ivec fp16_as_shorts(const void *from, vec factor) {
-    vec low = SIMD(cvtph_ps)(load_half(from)),
-        high = SIMD(cvtph_ps)(load_half((const uint16_t *)from + LANES));
+    vec low = load_fp16(from), high = load_fp16((const uint16_t *)from + LANES);
     whole_bits mixed =
         SIMD(packs_epi32)((whole_bits)rounded(low * factor), (whole_bits)rounded(high * factor));
 #if LANES == 16
@@ -114,21 +116,80 @@ INLINE ivec look_up(ivec table, ivec indices) {
     return (ivec)SIMD(shuffle_epi8)((whole_bits)table, (whole_bits)indices);
 }
 
+// Transposes LANES vectors.
+#if LANES == 16
+INLINE void transpose(vec *rows) {
+    vec mixed[16];
+    EACH(at, 8) {
+        mixed[2 * at] = _mm512_unpacklo_ps(rows[2 * at], rows[2 * at + 1]);
+        mixed[2 * at + 1] = _mm512_unpackhi_ps(rows[2 * at], rows[2 * at + 1]);
+    }
+    EACH(at, 8) {
+        int from = at / 2 * 4 + at % 2;
+        rows[2 * at] = _mm512_shuffle_ps(mixed[from], mixed[from + 2], 0x44);
+        rows[2 * at + 1] = _mm512_shuffle_ps(mixed[from], mixed[from + 2], 0xee);
+    }
+    EACH(at, 8) {
+        int from = at / 4 * 8 + at % 4;
+        mixed[from] = _mm512_shuffle_f32x4(rows[from], rows[from + 4], 0x88);
+        mixed[from + 4] = _mm512_shuffle_f32x4(rows[from], rows[from + 4], 0xdd);
+    }
+    EACH(at, 8) {
+        rows[at] = _mm512_shuffle_f32x4(mixed[at], mixed[at + 8], 0x88);
+        rows[at + 8] = _mm512_shuffle_f32x4(mixed[at], mixed[at + 8], 0xdd);
+    }
+}
+#else
+INLINE void transpose(vec *rows) {
+    vec mixed[8], quads[8];
+    EACH(at, 4) {
+        mixed[2 * at] = _mm256_unpacklo_ps(rows[2 * at], rows[2 * at + 1]);
+        mixed[2 * at + 1] = _mm256_unpackhi_ps(rows[2 * at], rows[2 * at + 1]);
+    }
+    EACH(at, 4) {
+        int from = at / 2 * 4 + at % 2;
+        quads[2 * at] = _mm256_shuffle_ps(mixed[from], mixed[from + 2], 0x44);
+        quads[2 * at + 1] = _mm256_shuffle_ps(mixed[from], mixed[from + 2], 0xee);
+    }
+    EACH(at, 4) {
+        rows[at] = _mm256_permute2f128_ps(quads[at], quads[at + 4], 0x20);
+        rows[at + 4] = _mm256_permute2f128_ps(quads[at], quads[at + 4], 0x31);
+    }
+}
+#endif
+
 // x86 multiplies unsigned bytes by signed ones, so weights are raised by an offset. Without VNNI
-// two products must fit 16 bits, which leaves room to raise only weights of 7 bits.
+// two products must fit 16 bits, so any inputs leave room to raise only weights of 7 bits.
+#define BYTE_OFFSET 128
 #ifdef __AVX512VNNI__
 #define WEIGHT_OFFSET 128
-#else
-#define WEIGHT_OFFSET 64
-#endif
-#define RAISES_INT8 (WEIGHT_OFFSET == 128)
+#define SUMS_IN_SHORTS 0
 
 // Each lane of `sum` gains four products of bytes.
-INLINE ivec add_byte_products(const int are_raised, ivec sum, ivec weights, ivec inputs) {
-#ifdef __AVX512VNNI__
+INLINE ivec add_byte_products(ivec sum, ivec weights, ivec inputs) {
     __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
     return sum;
+}
 #else
+#define WEIGHT_OFFSET 64
+#define SUMS_IN_SHORTS 1
+
+// Each half of each lane of `sum` gains two products of bytes. It may wrap around on the way.
+INLINE ivec add_byte_products(ivec sum, ivec weights, ivec inputs) {
+    ivec products;
+    __asm__ volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+                     : "+v"(sum), "=&v"(products)
+                     : "v"(weights), "v"(inputs));
+    return sum;
+}
+
+// Adds up the two halves of each lane.
+INLINE ivec widened(ivec sums) {
+    return (ivec)SIMD(madd_epi16)((whole_bits)sums, (whole_bits)splat_bits(0x10001));
+}
+
+// Each lane of `sum` gains four products of bytes.
+INLINE ivec add_wide_products(const int are_raised, ivec sum, ivec weights, ivec inputs) {
     whole_bits left = (whole_bits)weights, right = (whole_bits)inputs;
     if (!are_raised) {
 #if LANES == 16
@@ -141,5 +202,5 @@ INLINE ivec add_byte_products(const int are_raised, ivec sum, ivec weights, ivec
     ivec pairs = (ivec)SIMD(maddubs_epi16)(left, right), ones = splat_bits(0x10001);
     ADD_SHORT_PRODUCTS(sum, pairs, ones);
     return sum;
-#endif
 }
+#endif
