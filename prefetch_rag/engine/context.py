@@ -92,7 +92,7 @@ class Context:
         if self._prefiller.prefixes.has_lapsed(self.match):
             report.note("nothing of this call was stored, because `forget` ran during it")
         elif isinstance(self.sequence, PlainSequence):
-            self._prefiller.prefixes.keep_state(self.sequence, self.match)
+            report.note(self._prefiller.prefixes.keep_state(self.sequence, self.match))
         else:
             whole = Prefix(ids, None, self._repair.staleness)
             turn = Turn.of(self._asked, answer)

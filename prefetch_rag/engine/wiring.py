@@ -4,6 +4,7 @@ from functools import partial
 
 from prefetch_rag.config import Settings
 from prefetch_rag.engine.components import Components
+from prefetch_rag.engine.memory import kept_bytes
 from prefetch_rag.model.device_memory import pinned
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.reuse.calibration.folder import CalibrationChoice
@@ -24,7 +25,7 @@ def make_prefiller(
     calibration: CalibrationChoice,
     components: Components,
 ) -> Prefiller:
-    runtime, half_memory = model.runtime, settings.memory_cap_mb * 2**20 / 2
+    runtime, half_memory = model.runtime, kept_bytes(model.runtime, settings.memory_cap_mb)
     model_store = store.model_store(model_id(model), half_memory)
     model_store.prepare = partial(pinned, device=runtime.device)
     why_unused = runtime.why_not_relocatable()

@@ -51,13 +51,17 @@ class Prefiller:
         if prefix.logits is not None:
             return PrefillResult(prefix.logits, len(ids))
         prefix = prefix.cut(len(ids) - 1)
-        plan = self.planner.plan(match, ids, len(prefix.ids), share)
+        start, may_move = len(prefix.ids), not (held or self.chunks.why_unused or share == 1)
+        moved = self.prefixes.restore_moved(sequence, match, start) if may_move else []
+        between = sorted(set(range(start, end := max(moved, default=start - 1) + 1)) - set(moved))
+        prefix = prefix._replace(staleness=prefix.staleness.extended(moved))
+        plan = self.planner.plan(match, ids, end, share)
         if plan.stale:
             assert self.chunks.quick_fit
             sequence.place(stored_rows(plan, self.chunks.quick_fit))
         # A prompt that leaves no row stale is exact, and rounding must not take that from it.
         rough = plan.repairs if plan.stale else []
-        logits = (yield from sequence.compute(ids, plan.rows, keep=1, rough=rough))[0]
+        logits = (yield from sequence.compute(ids, between + plan.rows, keep=1, rough=rough))[0]
 
         if not held and prefix.staleness.is_exact:
             opening = _exact_opening(plan, logits)
@@ -85,7 +89,9 @@ class Prefiller:
 
     def _calibration(self) -> tuple[Literal["fitted"] | None, str | None]:
         quick_fit = self.chunks.quick_fit
-        if quick_fit and quick_fit.absent_reason:
+        if not quick_fit:  # only the conversation's own KV has moved
+            return None, None
+        if quick_fit.absent_reason:
             return None, f"stored KV was used without the quick fit: {quick_fit.absent_reason}"
         return "fitted", self.calibration_note
 

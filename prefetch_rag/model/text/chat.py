@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from prefetch_rag.chunk import well_formed
+from prefetch_rag.chunk import content_hash, well_formed
 from prefetch_rag.errors import PrefetchRagError, describe
 
 Tool = Mapping[str, Any]
@@ -94,6 +94,21 @@ def new_call_id() -> str:
 def reply_key(content: str, calls: Sequence[ToolCall]) -> str:
     """Return a key that an answer shares with the message that repeats it in a later turn."""
     return content.strip() + (json.dumps(calls, sort_keys=True, default=str) if calls else "")
+
+
+def history_key(before: str, role: str, said: str) -> str:
+    """Name a conversation by its last message, and by the name of all that came before it."""
+    return content_hash(f"{before}\n{role}\n{well_formed(said)}")
+
+
+def history_keys(chat: Chat) -> list[str]:
+    """Name the conversation up to each of its messages."""
+    # A template may take documents as an argument. A switch may change from turn to turn.
+    given = {name: it for name, it in chat.template_kwargs.items() if not isinstance(it, bool)}
+    keys = [str(given)]
+    for each in chat.messages:
+        keys.append(history_key(keys[-1], each.role, reply_key(each.content, each.calls)))
+    return keys[1:]
 
 
 def render(tokenizer: Any, chat: Chat, today: datetime | None = None, is_open: bool = True) -> str:

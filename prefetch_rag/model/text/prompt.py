@@ -13,7 +13,7 @@ from tokenizers import Encoding, Tokenizer
 
 from prefetch_rag.chunk import content_hash, well_formed
 from prefetch_rag.errors import ContextWindowError, PrefetchRagError
-from prefetch_rag.model.text.chat import BLANK, Chat, Message, render, reply_key
+from prefetch_rag.model.text.chat import BLANK, Chat, Message, history_keys, render
 from prefetch_rag.model.text.reasoning import reasoning_style
 from prefetch_rag.model.text.tools import ToolStyle, uses_tools
 
@@ -40,8 +40,10 @@ class Prompt:
     adds_bos: bool
     replies: Sequence[str] = ()
     """The text of the assistant's earlier turns."""
-    reply_keys: Sequence[str] = ()
-    """The same with their tool calls."""
+    history: Sequence[str] = ()
+    """These name the conversation up to each of its messages."""
+    has_results: bool = False
+    """This says whether any message is a tool's result."""
     escaped_results: Sequence[str] = ()
     """Results of tools that the template has rewritten, as by quoting them in JSON."""
 
@@ -89,10 +91,14 @@ class PromptEncoder:
         prompt = self._encode(text, literals, self._user_turn(chat, text, today), adds_bos)
         own = [each for each in given.messages if each.role == "assistant"]
         replies = [well_formed(each.content).strip() for each in own]
-        keys = [reply_key(each.content, each.calls) for each in own]
-        results = (well_formed(each.content) for each in given.messages if each.role == "tool")
-        escaped = [each for each in results if each.strip() not in text]
-        return replace(prompt, replies=replies, reply_keys=keys, escaped_results=escaped)
+        results = [well_formed(each.content) for each in given.messages if each.role == "tool"]
+        return replace(
+            prompt,
+            replies=replies,
+            history=history_keys(given),
+            has_results=bool(results),
+            escaped_results=[each for each in results if each.strip() not in text],
+        )
 
     def closed_length(self, chat: Chat) -> int:
         """Where the last message ends. What a template writes behind it, it may later rewrite."""

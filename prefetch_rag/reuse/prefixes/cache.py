@@ -1,14 +1,22 @@
 """The prefix cache: what earlier calls left in memory and, with `reuse="exact"`, on disk."""
 
+import math
+
 from prefetch_rag.model.plain_sequence import PlainSequence
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.model.text.prompt import Prompt
 from prefetch_rag.reuse.matching.match import Match
 from prefetch_rag.reuse.matching.spans import ChunkMatch, tokens_of
+from prefetch_rag.reuse.prefixes.moved import move, moved_runs
 from prefetch_rag.reuse.prefixes.recent import Prefix, RecentPrefixes, Turn
 from prefetch_rag.reuse.prefixes.saved import MIN_TOKENS, SavedPrefixes
 from prefetch_rag.reuse.prefixes.states import KeptStates
 from prefetch_rag.store.folder import Store
+
+DROPPED = (
+    "the KV of this conversation's last turn was computed again, because it had been dropped: "
+    "other calls filled memory_cap_mb, or something was deleted from the store"
+)
 
 
 class PrefixCache:
@@ -34,16 +42,31 @@ class PrefixCache:
     ) -> tuple[Prefix, str | None]:
         """Give the sequence the longest known prefix of `ids`. Also returns any fault."""
         self._follow_deletions()
-        prefix, kv = self._recent.longest(match.lease.scope, match.prompt, ids) or (
-            Prefix([]),
-            None,
-        )
-        if kv:
-            sequence.restore(kv, len(prefix.ids))
-        if not self._saved or prefix.logits is not None:
+        scope, prefix = match.lease.scope, Prefix([])
+        own, is_dropped = self._recent.last_turn(scope, match.prompt)
+        if kept := self._recent.longest(scope, ids, own):
+            sequence.restore(kept.kv, len((prefix := kept.prefix).ids))
+        if prefix.logits is not None:
             return prefix, None
-        length, fault = self._saved.load(match.lease.scope, ids, sequence, len(prefix.ids))
+        if not self._saved:
+            return prefix, DROPPED if is_dropped else None
+        length, fault = self._saved.load(scope, ids, sequence, len(prefix.ids))
         return Prefix(ids[:length]), fault
+
+    def restore_moved(self, sequence: TunedSequence, match: Match, start: int) -> list[int]:
+        """Give the sequence the last turn's tool results that now stand elsewhere behind `start`.
+
+        Returns their positions. Their KV is approximate.
+        """
+        prompt = match.prompt
+        if not (
+            prompt.has_results and (own := self._recent.last_turn(match.lease.scope, prompt)[0])
+        ):
+            return []
+        runs = moved_runs(own.prefix.ids[: own.prompt_length], prompt.ids[:-1], start)
+        for run in runs:
+            move(own, run, sequence)
+        return [at for run in runs for at in run.positions]
 
     def keep_exact(self, sequence: TunedSequence, prefix: Prefix, match: Match) -> None:
         """Keep exact KV for any later prompt in the same scope."""
@@ -57,9 +80,12 @@ class PrefixCache:
 
         Raises `OSError`.
         """
-        if len(whole.ids) > len(match.prompt.ids) or not whole.staleness.is_exact:
-            self._recent.keep(match.lease.scope, sequence, whole, turn)
-        return self._saved.save(match, list(whole.ids), sequence) if self._saved else None
+        length, too_large = len(match.prompt.ids), 0
+        if len(whole.ids) > length or not whole.staleness.is_exact or match.prompt.has_results:
+            too_large = self._recent.keep(match.lease.scope, sequence, whole, turn, length)
+        if self._saved:
+            return self._saved.save(match, list(whole.ids), sequence)
+        return self._note_on(too_large)
 
     def keeps_states(self, sequence: PlainSequence) -> bool:
         return self._states.serves(sequence)
@@ -69,9 +95,19 @@ class PrefixCache:
         self._follow_deletions()
         return self._states.restore(match.lease.scope, sequence, ids)
 
-    def keep_state(self, sequence: PlainSequence, match: Match) -> None:
-        if not self.has_lapsed(match):
-            self._states.keep(match.lease.scope, sequence)
+    def keep_state(self, sequence: PlainSequence, match: Match) -> str | None:
+        """Keep the state of a sequence on the plain path, or say why it is too large."""
+        if self.has_lapsed(match):
+            return None
+        return self._note_on(self._states.keep(match.lease.scope, sequence))
+
+    def _note_on(self, too_large: int) -> str | None:
+        if not too_large:
+            return None
+        return (
+            f"the KV of this conversation was not kept for its next turn, because it needs "
+            f"memory_cap_mb={math.ceil(2 * too_large / 2**20)} or more"
+        )
 
     def why_missed(self, prompt: Prompt, chunk: ChunkMatch, restored: int) -> str | None:
         """With `reuse="exact"`, a chunk is a hit where it lay in the restored prefix."""

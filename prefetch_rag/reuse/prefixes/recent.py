@@ -1,23 +1,30 @@
-"""KV kept in memory between calls: exact openings for anyone, and each chat's last turn for it."""
+"""KV kept in memory between calls: exact openings for any prompt, and each chat's turns for it."""
 
+from bisect import bisect_left, insort
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from prefetch_rag.model.kv_cache import KVCache
 from prefetch_rag.model.sequence import TunedSequence
+from prefetch_rag.model.text.chat import history_key
 from prefetch_rag.model.text.prompt import Prompt
 from prefetch_rag.reuse.repair.staleness import Staleness
 from prefetch_rag.util.lru import Lru
 
-MAX_PREFIXES = 64
+# An entry costs this much beside its tensors, for its objects and for each of its token ids.
+ENTRY_BYTES, TOKEN_BYTES = 2048, 64
+# Turns are remembered for longer than their KV, so that its loss can be reported.
+MAX_TURNS = 50_000
+_BLOCK = 256
 
 
 class Prefix(NamedTuple):
     ids: Sequence[int]
     logits: Tensor | None = None
-    """For the token after it, where it was a whole prompt."""
+    """These are the scores of the next token, where the prefix was a whole prompt."""
     staleness: Staleness = Staleness()
 
     def cut(self, length: int) -> "Prefix":
@@ -25,63 +32,143 @@ class Prefix(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """What only a continuation of the same conversation repeats."""
+    """A prompt and its answer, which only the same conversation repeats."""
 
-    asked: str
-    """The prompt up to the end of its last user message. Templates may rewrite what follows."""
-    number: int
+    key: str
+    """This names every message of the conversation, the answer included."""
+    asked: str | None
+    """This is the user's text of a first turn, which a prompt without roles may go on from."""
     answer: str
-    """As `reply_key` gives it."""
 
     @classmethod
     def of(cls, prompt: Prompt, answer: str) -> "Turn":
-        return cls(prompt.text[: prompt.user_turn.stop], len(prompt.replies), answer)
+        """`answer` is in the form that `reply_key` gives."""
+        before = prompt.history[-1] if prompt.history else prompt.text
+        asked = None if prompt.replies else prompt.text[: prompt.user_turn.stop]
+        return cls(history_key(before, "assistant", answer), asked, answer)
 
-    def is_continued_by(self, prompt: Prompt) -> bool:
-        if not (self.answer and prompt.text.startswith(self.asked)):
+    def is_opening_of(self, text: str) -> bool:
+        if self.asked is None or not text.startswith(self.asked):
             return False
-        if prompt.replies:
-            return self.answer in prompt.reply_keys[self.number : self.number + 1]
-        # A prompt that is one finished string has no roles.
-        return prompt.text[len(self.asked) :].lstrip().startswith(self.answer)
+        return text[len(self.asked) :].lstrip().startswith(self.answer)
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
+class Kept(NamedTuple):
+    prefix: Prefix
+    kv: KVCache
+    prompt_length: int = 0
+
+
+class _Key(NamedTuple):
+    """Exact KV is named by its tokens, and approximate KV by its turn."""
+
+    scope: str
+    tokens: bytes = b""
+    turn: str = ""
+
+
+def shared_length(first: Sequence[int], second: Sequence[int], one: int = 0, two: int = 0) -> int:
+    """Count the tokens that are the same in `first` from `one` on and in `second` from `two` on."""
+    length = min(len(first) - one, len(second) - two)
+    for start in range(0, length, _BLOCK):
+        ours, theirs = (
+            first[one + start : one + start + _BLOCK],
+            second[two + start : two + start + _BLOCK],
+        )
+        if ours != theirs:
+            pairs = enumerate(zip(ours, theirs, strict=False), start)
+            if (at := next((at for at, (a, b) in pairs if a != b), None)) is not None:
+                return at
+    return length
 
 
 class RecentPrefixes:
+    """Only the model's thread may use this, except to clear it."""
+
     def __init__(self, capacity_bytes: float) -> None:
-        self._recent: Lru[tuple[str, tuple[int, ...] | Turn], tuple[Prefix, KVCache]] = Lru(
-            capacity_bytes
+        self._kept: Lru[_Key, Kept] = Lru(capacity_bytes)
+        self._exact: list[_Key] = []
+        """These are sorted, so the longest shared opening is a prompt's neighbour."""
+        self._first_turns: dict[_Key, Turn] = {}
+        self._turns: Lru[tuple[str, str], _Key] = Lru(MAX_TURNS)
+
+    def longest(self, scope: str, ids: list[int], own: Kept | None) -> Kept | None:
+        """Return the longest prefix of `ids` that is exact, or part of the conversation's `own`."""
+        key = _exact_key(scope, ids)
+        if same := self._kept.get(key):  # so that asking twice gives the same bits
+            return same
+        at = bisect_left(self._exact, key)
+        near = (each for each in self._exact[max(0, at - 1) : at + 1] if each.scope == scope)
+        best = max(near, key=lambda it: shared_length(ids, _ids_of(it)), default=key)
+        found = [each for each in (self._kept.get(best), own) if each]
+        cut = [Kept(it.prefix.cut(shared_length(ids, it.prefix.ids)), it.kv) for it in found]
+        return max(
+            (it for it in cut if it.prefix.ids), key=lambda it: len(it.prefix.ids), default=None
         )
 
-    def longest(self, scope: str, prompt: Prompt, ids: list[int]) -> tuple[Prefix, KVCache] | None:
-        """The KV of as many leading tokens of `ids` as this prompt may take from a recent call."""
-        # The very same tokens come first, so that asking twice gives the same bits.
-        if same := self._recent.get((scope, tuple(ids))):
-            return same
-        lengths = {
-            key: (shared_length(ids, known.ids), known.staleness.is_exact)
-            for (own, key), (known, _) in self._recent.items()
-            if own == scope and (not isinstance(key, Turn) or key.is_continued_by(prompt))
-        }
-        best = max(lengths, key=lengths.__getitem__, default=())
-        kept = self._recent.get((scope, best))
-        return (kept[0].cut(lengths[best][0]), kept[1]) if kept and lengths[best][0] else None
+    def last_turn(self, scope: str, prompt: Prompt) -> tuple[Kept | None, bool]:
+        """Return the conversation's latest KV, and whether a later turn's has been dropped."""
+        known = (self._turns.get((scope, each)) for each in reversed(prompt.history))
+        keys = [key for key in known if key]
+        if not prompt.replies:
+            own = [
+                (len(it.asked or ""), key)
+                for key, it in self._first_turns.items()
+                if key.scope == scope and it.is_opening_of(prompt.text)
+            ]
+            keys = [key for _, key in sorted(own, reverse=True)]
+        for dropped, key in enumerate(keys):
+            if kept := self._kept.get(key):
+                return kept, bool(dropped)
+        return None, bool(keys)
 
     def keep(
-        self, scope: str, sequence: TunedSequence, prefix: Prefix, turn: Turn | None = None
-    ) -> None:
-        """Approximate KV is kept only for the conversation that its `turn` names."""
-        key = tuple(prefix.ids) if prefix.staleness.is_exact else turn
-        size = max(
-            sequence.backend.kv_bytes(len(prefix.ids)), int(self._recent.capacity / MAX_PREFIXES)
-        )
-        if key and size <= self._recent.capacity:
-            kept = prefix._replace(ids=tuple(prefix.ids)), sequence.share(len(prefix.ids))
-            self._recent.put((scope, key), kept, size)
+        self,
+        scope: str,
+        sequence: TunedSequence,
+        prefix: Prefix,
+        turn: Turn | None = None,
+        prompt_length: int = 0,
+    ) -> int:
+        """Keep a prefix, and return 0, or else its size in bytes if it alone is too large.
+
+        Approximate KV is kept only for the conversation that its `turn` names.
+        """
+        length, is_exact = len(prefix.ids), prefix.staleness.is_exact
+        turn = turn if turn and turn.answer else None
+        if not (self._kept.capacity and (is_exact or turn)):
+            return 0
+        size = sequence.backend.kv_bytes(length) + ENTRY_BYTES + TOKEN_BYTES * length
+        size += 0 if prefix.logits is None else prefix.logits.nbytes
+        if size > self._kept.capacity:
+            return size
+        key = _Key(scope, turn=turn.key) if turn and not is_exact else _exact_key(scope, prefix.ids)
+        self._unlist(key)
+        kept = Kept(prefix._replace(ids=list(prefix.ids)), sequence.share(length), prompt_length)
+        for dropped in self._kept.put(key, kept, size):
+            self._unlist(dropped)
+        if is_exact:
+            insort(self._exact, key)
+        if turn:
+            self._turns.put((scope, turn.key), key)
+            if turn.asked is not None and not is_exact:
+                self._first_turns[key] = turn
+        return 0
+
+    def _unlist(self, key: _Key) -> None:
+        self._first_turns.pop(key, None)
+        if self._exact[(at := bisect_left(self._exact, key)) : at + 1] == [key]:
+            del self._exact[at]
 
     def clear(self) -> None:
-        self._recent.clear()
+        self._kept.clear()
+        self._exact, self._first_turns = [], {}
+
+
+def _exact_key(scope: str, ids: Sequence[int]) -> _Key:
+    return _Key(scope, np.asarray(ids, ">u4").tobytes())
+
+
+def _ids_of(key: _Key) -> list[int]:
+    ids: list[int] = np.frombuffer(key.tokens, ">u4").tolist()
+    return ids

@@ -5,15 +5,15 @@ from bisect import bisect_right
 
 from prefetch_rag.model.plain_sequence import PlainSequence, State
 from prefetch_rag.reuse.matching.match import Match
+from prefetch_rag.reuse.prefixes.recent import ENTRY_BYTES, TOKEN_BYTES
 from prefetch_rag.util.lru import Lru
 
-MAX_STATES = 256
 # Each boundary costs one more pass over the weights.
 MIN_TOKENS = 32
 
 
 def boundaries_of(match: Match, closed_length: int) -> list[int]:
-    """Around the chunks, before the user's last turn, and behind the last message."""
+    """Return the places around the chunks, before the user's turn and behind the last message."""
     prompt, chunks = match.prompt, match.chunks
     starts = [prompt.user_turn.start, *(each.start for each in chunks[:1])]
     boundaries = [0]
@@ -32,7 +32,7 @@ class KeptStates:
         return sequence.can_resume and self._states.capacity > 0
 
     def restore(self, scope: str, sequence: PlainSequence, ids: list[int]) -> int:
-        """Returns how many tokens the sequence then holds. The last is left to compute."""
+        """Resume the longest state before the last token, and return how many tokens it holds."""
         head = tuple(ids[:-1])
         fitting = (
             key
@@ -45,11 +45,14 @@ class KeptStates:
         sequence.resume(state)
         return len(state.ids)
 
-    def keep(self, scope: str, sequence: PlainSequence) -> None:
-        if self.serves(sequence):
-            state = sequence.state()
-            size = max(state.size, int(self._states.capacity / MAX_STATES))
-            self._states.put((scope, state.ids), state, size)
+    def keep(self, scope: str, sequence: PlainSequence) -> int:
+        """Keep a state, and return 0, or else its size in bytes if it alone is too large."""
+        if not self.serves(sequence):
+            return 0
+        state = sequence.state()
+        size = state.size + ENTRY_BYTES + TOKEN_BYTES * len(state.ids)
+        self._states.put((scope, state.ids), state, size)
+        return size if size > self._states.capacity else 0
 
     def clear(self) -> None:
         self._states.clear()
