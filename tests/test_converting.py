@@ -3,8 +3,10 @@
 import datetime
 import json
 import zipfile
+from pathlib import Path
 
 import docx
+import matplotlib
 import openpyxl
 import pptx
 import pytest
@@ -96,12 +98,86 @@ def test_signs_in_a_pdf_are_not_taken_for_ligatures(pdf, read_pdf):
 
 @pytest.mark.parametrize("rows", [3, 4])
 @pytest.mark.parametrize("align", ["LEFT", "RIGHT"])
-@pytest.mark.parametrize("borders", ["ALL", "HORIZONTAL_LINES", "NONE"])
+@pytest.mark.parametrize("borders", ["ALL", "INTERNAL", "MINIMAL", "HORIZONTAL_LINES", "NONE"])
 def test_a_pdf_table_keeps_its_columns(pdf, read_pdf, borders, align, rows):
     with pdf.table(TABLE[:rows], borders_layout=borders, text_align=align):
         pass
     lines = (text := read_pdf()).split("\n")
     assert [cells(line) for line in lines if "---" not in line] == TABLE[:rows], text
+
+
+def table_in(text):
+    return [cells(line) for line in text.split("\n") if "|" in line and "---" not in line]
+
+
+@pytest.mark.parametrize("borders", ["ALL", "INTERNAL"])
+def test_a_ruled_tables_cells_may_wrap_and_span_rows(pdf, read_pdf, borders):
+    long = "A note that is too long for one line of its cell, and so goes on in the next."
+    pdf.cell(text="Above", new_x="LMARGIN", new_y="NEXT")
+    with pdf.table(borders_layout=borders) as table:
+        table.row(["Town", "Note", "Sum"])
+        (row := table.row()).cell("Ash", rowspan=2)
+        row.cell(long)
+        row.cell("1")
+        table.row(["", "2"])
+    pdf.cell(text="Below")
+    text = read_pdf()
+    assert table_in(text) == [["Town", "Note", "Sum"], ["Ash", long, "1"], ["Ash", "", "2"]]
+    assert text.startswith("Above\n\n|") and text.endswith("|\n\nBelow")
+
+
+@pytest.mark.parametrize("angle", [0, 90])
+@pytest.mark.parametrize("is_ruled", [False, True])
+def test_a_table_may_be_turned_and_drawn_column_by_column(pdf, read_pdf, angle, is_ruled):
+    with pdf.rotation(angle, 100, 100):
+        for x, column in zip(range(50, 150, 25), zip(*TABLE, strict=True), strict=True):
+            for y, text in zip(range(50, 90, 10), column, strict=True):
+                pdf.text(x + 2, y + 7, text)
+                if is_ruled:
+                    pdf.rect(x, y, 25, 10)
+    assert table_in(read_pdf()) == TABLE
+
+
+@pytest.mark.parametrize("is_drawn_across", [False, True])
+def test_columns_of_prose_are_read_one_after_the_other(pdf, read_pdf, is_drawn_across):
+    places = [(x, y) for x in (15, 110) for y in range(40, 70, 6)]
+    lines = {place: f"and line {at} goes on to the end of it" for at, place in enumerate(places)}
+    for x, y in sorted(places, key=lambda place: place[is_drawn_across]):
+        pdf.text(x, y, lines[x, y])
+    pdf.set_font_size(20)
+    pdf.text(15, 20, "The title, drawn last")
+    assert read_pdf() == f"# The title, drawn last\n\n{' '.join(lines.values())}"
+
+
+@pytest.fixture
+def shaped(pdf):
+    pdf.add_font("sans", fname=Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
+    pdf.set_font("sans")
+    pdf.set_text_shaping(True)
+    return pdf
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "افتتحت المنارة في 2021-03-15 وبلغ ارتفاعها 42.5 مترا (لا أكثر) في Skellow Bay القديم.",
+        "السلام على الأولاد في 15/03/2021 بنسبة 25% بعد COVID-19 هنا",
+        "فانوس دریایی در تاریخ ۱۴۰۰/۰۳/۱۵ افتتاح شد",  # noqa: RUF001
+        "המגדלור נפתח בשנים 2019-2021 (בערך) ליד 25% מהנמל.",
+        "The words منارة البحر mean a lighthouse.",
+    ],
+    ids=["arabic", "numbers", "persian", "hebrew", "quoted"],
+)
+def test_text_that_runs_leftwards_is_in_reading_order(shaped, read_pdf, text):
+    shaped.cell(text=text)
+    assert read_pdf() == text
+
+
+def test_a_table_that_runs_leftwards_begins_at_the_right(shaped, read_pdf):
+    rows = [["المدينة", "السكان"], ["دبي", "3,500"], ["مسقط", "1,400"]]
+    with shaped.table([row[::-1] for row in rows], first_row_as_headings=False):
+        pass
+    assert table_in(read_pdf()) == rows
 
 
 def test_figures_at_a_pages_edge_and_on_every_page_are_kept(pdf, read_pdf):

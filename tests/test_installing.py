@@ -13,11 +13,11 @@ from prefetch_rag.errors import how_to_install
 
 ROOT = next(it for it in Path(__file__).parents if (it / "pyproject.toml").exists())
 
-FOR_FILES = ("bs4", "lxml", "mammoth", "markdownify", "openpyxl", "pptx", "pypdfium2", "xberg")
+FOR_FILES = ("bs4", "lxml", "mammoth", "markdownify", "openpyxl", "pptx", "pypdfium2")
 FOR_OTHER_JOBS = {
     *("bm25s", "bs4", "chromadb", "clevercsv", "fastapi", "fsspec", "llguidance", "mammoth"),
     *("markdownify", "peft", "pypdfium2", "ray", "rich", "semantic_text_splitter"),
-    *("sentence_transformers", "sklearn", "typer", "xberg"),
+    *("sentence_transformers", "sklearn", "typer"),
 }
 
 

@@ -49,7 +49,7 @@ _READERS: dict[str, Reader] = {
     **dict.fromkeys((".csv", ".tsv"), _in_rows("tables:read_table")),
     **dict.fromkeys((".jsonl", ".ndjson"), _in_rows("trees:read_json_lines")),
     ".json": _in_rows("trees:read_json"),
-    ".pdf": _whole("pdf:read_pdf"),
+    ".pdf": _whole("pdf.reader:read_pdf"),
     ".docx": _whole("word:read_docx"),
     ".xlsx": _in_rows("sheets:read_workbook"),
     ".pptx": _whole("slides:read_slides"),

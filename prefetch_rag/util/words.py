@@ -23,10 +23,10 @@ FUNCTION_WORDS = frozenset({
 _LINKS = frozenset({"of", "the", "de", "da", "del", "di", "du", "la", "le", "van", "von", "der"})
 # `regex` follows Unicode's rules: a word includes its vowel signs, and `\X` is one character as a
 # reader sees it. In these scripts nothing marks the end of a word, so each character counts as one.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Line_Break=Complex_Context}"
-WORD = regex.compile(rf"(?=[{_UNSPACED}])\X|[^\W_{_UNSPACED}]+")
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Line_Break=Complex_Context}"
+WORD = regex.compile(rf"(?=[{UNSPACED}])\X|[^\W_{UNSPACED}]+")
 # Korean has spaces, but writes its particles as part of the word before them.
-_TERM = regex.compile(rf"([{_UNSPACED}\p{{Hangul}}]+)|([^\W{_UNSPACED}\p{{Hangul}}]+)")
+_TERM = regex.compile(rf"([{UNSPACED}\p{{Hangul}}]+)|([^\W{UNSPACED}\p{{Hangul}}]+)")
 # Writers of Arabic and Hebrew may leave these marks out, and joiners only change how a word looks.
 _OPTIONAL = regex.compile(r"[\p{Mn}&&[\p{scx=Arab}\p{scx=Hebr}]]|[\u0640\u200d\xad]", regex.V1)
 _INSIDE_A_NAME = re.compile(r"[ '\u2019-]| & ")
