@@ -51,7 +51,8 @@ def words_by_angle(page: Any) -> dict[int, list[Word]]:
     """Group a page's words by their angle. Each group's places are those that make it upright."""
     glyphs, groups = page.get_textpage(), defaultdict(list)
     box, matrix, x, y = raw.FS_RECTF(), raw.FS_MATRIX(), c_double(), c_double()
-    font, word, turn, is_new_line = create_string_buffer(256), None, None, False
+    font, turn, is_new_line = create_string_buffer(256), None, False
+    word: Word | None = None
     for at in range(glyphs.count_chars()):
         character = chr(min(raw.FPDFText_GetUnicode(glyphs, at), sys.maxunicode))
         is_new_line |= character in "\r\n"
