@@ -89,6 +89,8 @@ class Settings(Decoding):
 
     # Excluded, because both frameworks serialise an LLM's fields for their callbacks.
     model: Any = Field(exclude=True, repr=False)
+    gguf_file: str | None = None
+    """This names a GGUF file in the hub repository or folder that `model` names."""
     tokenizer: Any = Field(default=None, exclude=True, repr=False)
     device: Any = Field(default=None, exclude=True)
     dtype: Any = Field(default=None, exclude=True)

@@ -15,7 +15,17 @@ ROOT = next(it for it in Path(__file__).parents if (it / "pyproject.toml").exist
 
 FOR_FILES = ("bs4", "lxml", "mammoth", "markdownify", "openpyxl", "pptx", "pypdfium2")
 FOR_OTHER_JOBS = {
-    *("bm25s", "bs4", "chromadb", "clevercsv", "fastapi", "fsspec", "llguidance", "mammoth"),
+    *(
+        "bm25s",
+        "bs4",
+        "chromadb",
+        "clevercsv",
+        "fastapi",
+        "fsspec",
+        "gguf",
+        "llguidance",
+        "mammoth",
+    ),
     *("markdownify", "peft", "pypdfium2", "ray", "rich", "semantic_text_splitter"),
     *("sentence_transformers", "sklearn", "typer"),
 }

@@ -1,13 +1,12 @@
-"""A SmolLM2 checkpoint as a GGUF file, tensor for tensor."""
+"""This module makes the GGUF files of a SmolLM checkpoint that the peers run."""
 
-import json
 from pathlib import Path
-from typing import Any
 
 import gguf
 import llama_cpp
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.peers.gguf_writing import as_type, write_gguf
 from benchmarks.pipeline import WORK
 from prefetch_rag.chunk import content_hash
 
@@ -25,49 +24,8 @@ def gguf_of(name: str, kind: str) -> Path:
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         model = AutoModelForCausalLM.from_pretrained(name)
-        writer = gguf.GGUFWriter(unfinished := path.with_suffix(".unfinished"), "llama")
-        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
-        _describe(writer, model.config, AutoTokenizer.from_pretrained(name))
-        _add_tensors(writer, model, gguf.GGMLQuantizationType[kind])
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-        unfinished.replace(path)
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        encode = as_type(gguf.GGMLQuantizationType[kind])
+        split = "smaug-bpe" if model.config.model_type == "smollm3" else "smollm"
+        write_gguf(path.with_suffix(".unfinished"), model, tokenizer, split, encode).replace(path)
     return path
-
-
-def _describe(writer: Any, config: Any, tokenizer: Any) -> None:
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_rope_dimension_count(config.head_dim)
-
-    ids, special = range(config.vocab_size), tokenizer.added_tokens_decoder
-    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(ids)))
-    writer.add_token_types([gguf.TokenType["CONTROL" if id in special else "NORMAL"] for id in ids])
-    writer.add_token_merges([" ".join(pair) for pair in merges])
-    writer.add_bos_token_id(tokenizer.bos_token_id)
-    writer.add_eos_token_id(tokenizer.eos_token_id)
-    writer.add_add_bos_token(False)
-    writer.add_chat_template(tokenizer.chat_template)
-
-
-def _add_tensors(writer: Any, model: Any, kind: Any) -> None:
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        values = weight.detach().float()
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp turns neighbouring pairs
-            halves = values.view(-1, 2, model.config.head_dim // 2, values.shape[1])
-            values = halves.transpose(1, 2).reshape(values.shape)
-        stored = kind if values.dim() == 2 else gguf.GGMLQuantizationType.F32
-        data = gguf.quantize(values.numpy(), stored)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data, raw_dtype=stored)

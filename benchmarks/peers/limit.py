@@ -16,7 +16,8 @@ from prefetch_rag.model.backends.compiled.backend import FORMATS
 from prefetch_rag.model.backends.compiled.binding import load_kernels
 from prefetch_rag.model.backends.compiled.build import KernelError
 from prefetch_rag.model.backends.compiled.families import Linear, linears_of
-from prefetch_rag.model.backends.compiled.weights import format_of, panel_bytes, wide_matrix
+from prefetch_rag.model.backends.compiled.panels import panel_bytes
+from prefetch_rag.model.backends.compiled.weights import format_of, wide_matrix
 from prefetch_rag.model.loading import DTYPES
 
 WIDTH, STREAMED_ROWS, PRODUCT_ROWS = 1024, 2**18, 384
@@ -53,7 +54,7 @@ class Arm:
             for dtype in (torch.float32, torch.bfloat16)
         ]
         with suppress(KernelError):
-            whole, part = (wide_matrix(Linear(_linear(it))) for it in (streamed, weights))
+            whole, part = (wide_matrix(it) for it in (streamed, weights))
             self._readers.append(partial(load_kernels().multiply, whole, rows[:1]))
             self._products.append(partial(load_kernels().multiply, part, rows))
 
@@ -70,12 +71,6 @@ class Arm:
         return Result(
             text, prefill_s, prefill_s + (self._weight_bytes + kv_bytes) / bandwidth, tokens=2
         )
-
-
-def _linear(weights: torch.Tensor) -> torch.nn.Linear:
-    linear = torch.nn.Linear(WIDTH, len(weights), bias=False, device="meta")
-    linear.weight = torch.nn.Parameter(weights, requires_grad=False)
-    return linear
 
 
 def _least_s(ways: list[Callable[[], object]]) -> float:

@@ -16,7 +16,7 @@ from prefetch_rag.config import Calibration, Settings
 from prefetch_rag.corpus.scan import Scan
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.model.loaded import LoadedModel
-from prefetch_rag.model.loading import load_model, text_model
+from prefetch_rag.model.loading import load_stock, text_model
 from prefetch_rag.reuse.calibration.fitter import OutOfTimeError, QuickFitter
 from prefetch_rag.reuse.calibration.folder import (
     QUICK_FIT,
@@ -67,7 +67,8 @@ def calibrate_model(
     with _alone(checkpoint := cache_dir() / "calibrating" / f"{job}.safetensors"):
         try:
             quick_fit = QuickFitter(loaded, given).result(deadline)
-            student = Student(text_model(load_model(model, None)), runtime.device, runtime.rotation)
+            stock = text_model(load_stock(model, None).model)
+            student = Student(stock, runtime.device, runtime.rotation)
             with _shown() as show:
                 seconds = max(deadline - time.monotonic(), 1)
                 run = Run(Teacher(loaded, quick_fit), student, corpus, checkpoint, seconds, show)

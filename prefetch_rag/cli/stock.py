@@ -1,14 +1,13 @@
 """The baseline of `demo` and `compare`: `generate`, as transformers ships it."""
 
 import time
-from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prefetch_rag.cli.clock import Clock
 from prefetch_rag.engine.facade import Engine
 from prefetch_rag.model.backends.cpu import cpu_name
+from prefetch_rag.model.loading import load_stock
 from prefetch_rag.model.text.chat import Message
 from prefetch_rag.reporting.comparison import Timed
 
@@ -17,10 +16,9 @@ class Stock:
     """Runs in whichever of the checkpoint's dtype and fp32 is faster on this device."""
 
     def __init__(self, name: str, device: torch.device, trial: list[Message]) -> None:
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(name)
         trials = []
-        for dtype in ("auto", "float32"):
-            model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        for dtype in (None, torch.float32):
+            model, self._tokenizer, *_ = load_stock(name, dtype)
             self.model = model.to(device)
             self.answer([Message("user", "Hello")], 2)  # warm up
             trials.append((self.answer(trial, 6).total_s, self.model))

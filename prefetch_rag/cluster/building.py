@@ -76,10 +76,12 @@ def prebuild_on_ray(
 
 def _portable(settings: Settings, engine: Engine) -> dict[str, Any]:
     """Return the settings for another process, which has another working folder."""
-    names = {"model": settings.model, "tokenizer": settings.tokenizer or settings.model}
+    names = {"model": settings.model} | (
+        {"tokenizer": settings.tokenizer} if settings.tokenizer else {}
+    )
     if not all(map(is_name, names.values())):
         raise PrefetchRagError("Ray's workers load the model themselves: give a hub id or a folder")
-    names = {key: str(Path(it).resolve()) if Path(it).is_dir() else it for key, it in names.items()}
+    names = {key: str(Path(it).resolve()) if Path(it).exists() else it for key, it in names.items()}
     store = settings.store if is_url(settings.store) else str(engine.upkeep.store_path)
     dtype = settings.dtype and str(settings.dtype).removeprefix("torch.")
     # Building takes its calibration from the store, so no worker needs the caller's folder.

@@ -65,7 +65,7 @@ def diagnose(model: LoadedModel) -> Diagnosis:
 
 
 def _backend_obstacles(model: LoadedModel) -> list[Obstacle]:
-    runtime, obstacles = model.runtime, []
+    runtime, obstacles = model.runtime, [Obstacle(cause=it, fix=None) for it in model.notes]
     if runtime.note:
         cause = runtime.note.replace("this call ran", "it runs")
         compiler = "apt-get install gcc (Debian, Ubuntu) or xcode-select --install (macOS)"

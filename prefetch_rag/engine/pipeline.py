@@ -61,7 +61,8 @@ class Pipeline:
             match = Match.of(
                 prompt, chunks, retrieved.queries_in(prompt.text) if retrieved else [], lease
             )
-            report.note(runtime.note)
+            for note in (*self.model.notes, runtime.note):
+                report.note(note)
             report.note(match.note)
             with room.sequence() as sequence:
                 context = Context(

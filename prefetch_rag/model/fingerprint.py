@@ -1,4 +1,4 @@
-"""A name for everything that decides a model's KV, the same on every machine."""
+"""This module names everything that decides a model's KV, in the same way on every machine."""
 
 import json
 import os
@@ -27,7 +27,7 @@ class Identity:
 
 
 def identity_of(model: Any, stamp: str | None) -> Identity:
-    """With the `stamp` of the files that it was loaded from, its weights are read only once."""
+    """Name a model. Given the `stamp` of its files, this reads its weights only the first time."""
 
     def read() -> Identity:
         return Identity(fingerprint(model), signature(model))
@@ -38,7 +38,7 @@ def identity_of(model: Any, stamp: str | None) -> Identity:
 
 
 def checkpoint_stamp(name: Any) -> str | None:
-    """Changes with any file of a folder, or of a hub model's copy on this machine."""
+    """Return a text that changes with any file of a folder, or of a hub model's local copy."""
     with suppress(OSError, ValueError):
         if not (folder := Path(name)).is_dir():
             if not isinstance(
@@ -46,13 +46,17 @@ def checkpoint_stamp(name: Any) -> str | None:
             ):
                 return None
             folder = Path(config).parent
-        stats = {str(each.resolve()): each.stat() for each in sorted(folder.iterdir())}
-        return str([(at, it.st_size, it.st_mtime_ns, it.st_ctime_ns) for at, it in stats.items()])
+        return stamp_of(sorted(folder.iterdir()))
     return None
 
 
+def stamp_of(paths: list[Path]) -> str:
+    stats = {str(each.resolve()): each.stat() for each in paths}
+    return str([(at, it.st_size, it.st_mtime_ns, it.st_ctime_ns) for at, it in stats.items()])
+
+
 def fingerprint(model: Any) -> str:
-    """Covers the weights, the config, the adapters and the rotary frequencies."""
+    """Hash the weights, the config, the adapters and the rotary frequencies."""
     digest = xxhash.xxh3_128()
     description = [_essential(model.config.to_dict()), _adapters(model)]
     digest.update(json.dumps(description, sort_keys=True, default=_plain).encode())
@@ -67,7 +71,7 @@ def fingerprint(model: Any) -> str:
 
 
 def signature(model: Any) -> str:
-    """Names a model by a sample of each weight alone, so that it outlives library versions."""
+    """Name a model by a sample of each weight alone, so that the name outlives library versions."""
     samples = (
         _canonical(weight.flatten()[:: max(1, weight.numel() // _SAMPLE)])
         for _, weight in loaded(model, model.named_parameters())
@@ -94,7 +98,7 @@ def _essential(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _adapters(model: Any) -> list[Any]:
-    """The state of PEFT layers that their weights do not show."""
+    """Return the state of PEFT layers that their weights do not show."""
     fields = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
     return [
         [name, *(getattr(module, field, None) for field in fields)]

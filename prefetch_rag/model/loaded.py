@@ -1,4 +1,4 @@
-"""A model that is ready to run, with its tokenizer and the names that identify it."""
+"""This module makes a model ready to run, with its tokenizer and the names that identify it."""
 
 import copy
 from collections.abc import Sequence
@@ -9,7 +9,6 @@ from prefetch_rag.config import Settings
 from prefetch_rag.model import loading
 from prefetch_rag.model.backends.base import Backend, LoadRequest
 from prefetch_rag.model.backends.selection import BACKENDS
-from prefetch_rag.model.fingerprint import checkpoint_stamp, identity_of
 from prefetch_rag.model.generation_config import end_tokens
 from prefetch_rag.model.positions import context_window
 from prefetch_rag.model.runtime import shared_runtime
@@ -30,13 +29,13 @@ class LoadedModel:
         dtype = loading.parse_dtype(settings.dtype)
         device = loading.parse_device(settings.device, settings.model)
         is_ours = loading.is_name(settings.model)
-        stamp = checkpoint_stamp(settings.model) if is_ours else None
-        model = loading.load_model(settings.model, dtype)
-        is_unchanged = stamp and stamp == checkpoint_stamp(settings.model)
-        identity = identity_of(model, stamp if is_unchanged else None)
-        tokenizer = loading.load_tokenizer(settings.tokenizer, settings.model)
+        model, tokenizer, identity, self.notes = loading.load_checkpoint(
+            settings.model, settings.gguf_file, settings.tokenizer, dtype, device
+        )
 
         self.name = str(settings.model if is_ours else model.name_or_path or type(model).__name__)
+        if settings.gguf_file:
+            self.name += f"/{settings.gguf_file}"
         self.signature = identity.signature
         self.encoder = PromptEncoder(tokenizer, context_window(model.config))
         sample = self.encoder.encode_text(_SELF_CHECK_TEXT)[0]

@@ -1,10 +1,10 @@
-"""From what the user named or handed over to a model, a tokenizer, a device and a dtype."""
+"""This module turns what the user named or handed over into a model, a tokenizer and a device."""
 
 import copy
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import (
@@ -16,6 +16,8 @@ from transformers import (
 
 from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.model.copying import without_peft_wrapper
+from prefetch_rag.model.fingerprint import Identity, checkpoint_stamp, identity_of
+from prefetch_rag.model.gguf_files.finding import find_gguf
 from prefetch_rag.model.placement import device_of
 from prefetch_rag.model.text.template_file import with_processors_template
 
@@ -24,6 +26,14 @@ DTYPES: dict[str, torch.dtype] = {
 }
 # With text alone, these compute what their language model does.
 MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "mistral3")
+
+
+class Checkpoint(NamedTuple):
+    model: Any
+    tokenizer: Any
+    identity: Identity
+    notes: list[str]
+    """Each report says these things about how the model was loaded."""
 
 
 def is_name(source: Any) -> bool:
@@ -50,7 +60,32 @@ def parse_device(device: Any, model: Any) -> torch.device:
         raise PrefetchRagError(f"cannot use device {device!r}: {describe(error)}") from error
 
 
-def load_model(source: Any, dtype: torch.dtype | None) -> Any:
+def load_checkpoint(
+    source: Any,
+    gguf_file: str | None,
+    tokenizer: Any,
+    dtype: torch.dtype | None,
+    device: torch.device,
+) -> Checkpoint:
+    if path := find_gguf(source, gguf_file):
+        from prefetch_rag.model.gguf_files.checkpoint import load_gguf
+
+        given = None if tokenizer is None else load_tokenizer(tokenizer, source)
+        return load_gguf(path, given, dtype, device.type == "cpu")
+    stamp = checkpoint_stamp(source) if is_name(source) else None
+    model = _load_model(source, dtype)
+    is_unchanged = stamp and stamp == checkpoint_stamp(source)
+    identity = identity_of(model, stamp if is_unchanged else None)
+    return Checkpoint(model, load_tokenizer(tokenizer, source), identity, [])
+
+
+def load_stock(name: str, dtype: torch.dtype | None) -> Checkpoint:
+    """Load a model that computes with transformers alone, so that it can be timed or trained."""
+    wide = dtype or (torch.bfloat16 if find_gguf(name) else None)
+    return load_checkpoint(name, None, None, wide, torch.device("cpu"))
+
+
+def _load_model(source: Any, dtype: torch.dtype | None) -> Any:
     if not is_name(source):
         return checked_model(source)
     auto_class: Any = AutoModelForCausalLM
@@ -99,7 +134,7 @@ def addresses(weights: Iterable[torch.Tensor]) -> tuple[int, ...]:
 
 
 def watch_weights(parameters: Iterable[torch.Tensor]) -> Callable[[], None]:
-    """A check that raises once the weights, which we share and have named, are written to."""
+    """Return a check that raises once these weights, which we share, are written to."""
     weights = list(parameters)
 
     def state() -> object:
@@ -115,7 +150,7 @@ def watch_weights(parameters: Iterable[torch.Tensor]) -> Callable[[], None]:
 
 
 def text_model(model: Any) -> Any:
-    """The language model of a multimodal one, on the very same modules. Any other, as it is."""
+    """Return a multimodal model's language model on the same modules, or any other as it is."""
     whole = without_peft_wrapper(model)
     if whole.config.model_type not in MULTIMODAL:
         return model

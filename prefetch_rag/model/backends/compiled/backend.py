@@ -17,6 +17,7 @@ from prefetch_rag.model.backends.compiled.families import why_unsuited
 from prefetch_rag.model.backends.compiled.model import CompiledModel
 from prefetch_rag.model.backends.compiled.placing import by_kernel, suits_kernel
 from prefetch_rag.model.backends.compiled.rivalry import KernelChoice, judge_kernels
+from prefetch_rag.model.backends.compiled.stand_ins import KernelLinear
 from prefetch_rag.model.backends.compiled.weights import kept_path
 from prefetch_rag.model.backends.cpu import cpu_identity
 from prefetch_rag.model.backends.selfcheck import check, error_of
@@ -70,6 +71,8 @@ class CompiledBackend(Backend):
         format = FORMATS.get(request.dtype) if request.dtype else None
         backend = cls(CompiledModel(request.model, kernels, format, kept_path(request.fingerprint)))
         backend._source, backend.dtype_name = request.model, _dtype_name(request)
+        if _is_from_gguf(request):
+            backend.dtype_name = "+".join(sorted(each.name for each in backend.model.formats))
         backend.description = f"{backend.dtype_name}, compiled kernels ({kernels.instruction_set})"
         backend.capabilities = measured_once(
             Capabilities, subject, partial(backend._check, request)
@@ -129,9 +132,13 @@ def why_not(request: LoadRequest) -> str | None:
         return reason
     own = request.model.dtype
     is_16_bit = own in (torch.bfloat16, torch.float16) and request.dtype in (None, own)
-    if not (is_16_bit or request.dtype in FORMATS):
+    if not (is_16_bit or request.dtype in FORMATS or _is_from_gguf(request)):
         return f"they keep a checkpoint's 16-bit weights, and it runs in {_dtype_name(request)}"
     return None
+
+
+def _is_from_gguf(request: LoadRequest) -> bool:
+    return isinstance(request.model.get_output_embeddings(), KernelLinear)
 
 
 def _dtype_name(request: LoadRequest) -> str:

@@ -29,6 +29,11 @@ class Format(IntEnum):
     FP16 = 1
     INT8 = 2
     INT4 = 3
+    Q8_0 = 4
+    Q4_0 = 5
+    Q5_0 = 6
+    Q4_K = 7
+    Q6_K = 8
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -113,7 +118,7 @@ _FUNCTIONS = {
     Placing: "place",
     Quantising: "quantise",
 }
-_WIDE, _BYTES = {Format.BF16, Format.FP16}, {Format.INT8}
+_WIDE, _BYTES = {Format.BF16, Format.FP16}, {Format.INT8, Format.Q8_0}
 # The matrices of a layer share their packed rows, so they must all be of one of these sets.
 # AMX multiplies bf16 faster than VNNI does bytes, and bytes gain only where sums are 16 bits wide.
 _ROUGH_FORMATS = {

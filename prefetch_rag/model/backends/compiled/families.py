@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from prefetch_rag.model.backends.compiled.panels import PANEL
+from prefetch_rag.model.backends.compiled.stand_ins import KernelLinear, LookedUpEmbedding
 from prefetch_rag.model.backends.linears import is_hooked
 from prefetch_rag.model.copying import without_peft_wrapper
 from prefetch_rag.model.kv_layout import kv_heads
@@ -17,6 +19,7 @@ ACTIVATIONS = {"silu": 0, "gelu_pytorch_tanh": 1, "gelu_new": 1}
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _NOT_AS_CONFIGURED = "its layers are not of the number and sizes that its config gives"
 _PLAIN_MODULES = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.Dropout, nn.Identity)
+_STAND_INS = (KernelLinear, LookedUpEmbedding)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict)
 
 
@@ -184,7 +187,7 @@ def _foreign_module(model: Any, called: tuple[str, ...]) -> str | None:
     homes = (f"transformers.models.{package}.modeling_{package}", "transformers.activations")
     for name, module in model.named_modules():
         kind = type(module)
-        is_stock = kind in (*_PLAIN_MODULES, *_CONTAINERS) or kind.__module__ in homes
+        is_stock = kind in (*_PLAIN_MODULES, *_STAND_INS, *_CONTAINERS) or kind.__module__ in homes
         is_called = any(f".{path}." in f".{name}." for path in called)
         if not (is_stock or is_called or _is_lora(module)) or is_hooked(module):
             return name or kind.__name__
@@ -212,6 +215,9 @@ def _is_as_configured(model: Any) -> bool:
             it.module: (it.outputs.stop, name) for name, it in linears_of(layer, config).items()
         }
         for module, (outputs, name) in ends.items():
-            if module.weight.shape != torch.Size([outputs, shapes[name][1]]):
+            if isinstance(module, KernelLinear):  # its sizes were checked when it was read
+                if outputs != shapes[name][0] and shapes[name][0] % PANEL:  # it cannot be split
+                    return False
+            elif module.weight.shape != torch.Size([outputs, shapes[name][1]]):
                 return False
     return True

@@ -28,7 +28,7 @@ from prefetch_rag.model.backends.compiled.families import (
     multiplier_of,
     window_of,
 )
-from prefetch_rag.model.backends.compiled.weights import format_of, quantised_matrices, wide_matrix
+from prefetch_rag.model.backends.compiled.weights import format_of, own_matrix, quantised_matrices
 from prefetch_rag.model.copying import without_peft_wrapper
 from prefetch_rag.model.hidden_states import band
 from prefetch_rag.scheduling.events import Preempted
@@ -62,8 +62,8 @@ class CompiledModel(nn.Module):
             [*parts, {"head": Linear(model.lm_head)}], kernels, format, kept
         )
         self._head = last["head"]
-        formats = {Format(it.format) for each in matrices for it in each.values()}
-        self.has_rough_rows = kernels.gains_by_rough_rows(formats)
+        self.formats = {Format(it.format) for each in matrices for it in each.values()}
+        self.has_rough_rows = kernels.gains_by_rough_rows(self.formats)
         self._layers = list(map(self._as_layer, range(len(parts)), model.model.layers, matrices))
         self._array = (Layer * len(parts))(*self._layers)
         self._weighers = [partial(kernels.weigh_keys, layer.scaling) for layer in self._layers]
@@ -172,7 +172,7 @@ def _as_matrices(
     parts: list[dict[str, Linear]], kernels: Kernels, format: Format | None, kept: Path | None
 ) -> list[dict[str, Matrix]]:
     if format is None:
-        return [{name: wide_matrix(it) for name, it in each.items()} for each in parts]
+        return [{name: own_matrix(it) for name, it in each.items()} for each in parts]
     linears = [(it, format_of(name, format)) for each in parts for name, it in each.items()]
     matrices = quantised_matrices(linears, kernels, kept)
     return [{name: next(matrices) for name in each} for each in parts]

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from prefetch_rag.model.backends.compiled.binding import Kernels
-from prefetch_rag.model.backends.compiled.families import Linear
 from prefetch_rag.model.backends.compiled.instruction_sets import AMX
 from prefetch_rag.model.backends.compiled.weights import wide_matrix
 from prefetch_rag.model.backends.cpu import cpu_flags
@@ -34,7 +33,7 @@ def judge_kernels(model: Any, kernels: Kernels) -> KernelChoice:
     def cost(is_compiled: bool) -> float:
         if not is_compiled:
             return COMPILED_ALLOWANCE * linears_cost(linears, torch.bfloat16, "onednn")
-        matrices = [wide_matrix(Linear(each)) for each in sample_of(linears, torch.bfloat16)]
+        matrices = [wide_matrix(each.weight) for each in sample_of(linears, torch.bfloat16)]
         sample = [(partial(kernels.multiply, each), each.inputs) for each in matrices]
         return workload_cost(sample, torch.float32)
 

@@ -1,10 +1,8 @@
-"""A model's weights as the kernels take them: in 16 bits where they lie, or quantised."""
+"""This module hands weights to the kernels: in 16 bits where they lie, or quantised."""
 
 import logging
-import mmap
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -13,31 +11,39 @@ from torch import Tensor
 from prefetch_rag.errors import describe
 from prefetch_rag.model.backends.compiled.binding import Format, Kernels, Matrix, Quantising
 from prefetch_rag.model.backends.compiled.families import Linear
+from prefetch_rag.model.backends.compiled.panels import OUTPUTS_AT_ONCE, panel_bytes, panel_memory
+from prefetch_rag.model.backends.compiled.stand_ins import KernelLinear
 from prefetch_rag.util.files import cache_dir, require_free_disk, write_atomically
 from prefetch_rag.util.sealing import SEAL_BYTES, is_sealed, seal_of
 
 logger = logging.getLogger(__name__)
 
-# Of the panels' layout and of how they are rounded.
+# This changes with the panels' layout, and with how they are rounded.
 VERSION = 1
-PANEL = GROUP = 32
-# As integers. With what rounding adds, it stays under the bound in `wide.h`.
+# An output's weights have at most this norm as integers. With what rounding adds, it stays under
+# the bound in `wide.h`.
 MAX_OUTPUT_NORM = 32_000
-# At 4 bits these stay at 8: they cost the most accuracy for their size.
+# At 4 bits these stay at 8, because they cost the most accuracy for their size.
 SENSITIVE = ("key", "value", "head")
-_OUTPUTS_AT_ONCE = 32 * PANEL
 
 
-def wide_matrix(linear: Linear) -> Matrix:
-    weights = linear.weight()
+def wide_matrix(weights: Tensor, bias: Tensor | None = None) -> Matrix:
     if weights.dtype != torch.bfloat16:  # a merged adapter needs fp16's finer steps
         weights = weights.half()
     # Each is a power of two, so that all but an output's smallest weights convert exactly.
-    parts = weights.split(_OUTPUTS_AT_ONCE)
+    parts = weights.split(OUTPUTS_AT_ONCE)
     norms = torch.cat([torch.linalg.vector_norm(it, dim=1, dtype=torch.float32) for it in parts])
     scales = (norms.clamp_min(1e-30) / MAX_OUTPUT_NORM).log2().ceil().exp2()
     format = Format.BF16 if weights.dtype == torch.bfloat16 else Format.FP16
-    return _matrix(linear, format, weights=weights.contiguous(), scales=scales)
+    sizes = {"outputs": len(weights), "inputs": weights.shape[1], "format": format}
+    return Matrix(weights=weights.contiguous(), scales=scales, bias=bias, **sizes)
+
+
+def own_matrix(linear: Linear) -> Matrix:
+    """Return a linear's weights at their own precision."""
+    if isinstance(linear.module, KernelLinear):
+        return linear.module.part(linear.outputs)
+    return wide_matrix(linear.weight(), linear.bias())
 
 
 def format_of(part: str, narrowest: Format) -> Format:
@@ -51,36 +57,23 @@ def kept_path(fingerprint: str) -> Path:
 def quantised_matrices(
     linears: list[tuple[Linear, Format]], kernels: Kernels, path: Path | None = None
 ) -> Iterator[Matrix]:
-    """They lie one behind the other, and are kept so at `path`, with a checksum behind them."""
+    """Quantise the linears, or read them from `path`, where they are kept with a checksum."""
     sizes = [panel_bytes(*each.shape, format) for each, format in linears]
-    memory = mmap.mmap(-1, sum(sizes) + SEAL_BYTES, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    whole, view = torch.frombuffer(memory, dtype=torch.uint8), memoryview(memory)
-    parts = [whole[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]
+    parts, view = panel_memory(sizes, SEAL_BYTES)
     if not (path and _read_into(view, path)):
         for (linear, format), panels in zip(linears, parts, strict=True):
             _quantise(linear.weight(), format, panels, kernels)
         if path:
             _keep(view, path)
     for (linear, format), panels in zip(linears, parts, strict=True):
-        yield _matrix(linear, format, weights=panels)
-
-
-def _matrix(linear: Linear, format: Format, **tensors: Tensor) -> Matrix:
-    outputs, inputs = linear.shape
-    return Matrix(bias=linear.bias(), outputs=outputs, inputs=inputs, format=format, **tensors)
-
-
-def panel_bytes(outputs: int, inputs: int, format: Format) -> int:
-    codes = GROUP // 2 if format == Format.INT4 else GROUP
-    return (outputs + -outputs % PANEL) * inputs // GROUP * (codes + torch.bfloat16.itemsize)
+        (outputs, inputs), bias = linear.shape, linear.bias()
+        yield Matrix(weights=panels, bias=bias, outputs=outputs, inputs=inputs, format=format)
 
 
 def _quantise(weights: Tensor, format: Format, panels: Tensor, kernels: Kernels) -> None:
     inputs = weights.shape[1]
-    places = panels.split(panel_bytes(_OUTPUTS_AT_ONCE, inputs, format))
-    for part, place in zip(weights.split(_OUTPUTS_AT_ONCE), places, strict=True):
+    places = panels.split(panel_bytes(OUTPUTS_AT_ONCE, inputs, format))
+    for part, place in zip(weights.split(OUTPUTS_AT_ONCE), places, strict=True):
         sizes = {"outputs": len(part), "inputs": inputs, "format": format}
         kernels.run(Quantising(weights=part.float().contiguous(), panels=place, **sizes))
 

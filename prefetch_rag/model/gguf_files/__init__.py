@@ -1,0 +1,1 @@
+"""This package loads models from GGUF files, the format of llama.cpp and Ollama."""
