@@ -6,25 +6,24 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import tarfile
 from contextlib import closing
 from itertools import count
 
 import numpy
 import pytest
-from xxhash import xxh3_128_hexdigest
 
-from prefetch_rag.chunk import Chunk
-from prefetch_rag.corpus import scan
+from prefetch_rag.corpus import ledger, scan
 from prefetch_rag.corpus.chroma import Collection
-from prefetch_rag.corpus.chunking import Passage
+from prefetch_rag.corpus.chunking import Document
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.keywords import Keywords
-from prefetch_rag.corpus.manifest import EMBEDDER, read_manifest
 from prefetch_rag.store.aliases import Aliases
 from prefetch_rag.store.folder import Store
 from prefetch_rag.store.model_store import ModelStore
 from prefetch_rag.store.tensor_file import read_metadata
 from tests.helpers import entries, snapshot
+from tests.test_released import RELEASED
 from tests.tiny import A, B, C
 
 
@@ -124,30 +123,33 @@ def test_an_id_that_one_file_repeats_is_named_on_every_run(index, docs):
 SECRET = "The budget of Project Qzxfalcon is 73 million dollars."
 
 
+def holders(folder, *needles):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {it.name for it in files for each in needles if each.lower() in it.read_bytes().lower()}
+
+
 @pytest.mark.parametrize("is_edited", [False, True])
 def test_deleted_text_is_in_no_file_of_the_index(index, cli, docs, tmp_path, is_edited):
     folder = tmp_path / "index"
-
-    def holders(*needles):
-        files = {
-            path.name: path.read_bytes().lower() for path in folder.rglob("*") if path.is_file()
-        }
-        return {name for name, data in files.items() if any(it.lower() in data for it in needles)}
 
     (docs / "a.txt").write_text(A)
     (docs / "secret.txt").write_text(f"{SECRET} {B}")
     index()
     assert cli("ask", "What is the budget?", "--index", folder, "--max-new-tokens", 2)[0] == 0
-    assert {"chroma.sqlite3", "vocab.index.json"} <= holders(b"Qzxfalcon")
+    assert {"chroma.sqlite3", "vocab.index.json"} <= holders(folder, b"Qzxfalcon")
     opened = Index.open(folder)
     vector = opened._chroma.call("get", ids=[str(docs / "secret.txt")], include=["embeddings"])
     opened._chroma._close()
     with next(folder.rglob("data_level0.bin")).open("r+b") as graph:  # Chroma does this by chance.
         graph.seek(-100, os.SEEK_END)
         graph.write(SECRET.encode())
-    (docs / "secret.txt").write_text(B) if is_edited else (docs / "secret.txt").unlink()
-    assert index()[0] == 0
-    assert not holders(b"Qzxfalcon", b"73 million")
+    if is_edited:
+        (docs / "secret.txt").write_text(B)
+        assert index(docs, "--store", tmp_path / "elsewhere")[0] == 0
+    else:
+        (docs / "secret.txt").unlink()
+        assert index()[0] == 0
+    assert not holders(folder, b"Qzxfalcon", b"73 million")
     with closing(sqlite3.connect(folder / "chroma" / "chroma.sqlite3")) as database:
         blocks = database.execute("SELECT block FROM embedding_fulltext_search_data").fetchall()
     assert blocks and not any(b"zxf" in block for (block,) in blocks)
@@ -280,23 +282,28 @@ def test_the_end_of_a_long_document_is_embedded(index, docs, tmp_path):
     assert cats @ taxes < 0.999
 
 
-def test_an_index_of_the_first_release_opens_and_is_cut_anew(index, docs, tmp_path, tiny_folder):
-    """Its files are written here as that release wrote them."""
-    folder, long = tmp_path / "index", ("Row 17: 4.25, 9.5; " * 75).strip()
-    folder.mkdir()
-    manifest = {"format": 1, "model": str(tiny_folder), "embedder": EMBEDDER, "chroma": None}
-    (folder / "index.json").write_text(json.dumps(manifest | {"collection": "chunks"}))
-    seals, passages = {}, []
-    for path, text in {docs / "long.txt": long, tmp_path / "other.txt": A}.items():
-        path.write_text(text)
-        sealed = [xxh3_128_hexdigest(text.encode()), [[str(path), "", text]]]
-        seals[str(path)] = xxh3_128_hexdigest(json.dumps(sealed).encode())
-        passages.append(Passage(Chunk(str(path), text), "", str(path), str(path)))
-    (folder / "files.json").write_text(json.dumps({"format": 1, "files": seals}))
-    Index(folder, read_manifest(folder), creates=True).update([], passages)
+@pytest.mark.parametrize("release", ["first", "second"])
+def test_an_index_of_an_earlier_release_opens_and_updates(cli, docs, tmp_path, release):
+    """Each release indexed three files in /example/docs, and again once `SECRET` was deleted."""
+    with tarfile.open(RELEASED / "indexes.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    folder, ferry = tmp_path / release, "The ferry to Skellow takes an hour."
+    options = "--index", folder, "--model", RELEASED / "model"
+    assert Index.open(folder).search("How long is the ferry?", 1)[0].chunk.text == ferry
+    assert Index.open(folder).search("부산 등대", 1)[0].chunk.id == "1"
+    assert holders(folder, b"Qzxfalcon")
 
-    assert Index.open(folder).search("Row 17", 1)[0].chunk.text == long
-    assert index()[0] == 0
-    texts = contents(folder)
-    assert A in texts and long not in texts and len(texts) > 2
+    (docs / "more.jsonl").write_text(records(**{"1": A}))
+    assert "1 added, 0 removed. KV: 1 built, 3 already" in cli("index", docs, *options)[1]
+    assert (len(contents(folder)), holders(folder, b"Qzxfalcon")) == (4, set())
+    assert cli("index", "/example/docs/ferry.txt", *options)[0] == 0
+    assert (len(contents(folder)), holders(folder, b"takes an hour")) == (3, set())
+
+
+def test_a_file_is_read_again_when_the_readers_have_changed(index, docs, monkeypatch):
+    (docs / "a.txt").write_text(A)
+    index()
+    monkeypatch.setattr(scan, "read_file", lambda path: [Document(str(path), "", B)])
     assert "0 added, 0 removed" in index()[1]
+    monkeypatch.setattr(ledger, "READING", ledger.READING + 1)
+    assert "1 added, 1 removed" in index()[1]

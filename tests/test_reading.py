@@ -98,6 +98,7 @@ def test_a_damaged_byte_costs_one_character(tmp_path, caplog):
         ("a.csv", "a\n1\n2, 3\n4", ["a: 1", "a: 2, 3", "a: 4"]),
         ("a.csv", "a;b\n1,5;2,5", ["a: 1,5\nb: 2,5"]),
         ("a.csv", "a,b\nx,1\n\nc,d\ny,2", ["a: x\nb: 1", "c: y\nd: 2"]),
+        ("a.jsonl", '[\n{"a": 1},\n{"text": "Two"}]', ["a: 1", "Two"]),
         ("a.txt", "\x1b[1;31mNo\x1b(B\x1b[m \x1b]0;title\x07w\bway\x1b[K\x1a", ["No way"]),
         (
             "a.html",
@@ -114,7 +115,7 @@ def test_a_damaged_byte_costs_one_character(tmp_path, caplog):
     ],
     ids=[
         *("raised", "merged", "huge", "unquoted", "unnamed", "list", "decimals", "two tables"),
-        *("colours", "form", "short row"),
+        *("array", "colours", "form", "short row"),
     ],
 )
 def test_no_value_changes_its_meaning_or_is_lost(tmp_path, name, content, expected):

@@ -17,11 +17,12 @@ from prefetch_rag.corpus.chunking import Document, Passage, split
 from prefetch_rag.corpus.cutting import cutter_for
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.ledger import read_ledger, write_ledger
-from prefetch_rag.corpus.manifest import EMBEDDER, LEDGER, PARTS, Manifest, read_manifest
+from prefetch_rag.corpus.manifest import EMBEDDER, LEDGER, PARTS, STORE, Manifest, read_manifest
 from prefetch_rag.corpus.scan import Scan
 from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import PrefetchRagError, require_extra
 from prefetch_rag.reporting.report import BuildReport
+from prefetch_rag.store.folder import Store
 from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.util.files import free_disk, make_private_dir
 from prefetch_rag.util.urls import is_url
@@ -58,6 +59,9 @@ def index_files(
         if not old:
             stack.enter_context(_only_indexer(folder))
         index = Index.create(folder, manifest) if index is None else index.saved()
+        if (folder / STORE).resolve() != engine.upkeep.store_path and (folder / STORE).is_dir():
+            # The index once used its own store, where removed text must not stay either.
+            Store(folder / STORE).release((it.chunk.id for it in set(held) - set(wanted)), set())
         changes = _update(index, engine, held, wanted)
         write_ledger(folder / LEDGER, scan.ledger)
 
@@ -136,7 +140,7 @@ def _revised(
         manifest.model = str(Path(model).resolve()) if Path(model).is_dir() else model
     if store:
         manifest.store = store if is_url(store) else str(Path(store).expanduser().resolve())
-    if chroma and not old:  # a server may hold many indexes
+    if chroma and not old:  # A server may hold many indexes.
         manifest.collection = f"prefetch-rag-{uuid.uuid4().hex}"
     manifest.chroma = chroma or manifest.chroma
     return manifest

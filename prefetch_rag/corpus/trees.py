@@ -32,7 +32,9 @@ def read_json(path: Path, name: str) -> list[Document]:
 
 
 def read_json_lines(path: Path, name: str) -> list[Document]:
-    return _read_lines(path, read_text(path), name)
+    if re.match(r"\s*\[\s*\{", text := read_text(path)):  # A JSON list was given this name.
+        return read_json(path, name)
+    return _read_lines(path, text, name)
 
 
 def _read_lines(path: Path, text: str, name: str) -> list[Document]:
