@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 import zipfile
 from pathlib import Path
 
@@ -13,15 +14,19 @@ import pytest
 from docx.oxml import parse_xml
 from docx.oxml.ns import nsdecls
 from fpdf import FPDF
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from openpyxl.cell.rich_text import CellRichText, TextBlock
 from openpyxl.cell.text import InlineFont
 from openpyxl.chart import BarChart
 from openpyxl.styles import Font
+from openpyxl.styles.numbers import BUILTIN_FORMATS
 from openpyxl.utils.datetime import MAC_EPOCH
 from pptx.chart.data import CategoryChartData
 from pptx.enum.chart import XL_CHART_TYPE
 
 from prefetch_rag import PrefetchRagError
+from prefetch_rag.corpus.number_formats import as_shown
 from prefetch_rag.corpus.outline import cells
 from prefetch_rag.corpus.reading import read_file
 
@@ -147,6 +152,22 @@ def test_columns_of_prose_are_read_one_after_the_other(pdf, read_pdf, is_drawn_a
     pdf.set_font_size(20)
     pdf.text(15, 20, "The title, drawn last")
     assert read_pdf() == f"# The title, drawn last\n\n{' '.join(lines.values())}"
+
+
+PLACES = st.lists(st.tuples(st.integers(0, 5), st.integers(0, 7)), max_size=30, unique=True)
+
+
+@settings(max_examples=40)
+@given(words=PLACES.filter(bool), boxes=PLACES, size=st.sampled_from([8, 12]))
+def test_no_layout_loses_or_parts_a_word(tmp_path_factory, words, boxes, size):
+    (pdf := FPDF()).set_font("helvetica", size=size)
+    pdf.add_page()
+    for x, y in boxes:
+        pdf.rect(20 + 20 * x, 20 + 6 * y, 20, 6)
+    for x, y in words:
+        pdf.text(22 + 20 * x, 24.5 + 6 * y, f"w{x}{y}")
+    pdf.output(path := tmp_path_factory.getbasetemp() / "layout.pdf")
+    assert set(re.findall(r"\w+", text_of(path))) == {f"w{x}{y}" for x, y in words}
 
 
 @pytest.fixture
@@ -318,6 +339,7 @@ SHOWN = [
     (-5, "#,##0_);[Red](#,##0)", "(5)"),
     (-5, "0;[Red]0", "-5"),
     (0, '_("$"* #,##0_);_("$"* (#,##0);_("$"* "-"??_);_(@_)', "$-"),
+    (-1234.5, BUILTIN_FORMATS[44], "$(1,234.50)"),
     (501, "00000", "00501"),
     (5550123456, "(000) 000-0000", "(555) 012-3456"),
     (2_500_000, '0.0,,"M"', "2.5M"),
@@ -339,6 +361,18 @@ def test_a_value_is_read_as_its_format_shows_it(book, read_sheet):
     for column, (value, format, _) in enumerate(SHOWN, start=1):
         book.active.cell(2, column, value).number_format = format
     assert read_sheet() == ["; ".join(f"c{at}: {it[2]}" for at, it in enumerate(SHOWN))]
+
+
+@given(
+    value=st.floats(-1e9, 1e9),
+    whole=st.sampled_from(["0", "000", "#,##0"]),
+    places=st.integers(0, 4),
+    ending=st.sampled_from(["", "%", '" kg"', "_)", " [$€-407]"]),
+)
+def test_a_shown_number_is_within_its_last_digit(value, whole, places, ending):
+    shown = as_shown(value, whole + f".{'0' * places}" * bool(places) + ending)
+    number = float(re.sub("[^-.0-9]", "", shown))
+    assert abs(number - value * (100 if ending == "%" else 1)) <= 0.5 * 10**-places + 1e-3
 
 
 def test_a_merged_cell_is_in_each_of_its_rows_and_columns(read_sheet):

@@ -30,8 +30,7 @@ USUAL_SYNC, LEAST_SYNC = 1000, 2
 
 
 class Collection:
-    """A collection whose revision changes before and after each update, so that readers in other
-    processes notice."""
+    """The revision changes before and after each update, so that other processes notice."""
 
     def __init__(self, folder: Path, manifest: Manifest, creates: bool) -> None:
         self._folder = folder / CHROMA
@@ -71,7 +70,7 @@ class Collection:
         with self._alone():
             fresh = partial(self._client.get_collection, self._name, embedding_function=None)
             revision = _revision_of(self._ask(fresh))
-            if revision != self._revision and not self._url:  # its vectors in memory are stale
+            if revision != self._revision and not self._url:  # The vectors in memory are stale.
                 self._close()
                 self._connect(creates=False)
             yield revision

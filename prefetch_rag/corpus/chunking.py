@@ -22,7 +22,7 @@ class Passage:
     title: str
     document_id: str
     source: str = ""
-    """The file that it came from."""
+    """This names the file that the passage came from."""
 
     @property
     def titled_text(self) -> str:
@@ -36,7 +36,7 @@ def split(document: Document, cutter: Cutter, source: str = "") -> list[Passage]
     text, title = document.text.strip(), document.title[:TITLE_CHARACTERS]
     if cutter.count(title) > cutter.tokens // 3:
         title = cutter.plain_parts(title, cutter.tokens // 3)[0]
-    room = cutter.tokens - cutter.count(title)  # the title is embedded with each chunk
+    room = cutter.tokens - cutter.count(title)  # The title is embedded with each chunk.
     if cutter.size(text) <= room:
         chunks = [Chunk.of(text, document.id)] if text else []
     else:

@@ -18,14 +18,14 @@ WINDOW = 20 * CHUNK_CHARACTERS
 class Cutter:
     count: Callable[[str], int]
     tokens: int
-    """What the embedder reads."""
+    """The embedder reads at most this many tokens of a text."""
 
     def size(self, text: str) -> int:
         by_length = math.ceil(len(text) * self.tokens / CHUNK_CHARACTERS)
         return by_length if by_length > self.tokens else max(by_length, self.count(text))
 
     def parts(self, text: str, room: int) -> list[str]:
-        """Each begins with the headings that it stands under, and with its table's header."""
+        """Cut a text so that each part begins with its headings and its table's header."""
         parts: list[str] = []
         for block in blocks(text):
             whole = _joined(*block.fresh, _header(block) + block.text)
@@ -40,7 +40,7 @@ class Cutter:
         while self.size(_joined(*headings)) > room // 3:
             headings = headings[1:]
         lead = _joined(*headings) + "\n\n" * bool(headings)
-        # Those with no text of their own, and those that are too long to repeat.
+        # These headings have no text of their own, or are too long to repeat.
         others = _joined(*(each for each in block.fresh if each not in headings))
         if not block.text:
             yield from self.plain_parts(_joined(*block.fresh), room)
@@ -48,7 +48,7 @@ class Cutter:
         text, header = block.text, _header(block)
         if header and self.size(lead + header) + max(map(self.size, text.split("\n"))) <= room:
             lead += header
-        elif header:  # too wide to repeat
+        elif header:  # The header is too wide to repeat.
             text = "\n\n".join(_named_cells(block.header, row) for row in text.split("\n"))
         widest = max(map(self.size, text.split("\n"))) if header else room // 2
         if self.size(_joined(others, lead)) + widest > room:
@@ -66,7 +66,7 @@ class Cutter:
         while start < len(text):
             found, step = splitter.chunk_indices(text[start : start + WINDOW]), WINDOW
             if start + WINDOW < len(text) and found and found[-1][0]:
-                step = found.pop()[0]  # the window may have ended within it
+                step = found.pop()[0]  # The window may have ended within this part.
             parts += (part for _, part in found)
             start += step
         return parts
@@ -77,7 +77,7 @@ BY_CHARACTERS = Cutter(len, CHUNK_CHARACTERS)
 
 @cache
 def cutter_for(embedder: str) -> Cutter:
-    from sentence_transformers import SentenceTransformer  # takes seconds to import
+    from sentence_transformers import SentenceTransformer  # The import takes seconds.
 
     model = SentenceTransformer(embedder, device="cpu")
     tokenizer = model.tokenizer.backend_tokenizer

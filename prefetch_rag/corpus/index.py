@@ -1,4 +1,4 @@
-"""An index: Chroma, BM25, a KV store, and a manifest that names their places and models."""
+"""Updating and searching an index's passages, which Chroma and BM25 hold."""
 
 import logging
 import threading
@@ -27,7 +27,7 @@ T = TypeVar("T")
 BATCH = 64
 PAGE = 5000
 FUSION_DEPTH = 30
-# Small, so that the top hit of either ranking is not outvoted by middling ones.
+# This is small, so that the top hit of either ranking is not outvoted by middling ones.
 FUSION_OFFSET = 10
 _FACTS = ("title", "document_id", "source")
 
@@ -65,12 +65,12 @@ class Index:
 
     @cached_property
     def _embedder(self) -> Any:
-        from sentence_transformers import SentenceTransformer  # takes seconds to import
+        from sentence_transformers import SentenceTransformer  # The import takes seconds.
 
         return SentenceTransformer(self.manifest.embedder)
 
     def _embed(self, texts: list[str]) -> Any:
-        with self._embedding:  # its tokenizer serves one thread at a time
+        with self._embedding:  # Its tokenizer serves one thread at a time.
             return self._embedder.encode(texts, normalize_embeddings=True, show_progress_bar=False)
 
     def everything(self) -> Iterator[Passage]:
@@ -110,7 +110,7 @@ class Index:
             self._chroma.call("delete", ids=ids)
 
     def _keywords_of(self, revision: str) -> Keywords:
-        if self._keywords and self._loading.locked():  # the old ones serve until the new are built
+        if self._keywords and self._loading.locked():  # The old ones serve in the meantime.
             return self._keywords[1]
         with self._loading:
             if not self._keywords or self._keywords[0] != revision:

@@ -17,10 +17,10 @@ class Manifest(BaseModel):
     model: str
     embedder: str = EMBEDDER
     chroma: str | None = None
-    """A server's URL. Without one, Chroma is embedded in the folder."""
+    """This is a server's URL. Without one, Chroma is embedded in the folder."""
     collection: str = "chunks"
     store: str | None = None
-    """Another folder, or a URL, in place of the index's own store."""
+    """This folder or URL takes the place of the index's own store."""
 
     def store_for(self, folder: Path) -> str | Path:
         return self.store or folder / STORE

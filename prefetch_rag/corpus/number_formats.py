@@ -32,7 +32,8 @@ def _moment(value: date | time | timedelta, codes: str) -> str:
 
 
 def _number(value: float, format: str) -> str:
-    general, sections = f"{value:.15g}", _SECTION.findall(format)
+    # openpyxl's copy of Excel's Accounting format lacks its semicolons.
+    general, sections = f"{value:.15g}", _SECTION.findall(format.replace(")_(", ");_("))
     # Scientific notation, fractions, text and conditions leave the number as it is.
     if re.search(r"[Ee][-+]|[?#0]/[?#\d]|^@$", re.sub(_LITERAL, "", format)) or re.search(
         r"\[[<>=]", format

@@ -1,4 +1,4 @@
-"""Markdown as blocks of text or table rows, each with the headings above it."""
+"""Splitting Markdown into blocks of text or table rows, each with the headings above it."""
 
 import re
 from collections.abc import Iterator
@@ -19,10 +19,10 @@ _STRUCTURE = re.compile(
 class Block:
     headings: tuple[str, ...]
     fresh: tuple[str, ...]
-    """The headings since the block before."""
+    """These headings have come since the block before."""
     text: str
     header: str = ""
-    """Of a table, whose rows are the text."""
+    """If the block is a table, this is its header row, and the text is its other rows."""
 
 
 def blocks(text: str) -> Iterator[Block]:
@@ -36,7 +36,7 @@ def blocks(text: str) -> Iterator[Block]:
 
     end = 0
     for match in _STRUCTURE.finditer(text):
-        if match["fence"]:  # code has neither headings nor tables
+        if match["fence"]:  # Code has neither headings nor tables.
             continue
         if (before := text[end : match.start()]).strip():
             yield block(before)
@@ -45,7 +45,7 @@ def blocks(text: str) -> Iterator[Block]:
             above = {at: line for at, line in above.items() if at < level}
             above[level] = re.sub(r"(\n[=-]{3}).*", r"\1", match["heading"])
             fresh.append(above[level])
-        else:  # a padding space costs nothing to lose
+        else:  # The spaces that pad a table's cells are dropped.
             yield block(*(re.sub(" {2,}", " ", match[name]) for name in ("rows", "header")))
         end = match.end()
     if fresh or text[end:].strip():

@@ -1,4 +1,4 @@
-"""The title and main content of a saved web page."""
+"""Finding the title and the main content of a saved web page."""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from prefetch_rag.corpus.markup import as_markdown, erase, parse
 from prefetch_rag.errors import PrefetchRagError
 
 _ROLES = {"navigation", "banner", "contentinfo", "search", "menu", "menubar", "dialog"}
-# Words of a class or an id.
+# These match the words of a tag's class or id.
 _MENUS = re.compile(
     r"\b(nav(bar|box|igation)?|(main|top|side|sub)?menu|side(bar)?|dropdown|portlet|breadcrumbs?"
     r"|toc|editsection|footer|header|masthead|share|social|related|catlinks|skip|jump)\b"
@@ -34,12 +34,14 @@ def read_html(path: Path) -> tuple[str, str]:
 
 
 class _Page:
-    """A part goes only if the markup or its links show that it is not content. Extractors that
-    keep only what looks like an article lose tables and lists."""
+    """Finds the parts of a page whose markup or links show that they are not content.
+
+    Everything else stays, because keeping only what looks like an article loses tables and lists.
+    """
 
     def __init__(self, page: Tag) -> None:
         self._page = page
-        # By identity, since tags with equal markup are equal.
+        # Tags are known by identity, since tags with equal markup are equal.
         self._prose: dict[int, int] = {}
         self._linked: dict[int, int] = {}
         self._links: dict[int, int] = {}
@@ -58,7 +60,7 @@ class _Page:
         )
 
     def furniture(self) -> Iterator[Tag]:
-        if not self._prose[id(self._page)]:  # a list of links is all it has
+        if not self._prose[id(self._page)]:  # The page is nothing but links.
             return
         waiting, has_begun = [(self._page, False)], False
         while waiting:

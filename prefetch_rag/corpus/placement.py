@@ -1,4 +1,4 @@
-"""Whether what an answer claims stands where its sources speak of the question."""
+"""Checking that an answer's claim stands where its sources speak of the question."""
 
 import math
 from collections import Counter
@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from prefetch_rag.util.words import WORD, names, sentences, stem, stems
 
-# Of the best sentence's match with the question, times the share of the claim that stands there.
+# A sentence's support is its match with the question, times the share of the claim that it holds.
+# Some sentence's support must reach this share of the best match.
 MIN_SUPPORT = 0.45
 LINKED = 0.5
 
@@ -16,11 +17,11 @@ class _Sentence(NamedTuple):
     source: int
     words: set[str]
     match: float
-    """With the question. Its neighbours and its source count too, as they may name its subject."""
+    """This scores its words against the question. Its neighbours and its source count too."""
 
 
 def _subject(text: str) -> set[str]:
-    """The first and the last word of the name that a text opens with, if that has several."""
+    """Return the first and last word of the name that opens a text, if that has several."""
     at = next(names(text[:200]), None)
     words = stems(text[at]) if at and at.start < len("The ") + 1 else []
     return {words[0], words[-1]} if len(words) > 1 else set()
@@ -54,7 +55,7 @@ class Placement:
         }
 
     def _match(self, sentence: _Sentence) -> float:
-        """A second hop's source is about a name in the closest one, and lacks the question's."""
+        """Score a sentence. A second hop lacks the question's words, so it gets a bonus."""
         return sentence.match + LINKED * self._best * (sentence.source in self._linked)
 
     def _weight(self, words: set[str]) -> float:
@@ -64,8 +65,10 @@ class Placement:
         return max(self._sentences, key=lambda each: each.match).source if self._best else 0
 
     def misplaced(self, answer: str) -> list[str]:
-        """The first sentence's new names and figures, or else its new words, if the sources have
-        them only where they speak of something else."""
+        """Return the words of a claim that the sources hold only where they speak of other things.
+
+        The claim is the first sentence's new names and figures, or else its new words.
+        """
         first = next(iter(sentences(answer)), "")
         new = (set(stems(first)) - self._asked) & self._weights.keys()
         named = {word for at in names(first) for word in stems(first[at])}

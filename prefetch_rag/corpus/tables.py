@@ -1,4 +1,4 @@
-"""CSV files, however their cells are separated and quoted."""
+"""Reading CSV files, however their cells are separated and quoted."""
 
 import csv
 import io
@@ -24,7 +24,7 @@ def read_table(path: Path, name: str) -> list[Document]:
     text = read_text(path)
     limit = csv.field_size_limit(MAX_FILE_MB * 2**20)
     try:
-        if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's
+        if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel reads and writes this hint.
             return as_documents(_rows(text[hint.end() :], hint[1]), name)
         return as_documents(_rows(text, _separator(text[:SAMPLE_CHARACTERS])), name)
     except csv.Error as error:
@@ -48,7 +48,7 @@ def _rows(text: str, separator: str) -> Iterator[list[str]]:
 
 
 def _is_quoted(text: str) -> bool:
-    """Tabs come without quoting as often as with it. Then a quote is a character like any other."""
+    """Say whether a TSV file quotes its cells. Many do not, and then a quote is plain text."""
     try:
         deque(csv.reader(io.StringIO(text), delimiter="\t", strict=True), maxlen=0)
     except csv.Error:
@@ -62,7 +62,7 @@ def _separator(sample: str) -> str:
 
 
 def _is_one_column(sample: str, separator: str) -> bool:
-    """A list needs no quotes, so a comma in a few of its rows is only text."""
+    """Say whether a file is a plain list, in which a comma in a few rows is only text."""
     rows = list(
         islice(filter(None, csv.reader(io.StringIO(sample), delimiter=separator)), SAMPLE_ROWS)
     )

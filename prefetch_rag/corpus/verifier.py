@@ -31,9 +31,9 @@ _OPENERS = re.compile(
 class Verdict(BaseModel):
     supported: bool
     unsupported: list[str]
-    """Figures and names that neither a source nor the question holds, or else `misplaced`."""
+    """No source holds these figures and names. If there are none, this repeats `misplaced`."""
     misplaced: list[str] = []
-    """Words of its claim that the sources hold, but not where they speak of the question."""
+    """The sources hold these words of the claim, but not where they speak of the question."""
 
 
 def verify(answer: str, sources: Iterable[Any], question: str = "") -> Verdict:
@@ -69,7 +69,7 @@ def _text_of(source: Any) -> str:
 
 
 def _figure(match: re.Match[str]) -> tuple[str, str]:
-    """The number and its scale, such as per cent or millions, each in one spelling."""
+    """Return a number and its scale, such as per cent or millions, each in one spelling."""
     scale = (match[2] or "").strip().lower()[:2]
     whole, _, fraction = match[1].replace(",", "").partition(".")
     return f"{whole.lstrip('0') or 0}.{fraction.rstrip('0')}".rstrip("."), _SAME_SCALE.get(
@@ -78,7 +78,7 @@ def _figure(match: re.Match[str]) -> tuple[str, str]:
 
 
 def _plain(word: str) -> str:
-    """Without case, accents or a plural's s."""
+    """Drop a word's case, its accents and the s of a plural."""
     letters = unicodedata.normalize("NFKD", word.casefold())
     return "".join(each for each in letters if not unicodedata.combining(each)).removesuffix("s")
 
