@@ -1,28 +1,45 @@
-"""Speculative decoding by looking the last few tokens up: RAG answers copy from their context."""
+"""This module drafts tokens for speculative decoding, from where the last ones stood before.
+
+RAG answers copy from their context. Every earlier place of the last token votes for what followed
+it, and the longest matches weigh the most.
+"""
 
 from collections.abc import Sequence
 
-LOOKUP_SIZES = (4, 3, 2, 1)
-# How often the token behind a match comes next, by the length of the match.
-MATCH_CHANCES = (0, 0.28, 0.52, 0.66, 0.7, 0.73, 0.76, 0.8, 0.88)
+import numpy as np
+from numpy.typing import NDArray
+
+LONGEST_MATCH = 12
+# A match that is one token longer has this many times the vote.
+VOTE_GROWTH = 5.0
+# This is how often the token behind a match comes next if no other has a vote, by the match's length.
+_LENGTHS = np.arange(LONGEST_MATCH + 1)
+MATCH_CHANCES = 0.97 * _LENGTHS / (_LENGTHS + 0.7)
 # The best token before a repair usually stays the best.
 LIKELY_CHANCE = 0.85
 # A right draft saves this share of a step: without it, the next step would have drafted too.
-SAVING = 0.5
+SAVING = 0.6
 MAX_DRAFT = 8  # with its token, the most rows that a CUDA graph takes
+# The prefetch predictor was trained on matches of at most this length.
+TOLD_MATCH = 4
+
+Integers = NDArray[np.int64]
 
 
 class Drafter:
-    """Drafts for one growing list of tokens."""
+    """This class drafts for one growing list of tokens."""
 
     def __init__(self, ids: list[int]) -> None:
         self._ids = ids
-        self._follows: dict[tuple[int, ...], int] = {}
-        self._indexed = 0
+        # It begins with padding that matches no token.
+        self._text: Integers = np.full(LONGEST_MATCH, -1)
 
     def draft(self, limit: int, likely: Sequence[int], row_cost: float) -> list[int]:
-        """The tokens that are known to be `likely` next, then guesses for as long as the chance
-        that all are right pays for another row. `row_cost` is a row's share of a step's time."""
+        """Return the tokens that are known to be `likely` next, and guesses behind them.
+
+        It guesses for as long as the chance that all are right pays for another row, whose share
+        of a step's time is `row_cost`.
+        """
         draft, chance = list(likely), LIKELY_CHANCE ** len(likely)
         while len(draft) < min(limit, MAX_DRAFT):
             own, token = self._guess(draft)
@@ -33,22 +50,26 @@ class Drafter:
         return draft[:limit]
 
     def match(self, likely: Sequence[int]) -> tuple[int, int]:
-        """How many of the last tokens stand earlier too, and where what followed them begins."""
-        ids = self._ids
-        for end in range(self._indexed, len(ids)):
-            for size in LOOKUP_SIZES:
-                if size <= end:
-                    self._follows[tuple(ids[end - size : end])] = end
-        self._indexed = len(ids)
-        recent = (*ids[-max(LOOKUP_SIZES) :], *likely)
-        for size in LOOKUP_SIZES:
-            if (start := self._follows.get(recent[-size:])) is not None:
-                return size, start
-        return 0, len(ids)
+        """Return how many of the last tokens stand earlier too, and where that match ends."""
+        ends, lengths = self._matches(likely)
+        if not len(ends):
+            return 0, len(self._ids)
+        size = min(int(lengths.max()), TOLD_MATCH)
+        return size, int(ends[lengths >= size][-1]) - LONGEST_MATCH
 
     def _guess(self, draft: list[int]) -> tuple[float, int]:
-        longest = len(MATCH_CHANCES) - 1
-        recent, (size, start) = [*self._ids[-longest:], *draft], self.match(draft)
-        while 0 < size < min(longest, start) and self._ids[start - size - 1] == recent[-size - 1]:
-            size += 1
-        return (MATCH_CHANCES[size], self._ids[start]) if size else (0, 0)
+        ends, lengths = self._matches(draft)
+        if not len(ends):
+            return 0, 0
+        tokens, voted_for = np.unique(self._text[ends], return_inverse=True)
+        votes = np.bincount(voted_for, VOTE_GROWTH**lengths - 1)
+        return MATCH_CHANCES[lengths.max()] * votes.max() / votes.sum(), int(tokens[votes.argmax()])
+
+    def _matches(self, draft: Sequence[int]) -> tuple[Integers, Integers]:
+        """Return where each earlier match of the last tokens ends in `_text`, and its length."""
+        if new := self._ids[len(self._text) - LONGEST_MATCH :]:
+            self._text = np.append(self._text, new)
+        backwards = [*self._text[-LONGEST_MATCH:].tolist(), *draft][: -LONGEST_MATCH - 1 : -1]
+        ends = np.flatnonzero(self._text[:-1] == backwards[0]) + 1
+        is_same = self._text[ends[:, None] - _LENGTHS[1:]] == backwards
+        return ends, is_same.cumprod(1).sum(1)
