@@ -16,7 +16,7 @@ from prefetch_rag.model.backends.compiled.binding import Format, Kernels, load_k
 from prefetch_rag.model.backends.compiled.families import Linear
 from prefetch_rag.model.backends.compiled.instruction_sets import AMX
 from prefetch_rag.model.backends.compiled.model import CompiledModel
-from prefetch_rag.model.backends.compiled.weights import quantised_matrices, wide_matrix
+from prefetch_rag.model.backends.compiled.weights import own_matrix, quantised_matrices
 from prefetch_rag.model.backends.modules import ModuleBackend
 from prefetch_rag.model.backends.probe import ComputeConfig
 from prefetch_rag.model.kv_cache import KVCache
@@ -111,9 +111,8 @@ def every_kernels(request):
 def as_matrix(linear, format):
     if format in (Format.INT8, Format.INT4):
         return next(quantised_matrices([(Linear(linear), format)], load_kernels()))
-    return wide_matrix(
-        Linear(linear.to(torch.float16 if format == Format.FP16 else torch.bfloat16))
-    )
+    linear.to(torch.float16 if format == Format.FP16 else torch.bfloat16)
+    return own_matrix(Linear(linear))
 
 
 # In 16 bits it is at most what rounding the inputs to bf16 costs, as in stock transformers.
