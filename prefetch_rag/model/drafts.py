@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 LONGEST_MATCH = 12
 # A match that is one token longer has this many times the vote.
 VOTE_GROWTH = 5.0
-# This is how often the token behind a match comes next if no other has a vote, by the match's length.
+# By a match's length, this is how often the token behind it comes next if no other has a vote.
 _LENGTHS = np.arange(LONGEST_MATCH + 1)
 MATCH_CHANCES = 0.97 * _LENGTHS / (_LENGTHS + 0.7)
 # The best token before a repair usually stays the best.
