@@ -13,7 +13,7 @@ from prefetch_rag.reporting.comparison import Timed
 
 
 class Stock:
-    """Runs in whichever of the checkpoint's dtype and fp32 is faster on this device."""
+    """This runs a model in its checkpoint's dtype or in fp32, whichever is faster here."""
 
     def __init__(self, name: str, device: torch.device, trial: list[Message]) -> None:
         trials = []

@@ -1,4 +1,4 @@
-"""A report as HTML: no script, and nothing that is loaded from elsewhere."""
+"""Drawing a report as HTML that has no script and loads nothing from elsewhere."""
 
 import html
 from bisect import bisect_left

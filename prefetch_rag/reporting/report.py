@@ -19,7 +19,7 @@ UsersText = Annotated[str, PlainSerializer(well_formed, when_used="json")]
 
 
 class ChunkReport(BaseModel):
-    """One appearance of a chunk in the prompt, or one that arrived during the answer."""
+    """This describes a chunk that stood in the prompt, or that arrived during the answer."""
 
     id: UsersText
     hit: bool
@@ -27,63 +27,63 @@ class ChunkReport(BaseModel):
 
 
 class RetrievalReport(BaseModel):
-    """A retrieval that the loop made. `fired_at` and `needed_at` index the answer's tokens."""
+    """This describes one fetch. `fired_at` and `needed_at` are places in the answer's tokens."""
 
     query: UsersText
     fired_at: int
     needed_at: int | None = None
     duration_s: float | None = None
-    """From firing until its chunks were loaded."""
+    """This is the time from the start of the fetch until its chunks were loaded."""
     wait_s: float = 0.0
     join_s: float = 0.0
-    """How long the answer paused to read the new chunks."""
+    """The answer paused this long to read the new chunks."""
     cached: bool = False
-    """This answer had asked the same before, so the retriever was not called."""
+    """If true, this answer had made the same query before, so the retriever was not called."""
     finished: bool = False
-    """It was not still running when it timed out, or when the answer ended."""
+    """If false, the fetch was still running when it timed out or when the answer ended."""
     chunk_ids: list[UsersText] = []
     error: UsersText | None = None
 
 
 class Report(BaseModel):
-    """The account of one LLM call."""
+    """This says what one LLM call reused, computed and fetched, and how long it took."""
 
     prompt_tokens: int = 0
     reused_tokens: int = 0
-    """Prompt tokens that were not computed for this call."""
+    """This many prompt tokens were not computed for this call."""
     repaired_tokens: int = 0
-    """Prompt tokens that were loaded, then computed again."""
+    """This many prompt tokens were loaded and then computed again."""
     output_tokens: int = 0
     drafted_tokens: int = 0
-    """Output tokens that were guessed ahead, confirmed, and so cost no step."""
+    """This many output tokens were guessed ahead and confirmed, and so cost no step."""
     exact: bool = True
-    """No approximate KV was used."""
+    """If true, no approximate KV was used."""
     calibration: Literal["fitted"] | None = None
     """This is `"fitted"` if the quick fit corrected stored KV, and otherwise `None`."""
     ttft_s: float | None = None
-    """`None` if the call was cancelled before its first token."""
+    """This is the time to the first token, or `None` if the call was cancelled before it."""
     first_grounded_s: float | None = None
-    """When the first token was picked with a known chunk in the prompt."""
+    """This is the time to the first token that was picked with a known chunk in the prompt."""
     total_s: float = 0.0
     retrieval_wait_s: float = 0.0
     queued_s: float = 0.0
-    """How long the call waited for room under `working_kv_mb`."""
+    """The call waited this long for room under `working_kv_mb`."""
     chunks: list[ChunkReport] = []
     retrievals: list[RetrievalReport] = []
     predictor: Literal["trained", "rule"] | None = None
     entropy_threshold: float | None = None
     needs: list[int] = []
-    """The answer's tokens at which entropy passed that threshold."""
+    """At these tokens of the answer, the entropy passed `entropy_threshold`."""
     reward: float | None = None
-    """With online adaptation, the mean over this answer's decisions."""
+    """With online adaptation, this is the mean reward of the answer's decisions."""
     finish_reason: FinishReason = "cancelled"
     notes: list[UsersText] = []
-    """Each fallback that the call took, and why."""
+    """Each note names a fallback that the call took, and says why."""
     _trace: Trace = PrivateAttr(default_factory=Trace)
 
     @property
     def joined(self) -> list[Any]:
-        """The Documents or nodes that joined the prompt during the answer."""
+        """Return the Documents or nodes that joined the prompt during the answer."""
         return list(self._trace.joined)
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -99,18 +99,18 @@ class Report(BaseModel):
 
 
 class BuildReport(BaseModel):
-    """What `prebuild` did."""
+    """This says what `prebuild` did."""
 
     built: int = 0
     already_stored: int = 0
     evicted: int = 0
-    """Entries, old or new, that were deleted to stay under the disk cap."""
+    """This many entries, old or new, were deleted to stay under the disk cap."""
     pruned: int = 0
-    """Chunks that were deleted because the source no longer holds them."""
+    """This many chunks were deleted because the source no longer holds them."""
     spared: int = 0
     """`prune` left this many chunks that the source lacks, because they did not come from it."""
     skipped: dict[UsersText, str] = {}
-    """The reason, by chunk id."""
+    """This maps the id of each chunk that was not stored to the reason."""
 
     def _add(self, other: "BuildReport") -> None:
         self.built += other.built

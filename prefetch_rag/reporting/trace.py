@@ -23,12 +23,12 @@ class Trace:
     prompt: str = ""
     ends: list[int] = field(default_factory=list)
     origins: list[Origin] = field(default_factory=list)
-    """Of each token of the caller's prompt."""
+    """This says where the KV of each token of the caller's prompt came from."""
     tokens: list[Token] = field(default_factory=list)
     joined: list[Any] = field(default_factory=list)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Trace)  # a report equals the one that is made from its dict
+        return isinstance(other, Trace)  # A report equals one that is made from its dict.
 
     def __deepcopy__(self, _: object) -> Self:
         lists = {name: list(getattr(self, name)) for name in ("origins", "tokens", "joined")}

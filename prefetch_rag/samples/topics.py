@@ -6,12 +6,12 @@ from typing import Any
 
 
 def sample_topics() -> list[dict[str, Any]]:
-    """Each has `questions` and `passages`."""
+    """Return the English topics, each with its `questions` and `passages`."""
     return _read("topics")
 
 
 def foreign_topics() -> list[dict[str, Any]]:
-    """The same, in other languages than English."""
+    """Return the topics that are in other languages than English."""
     return _read("foreign_topics")
 
 

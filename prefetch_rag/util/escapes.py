@@ -10,7 +10,7 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """For a name, which must not pass for a line of ours."""
+    """Escape the line breaks of a name too, so that it cannot pass for a line of ours."""
     return re.sub("[\n\u2028\u2029]", _escaped, printable(text))
 
 

@@ -24,7 +24,7 @@ class Lru(Generic[K, V]):
             return item[0] if item else None
 
     def put(self, key: K, value: V, size: int = 1) -> list[K]:
-        """Add an item, unless it alone is too large. Returns the keys that made room."""
+        """Add an item, unless it alone is too large. Return the keys that made room."""
         with self._lock:
             self.discard(key)
             dropped: list[K] = []
@@ -39,7 +39,7 @@ class Lru(Generic[K, V]):
             self._cache.pop(key, None)
 
     def items(self) -> list[tuple[K, V]]:
-        """The least recently used comes first. Listing them is no use of them."""
+        """List them from the least recently used, without counting that as a use."""
         with self._lock:
             return [(key, Cache.__getitem__(self._cache, key)[0]) for key in self._cache]
 

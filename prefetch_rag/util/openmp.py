@@ -20,7 +20,7 @@ def release_openmp_threads() -> None:
 
 
 def has_lasting_threads(library: str) -> bool:
-    """Whether a loaded library runs on a GNU OpenMP whose teams we cannot end."""
+    """Say whether a loaded library runs on a GNU OpenMP whose teams we cannot end."""
     return hasattr(ctypes.CDLL(library), "GOMP_parallel") and not _find_pause()
 
 

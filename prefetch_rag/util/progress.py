@@ -12,9 +12,9 @@ SHOW_PROGRESS = ContextVar("show_progress", default=True)
 def progress(task: str, total: int | None) -> Iterator[Callable[..., None]]:
     """Show a bar on stderr, if that is a terminal or a notebook.
 
-    Yields what advances it, which takes a remark to show beside it.
+    This yields a function that advances the bar, and that takes a remark to show beside it.
     """
-    # Here, because the package's import must stay quick for `--help`.
+    # rich is imported here, because the package's import must stay quick for `--help`.
     from rich.console import Console
     from rich.progress import (
         BarColumn,

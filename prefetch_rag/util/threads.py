@@ -1,4 +1,4 @@
-"""Work that may never return, such as a retriever's: it must hold up neither others nor exit."""
+"""Running work that may never return, so that it holds up neither other work nor the exit."""
 
 import atexit
 import contextvars
@@ -70,13 +70,15 @@ def wait_for_background(timeout_s: float) -> None:
 
 @cache
 def _give_grace_at_exit() -> None:
-    """A thread that is inside torch when the interpreter ends, such as an embedder, aborts it."""
+    """Wait briefly at exit, since a thread that is still inside torch would abort the process."""
     atexit.register(wait_for_background, EXIT_GRACE_S)
 
 
 class HungCalls:
-    """A thread cannot be ended from outside. So what has kept too many is only tried now and then,
-    until it answers again."""
+    """This counts the calls that are overdue, since their threads cannot be ended from outside.
+
+    A callee that has too many is tried only now and then, until it answers again.
+    """
 
     def __init__(self) -> None:
         self._calls: dict[object, tuple[Hashable, float]] = {}

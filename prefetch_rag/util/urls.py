@@ -9,7 +9,7 @@ def is_url(place: object) -> bool:
 
 
 def without_secrets(text: str) -> str:
-    """Each URL in it loses its user, password and query."""
+    """Remove the user, the password and the query from each URL in a text."""
     return re.sub(r"(://[^\s?]*)\?\S*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
 
 

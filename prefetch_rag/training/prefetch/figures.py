@@ -1,4 +1,4 @@
-"""Each trained part against its simplest stand-in, on answers that training did not see."""
+"""Scoring each trained part against its simplest stand-in, on answers that training did not see."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class PartScore(NamedTuple):
     stand_in: float | None
     stand_in_name: str
     error: float = 0.0
-    """The standard error of the difference, where the cases are paired."""
+    """This is the standard error of the difference, where the cases are paired."""
 
     @property
     def is_won(self) -> bool:
@@ -58,7 +58,7 @@ class HeldOut:
     traces: Sequence[Trace]
 
     def forecasts(self, threshold: float = 0) -> Iterator[tuple[TraceRecord, list[Forecast]]]:
-        """Forecast `n` is for token `n + 1`."""
+        """Yield each answer with its forecasts. Forecast `n` is for token `n + 1`."""
         network = self.parts.network
         for each in self.traces:
             scores = network(network.windows(each.signals.float()))

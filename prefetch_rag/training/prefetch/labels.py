@@ -1,4 +1,4 @@
-"""From a trace to what each part should have said. Row `n` is for the answer's token `n + 1`."""
+"""Working out from a trace what each part should have said. Row `n` is for token `n + 1`."""
 
 from typing import NamedTuple
 
@@ -36,14 +36,14 @@ def labels_of(account: TraceRecord, thresholds: list[float]) -> Labels:
 
 
 def need_labels(account: TraceRecord, threshold: float) -> list[int]:
-    """For every token. Where the answer was cut off, nobody knows what the last ones led to."""
+    """Say of each token whether a need is near. That is unknown at the end of a cut-off answer."""
     needs, size = needs_in(account.entropies, threshold), len(account.entropies)
     known = size - HORIZON_TOKENS * account.is_cut
     return [int(is_near(needs, index)) if index < known else UNKNOWN for index in range(size)]
 
 
 def has_helped(account: TraceRecord, pair: Pair) -> bool:
-    """The retrieval brought a gold chunk, or took much of the entropy away."""
+    """Say whether the retrieval brought a gold chunk, or took much of the entropy away."""
     if pair.entropy_after is None:
         return False
     is_relief = pair.entropy_after < RELIEF * account.entropies[pair.at]
@@ -51,7 +51,7 @@ def has_helped(account: TraceRecord, pair: Pair) -> bool:
 
 
 def wanted(account: TraceRecord, pair: Pair) -> dict[str, str]:
-    """The chunks that a query should find, with their titles."""
+    """Return the chunks that a query should find, with their titles."""
     if account.has_gold:
         return account.missing
     return pair.new if has_helped(account, pair) else {}
@@ -66,7 +66,7 @@ def query_examples(account: TraceRecord) -> list[tuple[str, str, str]]:
 
 
 def _sufficiency(account: TraceRecord, pair: Pair) -> float:
-    """Few retrievals help, too few to learn from. One that at least brought news is half-way."""
+    """Score how well the context sufficed. Few retrievals help, so any new chunk counts half."""
     return 0 if has_helped(account, pair) else 0.5 if pair.new else 1
 
 
@@ -78,7 +78,7 @@ def _best_waits(account: TraceRecord, pair: Pair) -> list[int]:
 
 
 def _is_whole(account: TraceRecord, index: int) -> bool:
-    """Whether the text before a token ends with a whole phrase, judged by that token too."""
+    """Say whether the text before a token ends with a whole phrase, judged by that token too."""
     text, following = account.before(index), account.pieces[index]
     if not text.strip() or text.endswith(" ") or following[:1].isalnum():
         return False

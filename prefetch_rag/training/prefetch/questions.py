@@ -1,4 +1,4 @@
-"""Files of questions: JSONL of `{question, gold_ids}`, or text with one on each line."""
+"""Reading questions from JSONL of `{question, gold_ids}`, or from text with one on each line."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,18 +12,18 @@ from prefetch_rag.corpus.records import read_records
 class Question(NamedTuple):
     text: str
     gold_ids: tuple[str, ...] = ()
-    """The documents that answer it, where they are known."""
+    """These documents answer the question. They may be unknown."""
     answers: Any = None
     """These are its gold answers as the file gives them. Only `compare` reads them."""
 
     @property
     def number(self) -> int:
-        """Settles its order, its prompt and its split, whatever other questions there are."""
+        """Return a hash that settles its order, prompt and split, whatever the others are."""
         return int(content_hash(self.text), 16)
 
 
 def read_questions(paths: list[Path]) -> list[Question]:
-    """Each once, in a fixed shuffle."""
+    """Return each distinct question once, in a fixed shuffle."""
     read = {each.text: each for path in paths for each in read_question_file(path)}
     return sorted(read.values(), key=lambda question: question.number)
 

@@ -40,15 +40,15 @@ _TITLE_WORDS = 8
 
 
 class Pair(BaseModel):
-    """The token number `at`, scored without a retrieval and with one."""
+    """This scores the token at `at` without a retrieval and with one."""
 
     at: int
     rankings: list[list[str]]
-    """What the plain query retrieves at each token of the horizon before it, and then at it."""
+    """The plain query retrieves these ids at each token of the horizon, and last at `at`."""
     new: dict[str, str]
-    """The title of each chunk that joined, by id."""
+    """This maps the id of each chunk that joined to its title."""
     entropy_after: float | None
-    """`None` where the retrieval brought nothing new."""
+    """This is `None` if the retrieval brought nothing new."""
 
     @property
     def first(self) -> int:
@@ -60,7 +60,7 @@ class TraceRecord(BaseModel):
     top_k: int
     has_gold: bool
     missing: dict[str, str]
-    """The title of each gold chunk that the prompt lacked, by id."""
+    """This maps the id of each gold chunk that the prompt lacked to its title."""
     pieces: list[str]
     entropies: list[float]
     is_cut: bool
@@ -74,7 +74,7 @@ class TraceRecord(BaseModel):
 class Trace:
     account: TraceRecord
     signals: Tensor
-    """A row for each token from number 1 on."""
+    """This has a row for each token but the first."""
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -87,7 +87,7 @@ class Trace:
 
 
 def trace(model: LoadedModel, index: Index, question: Question) -> Steps[Trace | None]:
-    """`None` if the question and its best chunk do not fit the window."""
+    """Answer and label a question. Return `None` if it does not fit with its best chunk."""
     chance = random.Random(question.number)
     template, top_k = chance.choice(TEMPLATES), chance.choice(TOP_KS)
     runs = _Runs(model, index, question, template)
