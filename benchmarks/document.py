@@ -14,14 +14,14 @@ from benchmarks.output import print_setup, print_table, run
 from benchmarks.pipeline import TOP_K, WORK
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.cli.indexing import add_documents
-from prefetch_rag.cli.lookup import best_of, look_up, make_prompt, searching
+from prefetch_rag.cli.lookup import best_of, look_up, make_prompt
 from prefetch_rag.cli.stock import Stock
 from prefetch_rag.config import Decoding, Settings
 from prefetch_rag.corpus.chunking import Document
 from prefetch_rag.corpus.index import Index
+from prefetch_rag.corpus.locating import searching
 from prefetch_rag.corpus.manifest import STORE
 from prefetch_rag.engine.facade import Engine
-from prefetch_rag.engine.request import Source
 from prefetch_rag.reporting.scoring import contains_gold
 from prefetch_rag.store.upkeep import summarise
 
@@ -51,7 +51,7 @@ def main(
     print(f"{size / 1e6:.2f} MB indexed in {built_s:.0f} s; the store is {stored / 1e9:.2f} GB.")
 
     index, rows = Index.open(folder), []
-    engine.bind(Source(search := searching(index, TOP_K)))
+    search = searching(index, TOP_K)
     trial = make_prompt(warm_up.text, index.search(warm_up.text, 1))
     stock = Stock(model, engine.device, trial)
     for question in [warm_up, *asked]:

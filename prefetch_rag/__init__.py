@@ -3,10 +3,10 @@
 The names in `__all__` are public. Every submodule is internal.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from prefetch_rag.errors import BusyError, ContextWindowError, PrefetchRagError
+from prefetch_rag.util.lazy import import_on_use
 
 if TYPE_CHECKING:
     from prefetch_rag.config import PrefetchConfig
@@ -36,8 +36,4 @@ __all__ = [
 
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    __getattr__ = import_on_use(__name__, _HOMES)

@@ -8,6 +8,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 Reuse = Literal["repair", "exact", "off"]
 CodecName = Literal["auto", "transform", "smallest", "int8", "compact", "lossless"]
 Calibration = Literal["auto", "fitted"] | Path
+DEFAULT_NEED_RATE = 10.0
 # Each stop string is compared with the end of the answer at every token.
 MAX_STOPS = MAX_STOP_CHARACTERS = 1000
 Stops = Annotated[
@@ -17,38 +18,48 @@ Stops = Annotated[
 
 
 class PrefetchConfig(BaseModel):
-    """When the model looks things up while it writes."""
+    """Says what is fetched for an answer, beyond the pipeline's own retrieval.
+
+    Setting `mode`, or any field from `need_rate` on, asks for fetches in the middle of every
+    answer, and says that the LLM's retriever is the whole way by which text reaches the prompt.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    mode: Literal["predictive", "sync", "off"] = "predictive"
-    need_rate: float = Field(default=10, gt=0, le=1000)
-    """θ is calibrated so that this many tokens in 1,000 are needs."""
-    entropy_threshold: float | None = Field(default=None, ge=0)
-    """Overrides θ: the next-token entropy, in nats, above which the model needs more."""
+    mode: Literal["predictive", "sync", "off"] | None = None
+    """`None` predicts, but fetches mid-answer only where the whole way is known."""
+    look_ahead: bool | None = None
+    """With `False`, this LLM does not ask its `AsyncPrefetchRetriever` to look ahead."""
     max_retrievals: int = Field(default=4, ge=0)
-    """The budget of one answer, unused prefetches included."""
+    """The most fetches for one answer. Looking ahead and unused prefetches count."""
     timeout_s: float = Field(default=5.0, gt=0, allow_inf_nan=False)
-    """The longest that the loop stands still for one retrieval."""
+    """The longest that a retriever or an answer waits for a fetch."""
+    eager_tokens: int = Field(default=8, ge=0)
+    need_rate: float | None = Field(default=None, gt=0, le=1000)
+    """The entropy threshold is set so that this many tokens in 1,000 are needs. `None` is 10."""
+    entropy_threshold: float | None = Field(default=None, ge=0)
+    """The next-token entropy, in nats, above which the model needs more text."""
     predictor: Literal["auto", "rule"] | Path = Field(default="auto", union_mode="left_to_right")
-    """A folder of trained parts; the shipped ones where they fit; or the untrained rule."""
+    """A folder of trained parts, the shipped parts where they fit, or the untrained rule."""
     # For each of these four, `None` is what training found best.
     fire_threshold: float | None = Field(default=None, ge=0, le=1)
     reuse_threshold: float | None = Field(default=None, ge=0, le=1)
     wait_for_context: bool | None = None
     generate_queries: bool | None = None
     eager_start: bool = False
-    """For a prompt without chunks: retrieve, start writing, and join at token `eager_tokens`."""
-    eager_tokens: int = Field(default=8, ge=0)
+    """A prompt without chunks starts its answer at once, and they join at token `eager_tokens`."""
     adaptation: Path | None = None
-    """The file that online adaptation learns into. `None` turns it off."""
-    look_ahead: bool | None = None
-    """Fetch what the chunks lack before the first token. `None` is on, unless the fetches in the
-    middle of an answer have settings of their own."""
+    """The file that online adaptation learns into. `None` turns adaptation off."""
 
-    def has_mid_answer_settings(self) -> bool:
-        general = {"max_retrievals", "timeout_s", "eager_start", "eager_tokens", "look_ahead"}
-        return bool(self.model_dump(exclude_defaults=True, exclude=general))
+    @property
+    def looks_ahead(self) -> bool:
+        return self.mode != "off" and self.look_ahead is not False and self.max_retrievals > 0
+
+    @property
+    def names_the_way(self) -> bool:
+        """Whether the user has asked for fetches mid-answer, through the LLM's retriever."""
+        general = {"look_ahead", "max_retrievals", "timeout_s", "eager_tokens"}
+        return self.mode != "off" and bool(self.model_dump(exclude_defaults=True, exclude=general))
 
 
 class Decoding(BaseModel):
@@ -84,7 +95,16 @@ class ServerDecoding(Decoding):
     logit_bias: dict[int, float] = {}
 
 
-class Settings(Decoding):
+class Method(BaseModel):
+    """How an answer reuses KV and fetches. A single call may override these settings too."""
+
+    reuse: Reuse = "repair"
+    repair_share: float | None = Field(default=None, ge=0, le=1)
+    """With `None`, each prompt gets the share that keeps it within the error budget."""
+    prefetch: PrefetchConfig = PrefetchConfig()
+
+
+class Settings(Decoding, Method):
     """Every argument of `PredictivePrefetchLLM` but the retriever."""
 
     # Excluded, because both frameworks serialise an LLM's fields for their callbacks.
@@ -95,9 +115,6 @@ class Settings(Decoding):
     device: Any = Field(default=None, exclude=True)
     dtype: Any = Field(default=None, exclude=True)
     store: str | Path | None = None
-    reuse: Reuse = "repair"
-    repair_share: float | None = Field(default=None, ge=0, le=1)
-    """With `None`, each prompt gets the share that keeps it within the error budget."""
     calibration: Calibration = Field(default="auto", union_mode="left_to_right")
     codec: CodecName = "auto"
     """`"auto"` is `"transform"`, but leaves entries of other codecs as they are."""
@@ -108,4 +125,3 @@ class Settings(Decoding):
     working_kv_mb: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """`None` is 4096, or on CUDA 70% of the memory that is free once the model is loaded."""
     max_calls: int = Field(default=1000, gt=0)
-    prefetch: PrefetchConfig = PrefetchConfig()

@@ -13,8 +13,8 @@ from prefetch_rag import PrefetchRagError, verify
 from prefetch_rag.model.text.calls import CallReader
 from prefetch_rag.model.text.chat import Chat, Message
 from prefetch_rag.model.text.reply import ReplyReader, ReplySyntax
+from prefetch_rag.prefetch.gap_model import GapModel
 from prefetch_rag.prefetch.gaps import Evidence
-from prefetch_rag.prefetch.lookahead import Lookahead
 from prefetch_rag.serving.protocol import ChatRequest, Refusal
 from prefetch_rag.store.keys import ChunkKey, KeyIndex
 from prefetch_rag.store.tensor_file import MissError, TensorFile, as_bytes, from_bytes
@@ -128,7 +128,7 @@ def test_the_matchers_work_follows_the_prompt(text, lengths):
 @settings(max_examples=60)
 @given(repeated(TEXT_PIECES), repeated(TEXT_PIECES))
 def test_looking_ahead_and_verifying_follow_the_text(question, text):
-    lookahead = Lookahead.shipped()
+    lookahead = GapModel.shipped()
     with at_most(3000 + 100 * (len(question) + len(text))):
         needs = lookahead.needs(Evidence(question, [text, text[1:]]), chance=1e-9)
         verdict = verify(text, [text], question)

@@ -74,15 +74,18 @@ async def test_astream_events_has_them_in_order_with_the_tokens(fetching):
     assert seen[-1] == "PredictivePrefetchLLM"
 
 
-def test_joined_chunks_come_back_as_documents_also_from_the_cache(fetching):
-    llm = fetching(cache=InMemoryCache())
+def test_joined_chunks_come_back_as_documents(fetching):
     with collect_reports() as reports:
-        first, again = llm.invoke(rag_prompt(A)), llm.invoke(rag_prompt(A))
-        llm.invoke(rag_prompt(A), repetition_penalty=2)
-    assert len(reports) == 2
-    assert again.text == first.text
-    joined = [each.additional_kwargs["joined_documents"] for each in (first, again)]
-    assert joined == [reports[0].joined] * 2 == [documents(b=B)] * 2
+        message = fetching().invoke(rag_prompt(A))
+    assert message.additional_kwargs["joined_documents"] == reports[0].joined == documents(b=B)
+
+
+def test_the_llm_cache_serves_the_same_call_and_no_other(make_llm):
+    llm = make_llm(cache=InMemoryCache())
+    with collect_reports() as reports:
+        first, again = llm.invoke(A), llm.invoke(A)
+        llm.invoke(A, repetition_penalty=2), llm.invoke(A, reuse="off")
+    assert (len(reports), again.text) == (3, first.text)
 
 
 def test_a_repetition_penalty_gives_the_stock_answer_however_it_is_passed(make_llm):
@@ -139,7 +142,8 @@ async def test_a_filter_in_the_calls_config_holds_for_every_retrieval(make_llm):
     inner = held.as_retriever().configurable_fields(search_kwargs=ConfigurableField("search"))
     config = {"configurable": {"search": {"filter": lambda document: document.id == "a"}}}
     retriever = AsyncPrefetchRetriever(retriever=inner)
-    assert retriever.invoke("?", config) == await retriever.ainvoke("?", config) == documents(a=A)
+    assert retriever.invoke("Why?", config) == documents(a=A)
+    assert await retriever.ainvoke("Why?", config) == documents(a=A)
     llm = make_llm(retriever=retriever.with_config(config), prefetch=ONCE)
     assert llm.invoke("Why?").additional_kwargs["joined_documents"] == documents(a=A)
     function = RunnableLambda(lambda _: documents(a=A, b=B))

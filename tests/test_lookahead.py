@@ -1,6 +1,8 @@
-"""Fetching what the chunks lack before the first token, at the default settings."""
+"""Looking ahead: the retriever fetches what its first results lack."""
 
 import asyncio
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -10,15 +12,14 @@ from llama_index.core.schema import NodeWithScore, TextNode
 
 import llama_index_prefetch_rag
 from langchain_prefetch_rag import AsyncPrefetchRetriever
-from prefetch_rag import PrefetchConfig, collect_reports
+from prefetch_rag import collect_reports
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.cli.lookup import answer_from
 from prefetch_rag.config import Decoding
 from prefetch_rag.corpus.chunking import Passage, as_task
-from prefetch_rag.engine.request import Source
+from prefetch_rag.corpus.locating import locate
 from prefetch_rag.util.words import names, stems
-from tests.helpers import PATIENCE_S, ask, documents, rag_prompt
-from tests.seams import watch_steps
+from tests.helpers import PATIENCE_S, documents, rag_prompt
 from tests.tiny import stock_text, tiny_model, tiny_tokenizer
 
 TEXTS = {
@@ -36,18 +37,31 @@ def search(query):
     return documents(**{id: TEXTS[id] for id in ranked[: 1 if query.endswith("?") else 2]})
 
 
-def prompt_for(question, retriever):
-    found = retriever.invoke(question)
-    return rag_prompt(*(each.page_content for each in found), question=question)
+def ids(found):
+    return [each.id for each in found]
+
+
+def chain_of(retriever, llm):
+    def prompt(question):
+        found = retriever.invoke(question)
+        return rag_prompt(*(each.page_content for each in found), question=question)
+
+    return RunnableLambda(prompt) | llm
 
 
 @pytest.fixture
 def retriever():
-    return AsyncPrefetchRetriever(retriever=RunnableLambda(search))
+    return AsyncPrefetchRetriever(retriever=RunnableLambda(search), look_ahead=True)
+
+
+class Nodes(BaseRetriever):
+    def _retrieve(self, query_bundle):
+        found = search(query_bundle.query_str)
+        return [NodeWithScore(node=TextNode(id_=it.id, text=it.page_content)) for it in found]
 
 
 @pytest.mark.parametrize(
-    ("question", "joined"),
+    ("question", "added"),
     [
         (TWO_HOPS, "director"),
         (TWO_HOPS.lower(), "director"),
@@ -56,13 +70,23 @@ def retriever():
     ],
     ids=["a hop", "in lower case", "two questions", "two names"],
 )
-def test_what_is_missing_joins_before_the_first_token(make_llm, retriever, question, joined):
-    model = tiny_model()
-    text, report = ask(make_llm(model, retriever=retriever), prompt_for(question, retriever))
-    assert [each.id for each in report.chunks] == ["film", joined]
-    assert {(each.fired_at, each.needed_at) for each in report.retrievals} == {(0, 0)}
-    whole = rag_prompt(TEXTS["film"], TEXTS[joined], question=question)
+async def test_what_is_missing_is_returned_behind_the_first_results(retriever, question, added):
+    theirs = llama_index_prefetch_rag.AsyncPrefetchRetriever(Nodes(), look_ahead=True)
+    found = [ids(retriever.invoke(question)), ids(await retriever.ainvoke(question))]
+    for nodes in (theirs.retrieve(question), await theirs.aretrieve(question)):
+        found.append([each.node_id for each in nodes])
+    assert found == [["film", added]] * 4
+
+
+def test_the_model_reads_what_was_added_and_the_report_lists_the_fetch(make_llm):
+    model, retriever = tiny_model(), AsyncPrefetchRetriever(retriever=RunnableLambda(search))
+    with collect_reports() as reports:
+        text = chain_of(retriever, make_llm(model, retriever=retriever)).invoke(TWO_HOPS).text
+    whole = rag_prompt(TEXTS["film"], TEXTS["director"], question=TWO_HOPS)
     assert text == stock_text(model, tiny_tokenizer(), whole, 12)
+    assert [(it.query, it.chunk_ids) for it in reports[0].retrievals] == [
+        ("Ines Varga", ["director"])
+    ]
 
 
 @pytest.mark.parametrize(
@@ -74,76 +98,95 @@ def test_what_is_missing_joins_before_the_first_token(make_llm, retriever, quest
         'The sign asks "Got ninety cars?" How many cars does the Skellow Ferry carry?',
     ],
 )
-def test_a_second_question_mark_joins_nothing_in_vain(make_llm, retriever, question):
-    report = ask(make_llm(retriever=retriever), prompt_for(question, retriever))[1]
-    assert [each.id for each in report.chunks] == ["ferry"]
+def test_a_second_question_mark_adds_nothing_in_vain(retriever, question):
+    assert ids(retriever.invoke(question)) == ["ferry"]
 
 
-@pytest.mark.parametrize("label", ["Query", "Question"])
-def test_a_templates_words_are_no_part_of_the_question(make_llm, label):
+def test_a_question_that_its_chunk_answers_fetches_nothing():
+    asked = []
+    inner = RunnableLambda(lambda query: asked.append(query) or search(query))
     question = "How many cars does the Skellow Ferry carry?"
-    llm = make_llm(retriever=RunnableLambda(search))
-    llm.prebuild([TEXTS["ferry"]])
-    prompt = f"{TEXTS['ferry']}\n\nUse Plain English.\n{label}: {question}\nAnswer: "
-    assert ask(llm, prompt)[1].retrievals == []
+    AsyncPrefetchRetriever(retriever=inner, look_ahead=True).invoke(question)
+    assert asked == [question]
 
 
-def test_a_passage_of_an_index_joins_under_its_title(make_llm):
+@pytest.mark.parametrize(
+    ("k", "kept"),
+    [(1, ["film"]), (2, ["film", "director"]), (3, ["film", "other", "director"])],
+)
+def test_within_k_a_needed_chunk_takes_the_place_of_a_spare_one(k, kept):
+    first = documents(film=TEXTS["film"], other=TEXTS["other"])
+    inner = RunnableLambda(lambda query: first if query == TWO_HOPS else search(query))
+    assert (
+        ids(AsyncPrefetchRetriever(retriever=inner, look_ahead=True).invoke(TWO_HOPS, k=k)) == kept
+    )
+
+
+def test_a_passage_of_an_index_is_added_under_its_title(make_llm):
     passages = {id: Passage(Chunk.of(text, id), id.title(), id) for id, text in TEXTS.items()}
     model = tiny_model()
-    engine, fetched = make_llm(model)._engine, [passages["director"].to_join()]
-    engine.bind(Source(lambda _: fetched))
-    decoding = Decoding(max_new_tokens=12)
-    answer = answer_from(engine, TWO_HOPS, [passages["film"]], decoding, lambda _: fetched)
+    located = locate(TWO_HOPS, [passages["film"]], lambda _: [passages["director"].to_join()])
+    answer = answer_from(make_llm(model)._engine, TWO_HOPS, located, Decoding(max_new_tokens=12))
     whole = as_task(TWO_HOPS, [passages["film"], passages["director"]])
     assert "".join(answer.stream()) == stock_text(model, tiny_tokenizer(), whole, 12)
 
 
-def test_a_question_that_its_chunk_answers_fetches_nothing(make_llm, retriever):
-    prompt = prompt_for("How many cars does the Skellow Ferry carry?", retriever)
-    assert ask(make_llm(retriever=retriever), prompt)[1].retrievals == []
-
-
 @pytest.mark.parametrize(
-    ("config", "fetches"),
+    ("look_ahead", "config", "looks"),
     [
-        ({"look_ahead": False, "entropy_threshold": 99}, False),
-        ({"entropy_threshold": 99}, False),
-        ({"entropy_threshold": 99, "look_ahead": True}, True),
-        ({"max_retrievals": 0}, False),
-        ({"mode": "off", "look_ahead": True}, False),
+        (None, None, False),
+        (None, {}, True),
+        (None, {"need_rate": 20, "entropy_threshold": 99}, True),
+        (None, {"look_ahead": False}, False),
+        (None, {"max_retrievals": 0}, False),
+        (None, {"mode": "off"}, False),
+        (True, {"mode": "off"}, True),
+        (False, {}, False),
     ],
 )
-def test_the_settings_decide(make_llm, retriever, config, fetches):
-    llm = make_llm(retriever=retriever, prefetch=PrefetchConfig(**config))
-    assert bool(ask(llm, prompt_for(TWO_HOPS, retriever))[1].retrievals) == fetches
+def test_the_settings_decide(make_llm, look_ahead, config, looks):
+    retriever = AsyncPrefetchRetriever(retriever=RunnableLambda(search), look_ahead=look_ahead)
+    if config is not None:
+        make_llm(retriever=retriever, prefetch=config)
+    assert ("director" in ids(retriever.invoke(TWO_HOPS))) == looks
 
 
-def test_the_fetch_runs_beside_the_prefill(make_llm, components):
-    asked, stepped = threading.Event(), threading.Event()
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_the_gaps_are_fetched_in_parallel(is_async):
+    parts = ["How many cars does the ferry take?", "What kind of turbines has Gannet Race?"]
+    question, both = " ".join(["Who directed Harbour Lights?", *parts]), threading.Barrier(2)
 
-    def slow(query):
-        if query != TWO_HOPS:
-            asked.set()
-            assert stepped.wait(PATIENCE_S)
+    def waiting(query):
+        if query in parts:
+            both.wait(PATIENCE_S)
+        return documents(film=TEXTS["film"]) if query == question else search(query)
+
+    retriever = AsyncPrefetchRetriever(retriever=RunnableLambda(waiting), look_ahead=True)
+    found = await retriever.ainvoke(question) if is_async else retriever.invoke(question)
+    assert sorted(ids(found)) == ["ferry", "film", "other"]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("error", ["timed out after 0.1 s", "no route"])
+async def test_a_fetch_that_fails_is_reported_and_the_answer_goes_on(
+    make_llm, caplog, is_async, error
+):
+    release = threading.Event()
+
+    def failing(query):
+        if query != TWO_HOPS and (error == "no route" or release.wait(PATIENCE_S)):
+            raise OSError("no route")
         return search(query)
 
-    is_armed = []
-    watch_steps(components, lambda *_: is_armed and asked.wait(PATIENCE_S) and stepped.set())
-    retriever = AsyncPrefetchRetriever(retriever=RunnableLambda(slow))
-    llm = make_llm(retriever=retriever, prefetch={"timeout_s": PATIENCE_S})
-    is_armed.append(True)
-    assert ask(llm, prompt_for(TWO_HOPS, retriever))[1].chunks[-1].id == "director"
-
-
-def test_a_fetch_that_hangs_is_reported_and_the_answer_goes_on(make_llm):
-    release = threading.Event()
-    hanging = RunnableLambda(lambda it: search(it) if it == TWO_HOPS else release.wait(PATIENCE_S))
-    retriever = AsyncPrefetchRetriever(retriever=hanging)
-    llm = make_llm(retriever=retriever, prefetch={"timeout_s": 0.1})
-    report = ask(llm, prompt_for(TWO_HOPS, retriever))[1]
+    retriever = AsyncPrefetchRetriever(retriever=RunnableLambda(failing))
+    timeout_s = PATIENCE_S if error == "no route" else 0.1
+    llm = make_llm(retriever=retriever, prefetch={"timeout_s": timeout_s})
+    chain = retriever | (lambda found: rag_prompt(found[0].page_content, question=TWO_HOPS)) | llm
+    with collect_reports() as reports:
+        await chain.ainvoke(TWO_HOPS) if is_async else chain.invoke(TWO_HOPS)
     release.set()
-    assert (report.retrievals[0].error, report.output_tokens) == ("timed out after 0.1 s", 12)
+    assert error in reports[0].retrievals[0].error and error in caplog.text
+    assert reports[0].output_tokens == 12
 
 
 async def test_a_retriever_that_is_only_async_is_called_on_the_callers_loop(make_llm):
@@ -153,25 +196,38 @@ async def test_a_retriever_that_is_only_async_is_called_on_the_callers_loop(make
         loops.append(asyncio.get_running_loop())
         return search(query)
 
-    class OnlyAsync(BaseRetriever):
-        def _retrieve(self, query_bundle):
-            raise NotImplementedError
-
-        async def _aretrieve(self, query_bundle):
-            found = await only_async(query_bundle.query_str)
-            return [NodeWithScore(node=TextNode(id_=it.id, text=it.page_content)) for it in found]
-
-    prompt = rag_prompt(TEXTS["film"], question=TWO_HOPS)
-    ours = AsyncPrefetchRetriever(retriever=RunnableLambda(only_async))
-    theirs = llama_index_prefetch_rag.AsyncPrefetchRetriever(OnlyAsync())
-    kind = llama_index_prefetch_rag.PredictivePrefetchLLM
-    await ours.ainvoke(TWO_HOPS), await theirs.aretrieve(TWO_HOPS)
+    retriever = AsyncPrefetchRetriever(retriever=RunnableLambda(only_async))
+    llm = make_llm(retriever=retriever, prefetch={"entropy_threshold": 0, "max_retrievals": 1})
+    assert ids(await retriever.ainvoke(TWO_HOPS)) == ["film", "director"]
     with collect_reports() as reports:
-        await make_llm(retriever=ours).ainvoke(prompt)
-        await make_llm(retriever=theirs, kind=kind).acomplete(prompt)
+        await llm.ainvoke("Skellow Ferry?")
         assert set(loops) == {asyncio.get_running_loop()}
-        make_llm(retriever=ours).invoke(prompt)  # that blocks this loop, so it must get another
-    assert [report.chunks[-1].id for report in reports] == ["director"] * 3
+        llm.invoke("Skellow Ferry?")  # that blocks this loop, so it must get another
+    assert [report.chunks[0].id for report in reports] == ["ferry"] * 2
+
+
+def test_looking_ahead_for_another_vendors_llm_loads_no_torch():
+    program = f"""
+import sys
+from langchain_core.documents import Document
+from langchain_core.runnables import RunnableLambda
+from llama_index.core.retrievers import BaseRetriever
+from llama_index.core.schema import NodeWithScore, TextNode
+import langchain_prefetch_rag, llama_index_prefetch_rag
+
+def text(query):
+    return {TEXTS["film"]!r} if "?" in query else {TEXTS["director"]!r}
+
+class Nodes(BaseRetriever):
+    def _retrieve(self, query_bundle):
+        return [NodeWithScore(node=TextNode(text=text(query_bundle.query_str)))]
+
+inner = RunnableLambda(lambda query: [Document(text(query))])
+one = langchain_prefetch_rag.AsyncPrefetchRetriever(retriever=inner, look_ahead=True)
+other = llama_index_prefetch_rag.AsyncPrefetchRetriever(Nodes(), look_ahead=True)
+print(len(one.invoke({TWO_HOPS!r})), len(other.retrieve({TWO_HOPS!r})), "torch" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "2 2 False\n"
 
 
 @pytest.mark.parametrize(

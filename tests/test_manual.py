@@ -49,3 +49,16 @@ def test_a_notebook_runs_and_is_saved_with_its_outputs(path, monkeypatch):
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
     outputs = [output for cell in cells for output in cell["outputs"]]
     assert outputs and all(output["output_type"] != "error" for output in outputs)
+
+
+def test_the_recipes_run(capsys):
+    page = (ROOT / "docs" / "recipes.md").read_text("utf-8").replace(DEFAULT_MODEL, SMALL_MODEL)
+    set_up, *recipes, looking_ahead = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(set_up, names := {})
+    for code in recipes:
+        with collect_reports() as reports:
+            exec(code, dict(names))
+        assert "212" in capsys.readouterr().out and reports[0].chunks
+        assert not any("not stored" in (chunk.reason or "") for chunk in reports[0].chunks)
+    exec(looking_ahead, dict(names))
+    assert capsys.readouterr().out.splitlines() == names["texts"][:2]

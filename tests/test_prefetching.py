@@ -14,6 +14,7 @@ from langchain_core.caches import InMemoryCache
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchConfig, collect_reports
 from prefetch_rag.model.sampling import Sampler
+from prefetch_rag.prefetch.fetch import IS_FETCHING
 from prefetch_rag.scheduling.worker import Priority
 from tests.helpers import PATIENCE_S, ask, documents, hits, rag_prompt, retriever_of
 from tests.seams import runtime_of
@@ -125,7 +126,8 @@ def joined_prompt(make_llm, components):
             return super().pick(logits, ids)
 
     def after(request, stored, told=None):
-        retriever = AsyncPrefetchRetriever(retriever=retriever_of(lambda _: documents(b=B)))
+        inner = retriever_of(lambda _: documents(b=B) if IS_FETCHING.get() else [])
+        retriever = AsyncPrefetchRetriever(retriever=inner)
         llm = make_llm(retriever=retriever, prefetch=ONCE, max_new_tokens=2)
         llm.prebuild(stored)
         if told:
@@ -173,7 +175,7 @@ def test_an_answer_cache_keeps_tenants_apart(make_llm):
     second = llm.with_retriever(retriever_of(lambda _: documents(b=B)))
     with collect_reports() as reports:
         ids = [ask(each, "Why?")[1].chunks[0].id for each in (first, second, first)]
-    assert (ids, len(reports)) == (["a", "b", "a"], 2)
+    assert (ids, len(reports)) == (["a", "b", "a"], 3)
 
 
 EAGER = PrefetchConfig(eager_start=True, eager_tokens=4, max_retrievals=0, entropy_threshold=99)
@@ -220,7 +222,9 @@ def test_theta_is_calibrated_while_the_model_answers_others(make_llm):
     worker = runtime_of(llm).worker
     steps.start(lambda _: others.append(worker.submit(iter([]), Priority.ANSWER)))
     bound = llm.with_retriever(retriever_of(lambda _: []))
-    assert len(others) > 10 and ask(bound, "Why?")[1].entropy_threshold > 0
+    assert not others, "the defaults write no sample answers"
+    report = ask(bound, "Why?", prefetch={"need_rate": 10}, max_new_tokens=1)[1]
+    assert len(others) > 10 and report.entropy_threshold > 0
 
 
 def test_an_eager_answer_that_is_stopped_ungrounded_says_so(make_llm):
@@ -255,6 +259,7 @@ def test_a_query_is_sent_once_in_an_answer_and_a_chunk_joins_once(make_llm):
 
 def test_theta_is_calibrated_for_the_model_once_and_follows_the_rate(make_llm):
     def theta(model, **config):
+        config |= {"mode": "predictive"}
         llm = make_llm(model, retriever=retriever_of(lambda _: []), prefetch=config)
         report = ask(llm, "Why?")[1]
         assert report.predictor == "rule"

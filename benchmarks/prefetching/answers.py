@@ -21,21 +21,18 @@ from benchmarks.task import Result
 from benchmarks.vectors import open_chroma
 from prefetch_rag import Report
 from prefetch_rag.cli import DEFAULT_MODEL
-from prefetch_rag.prefetch.gaps import Evidence
-from prefetch_rag.prefetch.lookahead import Lookahead
 from prefetch_rag.reporting.scoring import contains_gold
 
 _SETTINGS: dict[str, dict[str, Any]] = {
     "once": {"prefetch": {"mode": "off"}},
     "ours": {},
-    "sync": {"prefetch": {"mode": "sync"}},
-    "fresh": {"prefetch": {"mode": "off"}, "reuse": "off"},
+    "sync": {"prefetch": {"mode": "sync", "look_ahead": False}},
 }
 Results = dict[str, Result]
 
 
 class Arms:
-    """Each gets its first chunks at once. Only what the LLM fetches itself is delayed."""
+    """Each gets its first chunks at once. Only the further fetches are delayed."""
 
     def __init__(self, model: str, delay_ms: int, **settings: Any) -> None:
         self._first: list[Document] | None = None
@@ -61,15 +58,15 @@ class Arms:
         return iter(asked)
 
     def answer(self, arm: str, question: Question, first: list[Document]) -> Result:
-        """If a chunk that joined had no stored KV yet, it is stored and the answer repeated."""
+        """If an added chunk had no stored KV yet, it is stored and the answer repeated."""
         own, joined = self._arms[arm], list[Document]()
         for _ in range(2):
             self._arms["once"].llm.prebuild(first + joined)
             self._first = first
             result = own.answer(question.text)
-            if arm == "fresh" or all(each.hit for each in _report(result).chunks):
+            if all(each.hit for each in _report(result).chunks):
                 break
-            joined = _report(result).joined
+            joined = [self.corpus[each.id] for each in _report(result).chunks]
         return result
 
 
@@ -105,7 +102,7 @@ def _measure(arms: Arms, question: Question, also: list[str]) -> Results:
     random.Random(question.text).shuffle(names)
     results = {name: arms.answer(name, question, first) for name in names}
     if "control" in also:
-        more = len(_report(results["ours"]).joined)
+        more = len(_report(results["ours"]).chunks) - len(first)
         found = arms.chroma.similarity_search(question.text, TOP_K + more)
         results["control"] = arms.answer("once", question, found) if more else results["once"]
     if "gold" in also:
@@ -134,38 +131,9 @@ def _print(name: str, measured: list[tuple[Question, Results]]) -> None:
             ratio_text([it.total_s for it in own], [it.total_s for it in once]),
             ratio_text(*per_token),
             f"{fmean(len(_report(it).retrievals) for it in own):.2f}",
-            f"{fmean(len(_report(it).joined) for it in own):.2f}",
+            f"{fmean(len(_report(it).chunks) for it in own):.2f}",
         ]
 
     print(f"\n{name}, {len(measured)} questions")
-    headings = ["Arm", "Right", "Ours less it", "Time", "Time a token", "Fetches", "Joined"]
+    headings = ["Arm", "Right", "Ours less it", "Time", "Time a token", "Fetches", "Chunks"]
     print_table(headings, map(row, sorted(measured[0][1])))
-
-
-def pauses(
-    data: Path,
-    model: str = DEFAULT_MODEL,
-    needs: int = 60,
-    delay: Annotated[int, typer.Option(help="Of each fetch, in milliseconds.")] = 125,
-) -> None:
-    """How much of a look-ahead's fetch the prefill hides, and how long its join takes."""
-    arms = Arms(model, delay, max_new_tokens=1)
-    hidden, durations, joins, fresh = list[float](), list[float](), list[float](), list[float]()
-    for question in arms.questions(data, "test", 1):
-        first = arms.chroma.similarity_search(question.text, TOP_K)
-        if not Lookahead.shipped().needs(
-            Evidence(question.text, [it.page_content for it in first])
-        ):
-            continue
-        report = _report(arms.answer("ours", question, first))
-        durations.append(max(each.duration_s or 0 for each in report.retrievals))
-        hidden.append(max(0, durations[-1] - report.retrieval_wait_s))
-        if report.joined:
-            joins.append(sum(each.join_s for each in report.retrievals))
-            fresh.append(arms.answer("fresh", question, first + report.joined).first_token_s)
-        if len(hidden) == needs:
-            break
-    print_setup(arms.engine)
-    print(f"Hidden, of the longest fetch of {len(hidden)} answers: {ratio_text(hidden, durations)}")
-    print(f"{len(joins)} joins, {1000 * fmean(joins):.0f} ms each.", end=" ")
-    print(f"Against a fresh prefill: {ratio_text(joins, fresh)}")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.arms import Ours, Retriever
 from prefetch_rag import PrefetchConfig
+from prefetch_rag.config import DEFAULT_NEED_RATE
 from prefetch_rag.engine.components import Components
 from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.prefetch.factory import PrefetcherFactory
@@ -13,7 +14,7 @@ from prefetch_rag.prefetch.forecast import Forecast
 from prefetch_rag.prefetch.policy import Action, Policy, Rules, TokenState
 from prefetch_rag.prefetch.prefetcher import Prefetcher
 
-DEFAULT_RATE = PrefetchConfig().need_rate
+DEFAULT_RATE = DEFAULT_NEED_RATE
 INTERVAL_TOKENS = 12
 ONCE, SYNC, INTERVAL, RULE = "retrieve once", "sync", "fixed interval", "untrained rule"
 TRAINED, NEVER, BASELINE = "trained", "never fires", "sync, no stored KV"
@@ -24,7 +25,7 @@ _CONFIGS: dict[str, dict[str, Any]] = {
     BASELINE: {"mode": "sync"},
     INTERVAL: {"mode": "sync"},
     RULE: {"predictor": "rule"},
-    TRAINED: {},
+    TRAINED: {"mode": "predictive"},
     NO_REUSE: {"reuse_threshold": 1},
     NEVER: {"fire_threshold": 1, "reuse_threshold": 1},
 }
@@ -68,8 +69,9 @@ class Arm(Ours):
         adjust = self._adjusted
 
         class Factory(PrefetcherFactory):
-            def prefetcher(self, *arguments: Any) -> Prefetcher:
-                return adjust(super().prefetcher(*arguments))
+            def prefetcher(self, *arguments: Any) -> Prefetcher | None:
+                prefetcher = super().prefetcher(*arguments)
+                return prefetcher and adjust(prefetcher)
 
         return Components(prefetchers=Factory)
 

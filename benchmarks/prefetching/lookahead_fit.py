@@ -12,8 +12,8 @@ from benchmarks.data import Question, Split, read_questions, several_subjects
 from benchmarks.pipeline import TOP_K
 from benchmarks.vectors import BatchSearch
 from prefetch_rag.chunk import Chunk
+from prefetch_rag.prefetch.gap_model import BIAS, GapModel, log_odds
 from prefetch_rag.prefetch.gaps import Evidence, Features, Gap, Kind, Passage
-from prefetch_rag.prefetch.lookahead import BIAS, Lookahead, log_odds
 
 # Fetches that are less likely than this are never made, so their chunks teach nothing.
 MIN_LOG_ODDS = -4
@@ -64,7 +64,7 @@ def fit(data: list[Path], out: Annotated[Path, typer.Option()], split: Split = "
                 if (passage := Passage.of(chunk.text)) not in evidence.passages:
                     features = evidence.worth(gap, odds, passage, rank)
                     joins.append((gap.kind, features, chunk.id in missing))
-    out.write_text(Lookahead(need=need, worth=_regressions(joins)).model_dump_json(indent=1) + "\n")
+    out.write_text(GapModel(need=need, worth=_regressions(joins)).model_dump_json(indent=1) + "\n")
 
 
 def _regressions(rows: list[tuple[Kind, Features, bool]]) -> dict[Kind, Features]:

@@ -1,6 +1,5 @@
 """Whether looking ahead brings the gold passages. No model runs."""
 
-import contextvars
 from pathlib import Path
 from statistics import fmean
 
@@ -12,16 +11,13 @@ from benchmarks.pipeline import TOP_K
 from benchmarks.prefetching.lookahead_fit import outcomes
 from benchmarks.scoring import difference_text
 from benchmarks.vectors import BatchSearch
-from prefetch_rag import PrefetchConfig, Report
+from prefetch_rag import PrefetchConfig
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.prefetch.fetch import Searcher
-from prefetch_rag.prefetch.first_fetch import FirstFetch
-from prefetch_rag.prefetch.gaps import Evidence
-from prefetch_rag.prefetch.lookahead import Lookahead, log_odds
-from prefetch_rag.scheduling.events import Wait
+from prefetch_rag.prefetch.ahead import LookAhead
+from prefetch_rag.prefetch.gap_model import GapModel, log_odds
 
-HEADINGS = ["Set", "Questions", "All gold: once, control, ours", "Less the control"]
-HEADINGS += ["Fetches", "Joined", "AUROC"]
+HEADINGS = ["Set", "Questions", "All gold: once, control, ours, ours with k", "Less the control"]
+HEADINGS += ["Fetches", "Added", "AUROC"]
 
 
 def recall(data: list[Path], split: Split = "test", subjects: int = 1) -> None:
@@ -32,14 +28,14 @@ def recall(data: list[Path], split: Split = "test", subjects: int = 1) -> None:
 def _row(folder: Path, split: Split, subjects: int) -> list[object]:
     search, asked = BatchSearch(folder), read_questions(folder, split)
     asked = several_subjects(asked, subjects) if subjects > 1 else asked
-    weights, seen = Lookahead.shipped().need, outcomes(search, asked)
+    weights, seen = GapModel.shipped().need, outcomes(search, asked)
     scores = [log_odds(weights[it.gap.kind], it.gap.features) for it in seen]
     labels = [it.helped for it in seen]
-    once, control, ours, *counts = zip(*(_measure(search, it) for it in asked), strict=True)
+    once, control, ours, capped, *counts = zip(*(_measure(search, it) for it in asked), strict=True)
     return [
         folder.name,
         len(asked),
-        ", ".join(f"{fmean(each):.2f}" for each in (once, control, ours)),
+        ", ".join(f"{fmean(each):.2f}" for each in (once, control, ours, capped)),
         difference_text(ours, control),
         *(f"{fmean(each):.2f}" for each in counts),
         f"{roc_auc_score(labels, scores):.2f}" if any(labels) else "-",
@@ -47,22 +43,11 @@ def _row(folder: Path, split: Split, subjects: int) -> list[object]:
 
 
 def _measure(search: BatchSearch, question: Question) -> list[float]:
-    (first,), report = search([question.text], TOP_K), Report()
-    joined = _look_ahead(search, Evidence(question.text, [it.text for it in first]), report)
-    (control,) = search([question.text], TOP_K + len(joined))
-    gold = set(question.gold_ids)
-    has_all = [gold <= {it.id for it in each} for each in (first, control, first + joined)]
-    return [*map(float, has_all), len(report.retrievals), len(joined)]
+    def find(query: str, k: int = TOP_K) -> list[Chunk]:
+        return search([query], k)[0]
 
-
-def _look_ahead(search: BatchSearch, evidence: Evidence, report: Report) -> list[Chunk]:
-    searcher = Searcher(lambda query: search([query], TOP_K)[0], contextvars.Context())
-    fetch = FirstFetch(searcher, evidence, PrefetchConfig().max_retrievals, 600, report)
-    list(fetch.fire())
-    steps = fetch.collect()
-    while True:
-        try:
-            if isinstance(event := next(steps), Wait):
-                event.future.result()
-        except StopIteration as end:
-            return end.value.chunks if end.value else []
+    ahead, first = LookAhead(PrefetchConfig(timeout_s=600)), find(question.text)
+    ours, capped = (ahead.run(question.text, first, find, k) for k in (None, TOP_K))
+    arms = first, find(question.text, len(ours.chunks)), ours.chunks, capped.chunks
+    has_all = [set(question.gold_ids) <= {it.id for it in each} for each in arms]
+    return [*map(float, has_all), len(ours.fetches), len(ours.chunks) - len(first)]

@@ -17,7 +17,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import ConfigDict
 
 from langchain_prefetch_rag import structured
-from langchain_prefetch_rag.host import LangChainHost, apieces_of, overrides_of, pieces_of
+from langchain_prefetch_rag.host import LangChainHost, apieces_of, lead_of, overrides_of, pieces_of
 from langchain_prefetch_rag.messages import Reply, as_message
 from langchain_prefetch_rag.notices import ListenedChatModel, Listeners
 from prefetch_rag import PrefetchRagError
@@ -25,10 +25,11 @@ from prefetch_rag.engine.answer import Answer
 from prefetch_rag.model.text.chat import Chat
 from prefetch_rag.model.text.shape import ANY_OBJECT
 from prefetch_rag.model.text.tools import forced_tools
+from prefetch_rag.plugin.ways import Lead
 
 
 class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
-    """A local Hugging Face chat model that reuses stored KV and looks things up as it writes."""
+    """A local Hugging Face chat model that reuses the stored KV of its prompt's chunks."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -84,6 +85,20 @@ class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
         params["ls_provider"] = self._llm_type
         return params
 
+    def _generate_with_cache(
+        self, messages: Any, stop: Any = None, run_manager: Any = None, **kwargs: Any
+    ) -> ChatResult:
+        llm = self._for_the_cache(kwargs)
+        return ListenedChatModel._generate_with_cache(llm, messages, stop, run_manager, **kwargs)
+
+    async def _agenerate_with_cache(
+        self, messages: Any, stop: Any = None, run_manager: Any = None, **kwargs: Any
+    ) -> ChatResult:
+        llm = self._for_the_cache(kwargs)
+        return await ListenedChatModel._agenerate_with_cache(
+            llm, messages, stop, run_manager, **kwargs
+        )
+
     def _generate(
         self,
         messages: list[BaseMessage],
@@ -109,8 +124,8 @@ class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
         run_manager: CallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> Iterator[ChatGenerationChunk]:
-        answer, reply = self._chat(messages, overrides_of(stop, kwargs))
         listeners = Listeners.of(run_manager) or Listeners.current()
+        answer, reply = self._chat(messages, overrides_of(stop, kwargs), lead_of(listeners))
         with closing(pieces_of(answer, listeners)) as pieces:
             for message in filter(None, map(reply.chunk, pieces)):
                 chunk = ChatGenerationChunk(message=message)
@@ -126,8 +141,8 @@ class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
         run_manager: AsyncCallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> AsyncIterator[ChatGenerationChunk]:
-        answer, reply = self._chat(messages, overrides_of(stop, kwargs))
         listeners = Listeners.of(run_manager) or Listeners.current()
+        answer, reply = self._chat(messages, overrides_of(stop, kwargs), lead_of(listeners))
         async with aclosing(apieces_of(answer, listeners)) as pieces:
             async for piece in pieces:
                 if message := reply.chunk(piece):
@@ -137,11 +152,13 @@ class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
                     yield chunk
         yield self._last_chunk(answer, reply)
 
-    def _chat(self, messages: list[BaseMessage], options: dict[str, Any]) -> tuple[Answer, Reply]:
+    def _chat(
+        self, messages: list[BaseMessage], options: dict[str, Any], lead: Lead
+    ) -> tuple[Answer, Reply]:
         options["tools"] = [convert_to_openai_tool(tool) for tool in options.get("tools") or ()]
         if isinstance(schema := options.get("response_format"), type):
             options["response_format"] = _as_format(structured.json_schema_of(schema))
-        return self._chat_answer(Chat(list(map(as_message, messages))), options), Reply()
+        return self._chat_answer(Chat(list(map(as_message, messages))), options, lead), Reply()
 
     def _last_chunk(self, answer: Answer, reply: Reply) -> ChatGenerationChunk:
         metadata = self._metadata(answer.report)

@@ -2,19 +2,22 @@
 
 from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import aclosing, closing, contextmanager
-from typing import Any
+from typing import Any, Self
 
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.vectorstores import InMemoryVectorStore, VectorStore
 
+from langchain_prefetch_rag.documents import as_chunk
 from langchain_prefetch_rag.notices import Listeners
-from langchain_prefetch_rag.overhearing import watch_retrievers
-from langchain_prefetch_rag.retriever import as_chunk, as_source
+from langchain_prefetch_rag.runs import RUNS, watch_runs
+from langchain_prefetch_rag.ways import as_given, way_through
 from prefetch_rag import ContextWindowError, Report
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.engine.answer import Answer
-from prefetch_rag.engine.request import Source
+from prefetch_rag.engine.request import Way
 from prefetch_rag.plugin.base import REPORT_KEY, PluginBase
+from prefetch_rag.plugin.runs import Retrieval
+from prefetch_rag.plugin.ways import Given, Lead
 from prefetch_rag.scheduling.events import Called, Notice, Reasoning
 
 JOINED_KEY = "joined_documents"
@@ -27,11 +30,19 @@ class _WindowError(ContextWindowError, ContextOverflowError):
 
 
 class LangChainHost(PluginBase):
-    def _as_source(self, retriever: Any) -> Source:
-        return as_source(retriever)
+    def _as_given(self, retriever: Any) -> Given:
+        return as_given(retriever)
 
-    def _overhear_retrievers(self) -> None:
-        watch_retrievers()
+    def _way_through(self, retrieval: Retrieval | None) -> Way:
+        return way_through(self.retriever, retrieval)
+
+    def _watch_the_framework(self) -> None:
+        watch_runs()
+
+    def _for_the_cache(self, options: dict[str, Any]) -> Self:
+        """An answer that may fetch is not cached, because its prompt does not say what it read."""
+        may_fetch = self._method(options).prefetch.names_the_way
+        return self.model_copy(update={"cache": False}) if may_fetch else self
 
     def _as_chunk(self, document: Any) -> Chunk:
         return as_chunk(document)
@@ -60,8 +71,13 @@ class LangChainHost(PluginBase):
         }
 
 
+def lead_of(listeners: Listeners | None) -> Lead:
+    """Any function in a chain may filter, so the whole way to a prompt is never known."""
+    return Lead(RUNS.leading_to(listeners.manager.parent_run_id) if listeners else ())
+
+
 def overrides_of(stop: list[str] | None, options: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments, with those that the stock classes nest."""
+    """Return a call's arguments, with those that the stock classes nest."""
     overrides = {**options.get("pipeline_kwargs", {}), **options}
     for name in ("pipeline_kwargs", "stream"):  # by now, LangChain has chosen whether to stream
         overrides.pop(name, None)

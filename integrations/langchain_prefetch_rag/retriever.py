@@ -1,6 +1,10 @@
-"""LangChain retrievers and documents, translated for the engine."""
+"""The LangChain retriever that looks ahead, and starts loading the KV of what it returns."""
 
-from typing import Any
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import copy_context
+from typing import Any, NamedTuple
 
 from langchain_core.callbacks import (
     AsyncCallbackManagerForRetrieverRun,
@@ -10,111 +14,153 @@ from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import (
     Runnable,
-    RunnableBinding,
     RunnableConfig,
     RunnableLambda,
     RunnableSequence,
     ensure_config,
+    patch_config,
 )
+from langchain_core.runnables.config import var_child_runnable_config
 from pydantic import ConfigDict, Field, PrivateAttr
 
-from prefetch_rag import PrefetchRagError
+from langchain_prefetch_rag.documents import as_chunk
+from langchain_prefetch_rag.runs import RUNS
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.engine.request import Source
-from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
+from prefetch_rag.plugin.retrieving import RetrieverState
+from prefetch_rag.plugin.runs import Retrieval
+from prefetch_rag.prefetch.ahead import Found
 
 _TAKE_NO_OPTIONS = (RunnableLambda, RunnableSequence)
+# LangChain and LangGraph keep their own records in a config, under keys that begin like these.
+_BOOKKEEPING = ("__", "checkpoint_", "langgraph_", "lc_", "ls_")
+
+
+class Request(NamedTuple):
+    """What a call passed besides its query."""
+
+    config: RunnableConfig
+    options: dict[str, Any]
+
+    def arguments(self) -> dict[str, Any]:
+        """Return everything in it that may restrict the results."""
+        parts: dict[str, Mapping[str, Any]] = {
+            "option": {name: it for name, it in self.options.items() if name != "k"},
+            "configurable": self.config.get("configurable", {}),
+            "metadata": self.config.get("metadata", {}),
+        }
+        return {
+            f"{part} {name}": value
+            for part, values in parts.items()
+            for name, value in values.items()
+            if not str(name).startswith(_BOOKKEEPING)
+        }
 
 
 class AsyncPrefetchRetriever(BaseRetriever):
-    """Returns another retriever's results untouched, and starts loading their KV."""
+    """Returns another retriever's results, and starts loading their KV.
+
+    When it looks ahead, it also fetches what those results lack, with the call's own arguments,
+    and returns these documents behind the first ones.
+    """
 
     model_config = ConfigDict(extra="forbid")
 
     retriever: Runnable[str, list[Document]]
     k: int | None = Field(default=None, gt=0)
     """The most documents to return. It is passed on, so a vector store finds that many."""
-    _retrieved: RecentRetrievals = PrivateAttr(default_factory=RecentRetrievals)
+    look_ahead: bool | None = None
+    """`None` looks ahead once one of our LLMs that does so has been given this retriever."""
+    _state: RetrieverState = PrivateAttr(default_factory=RetrieverState)
 
     # A retriever is not handed its call's config, which may hold the inner one's filters.
     def invoke(
         self, input: str, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[Document]:
-        return super().invoke(input, config, configurable=_configurable(config), **kwargs)
+        return super().invoke(input, config, own_config=ensure_config(config), **kwargs)
 
     async def ainvoke(
         self, input: str, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[Document]:
-        return await super().ainvoke(input, config, configurable=_configurable(config), **kwargs)
+        return await super().ainvoke(input, config, own_config=ensure_config(config), **kwargs)
 
     def _get_relevant_documents(
         self, query: str, *, run_manager: CallbackManagerForRetrieverRun, **kwargs: Any
     ) -> list[Document]:
-        return self._announce(query, self._search(query, _inner(run_manager, kwargs), **kwargs))
+        call = _Call(self, query, run_manager, kwargs, is_async=False)
+        first = call.begin(call.search(query))
+        if not call.looks_ahead:
+            return call.end(Found(first, []))
+        return call.end(self._state.ahead.run(query, first, call.search, call.most))
 
     async def _aget_relevant_documents(
         self, query: str, *, run_manager: AsyncCallbackManagerForRetrieverRun, **kwargs: Any
     ) -> list[Document]:
-        config = _inner(run_manager, kwargs)
-        return self._announce(query, await self._asearch(query, config, **kwargs))
-
-    async def _asearch(
-        self, query: str, config: RunnableConfig | None = None, /, **kwargs: Any
-    ) -> list[Document]:
-        k, options = self._options(kwargs)
-        return (await self.retriever.ainvoke(query, config, **options))[:k]
-
-    def _search(
-        self, query: str, config: RunnableConfig | None = None, /, **kwargs: Any
-    ) -> list[Document]:
-        k, options = self._options(kwargs)
-        return self.retriever.invoke(query, config, **options)[:k]
-
-    def _options(self, kwargs: dict[str, Any]) -> tuple[int | None, dict[str, Any]]:
-        """Many retrievers take `k` and ignore it, and a function or a chain may not take it."""
-        k = kwargs.pop("k", self.k)
-        takes_k = k is not None and not isinstance(self.retriever, _TAKE_NO_OPTIONS)
-        return k, kwargs | {"k": k} if takes_k else kwargs
-
-    def _announce(self, query: str, documents: list[Document]) -> list[Document]:
-        self._retrieved.record(str(query), [as_chunk(document) for document in documents])
-        return documents
+        call = _Call(self, query, run_manager, kwargs, is_async=True)
+        first = call.begin(await call.asearch(query))
+        if not call.looks_ahead:
+            return call.end(Found(first, []))
+        return call.end(await self._state.ahead.arun(query, first, call.asearch, call.most))
 
 
-def _configurable(config: RunnableConfig | None) -> dict[str, Any]:
-    return ensure_config(config).get("configurable", {})
+class _Call:
+    """One call to the retriever. Every search of it has the same arguments and config."""
 
+    def __init__(
+        self,
+        owner: AsyncPrefetchRetriever,
+        query: Any,
+        run_manager: Any,
+        options: dict[str, Any],
+        is_async: bool,
+    ) -> None:
+        self._inner, self._state, self._query = owner.retriever, owner._state, query
+        self._run_manager, self._began_ns = run_manager, time.time_ns()
+        self._config = ensure_config(options.pop("own_config", None))
+        request = Request(self._config, dict(options))
+        self._retrieval: Retrieval | None = RUNS.retrieval_around(run_manager.run_id)
+        self._state.note_arguments(arguments := request.arguments())
+        if self._retrieval and self._retrieval.run == run_manager.run_id:
+            self._retrieval.show(owner, request, arguments, is_async, copy_context())
 
-def _inner(run_manager: Any, kwargs: dict[str, Any]) -> RunnableConfig:
-    return {"callbacks": run_manager.get_child(), "configurable": kwargs.pop("configurable", {})}
-
-
-def as_chunk(document: Any) -> Chunk:
-    if not isinstance(document, Document):
-        raise PrefetchRagError(f"expected a LangChain Document, got {type(document).__name__}")
-    return Chunk.of(document.page_content, document.id, document, document.metadata)
-
-
-def as_source(retriever: Any) -> Source:
-    if not isinstance(retriever, Runnable):
-        raise PrefetchRagError(
-            f"retriever must be a LangChain retriever, got {type(retriever).__name__}"
+        # Many retrievers take `k` and ignore it, and a function or a chain may not take it.
+        self._k: int | None = options.pop("k", owner.k)
+        takes_k = self._k is not None and not isinstance(self._inner, _TAKE_NO_OPTIONS)
+        self._options = options | {"k": self._k} if takes_k else options
+        reranker = getattr(self._inner, "base_compressor", None)
+        self.most: int | None = min(
+            filter(None, (self._k, getattr(reranker, "top_n", None))), default=None
         )
-    inner = retriever
-    while isinstance(inner, RunnableBinding):  # from `with_config` or `bind`
-        inner = inner.bound
-    retrieved = inner._retrieved if isinstance(inner, AsyncPrefetchRetriever) else None
-    is_ours = isinstance(retriever, AsyncPrefetchRetriever)
-    own: Any = retriever
-    search, asearch = (own._search, own._asearch) if is_ours else (own.invoke, own.ainvoke)
+        # An input that is no string may hold a filter, which a new query would lack.
+        self.looks_ahead = isinstance(query, str) and self._state.looks_ahead(owner.look_ahead)
 
-    async def chunks_of(query: str) -> list[Chunk]:
-        return [as_chunk(each) for each in await asearch(query)]
+    def search(self, query: str) -> list[Chunk]:
+        with self._as_child() as config:
+            return self._chunks(self._inner.invoke(query, config, **self._options))
 
-    store = getattr(getattr(inner, "retriever", inner), "vectorstore", None)
-    return Source(
-        lambda query: [as_chunk(each) for each in search(query)],
-        retrieved,
-        look_up=None if store is None else lambda ids: list(map(as_chunk, store.get_by_ids(ids))),
-        asearch=chunks_of,
-    )
+    async def asearch(self, query: str) -> list[Chunk]:
+        with self._as_child() as config:
+            return self._chunks(await self._inner.ainvoke(query, config, **self._options))
+
+    def begin(self, first: list[Chunk]) -> list[Chunk]:
+        self._state.announce(str(self._query), first, self._began_ns)
+        return first
+
+    def end(self, found: Found) -> list[Document]:
+        if any(each.chunk_ids for each in found.fetches):
+            self._state.announce(self._query, found.chunks, self._began_ns)
+        if self._retrieval:
+            self._retrieval.fetches += found.fetches
+        return [each.original for each in found.chunks]
+
+    @contextmanager
+    def _as_child(self) -> Iterator[RunnableConfig]:
+        """A bound retriever takes its parent run from the context variable, not from its config."""
+        config = patch_config(self._config, callbacks=self._run_manager.get_child())
+        token = var_child_runnable_config.set(config)
+        try:
+            yield config
+        finally:
+            var_child_runnable_config.reset(token)
+
+    def _chunks(self, documents: list[Document]) -> list[Chunk]:
+        return [as_chunk(each) for each in documents[: self._k]]

@@ -18,6 +18,7 @@ from langchain_prefetch_rag.host import (
     JOINED_KEY,
     LangChainHost,
     apieces_of,
+    lead_of,
     overrides_of,
     pieces_of,
 )
@@ -26,13 +27,19 @@ from prefetch_rag import Report
 
 
 class PredictivePrefetchTextLLM(LangChainHost, BaseLLM):
-    """In place of `HuggingFacePipeline`: it continues its prompt, with no chat template."""
+    """Replaces `HuggingFacePipeline`. It continues its prompt, and uses no chat template."""
 
     model_config = ConfigDict(extra="forbid")
 
     # `BaseLLM`'s own would tell the first prompt's handlers about every answer.
     batch = Runnable.batch
     abatch = Runnable.abatch
+
+    def generate(self, *args: Any, **kwargs: Any) -> LLMResult:
+        return BaseLLM.generate(self._for_the_cache(kwargs), *args, **kwargs)
+
+    async def agenerate(self, *args: Any, **kwargs: Any) -> LLMResult:
+        return await BaseLLM.agenerate(self._for_the_cache(kwargs), *args, **kwargs)
 
     def _generate(
         self,
@@ -82,8 +89,9 @@ class PredictivePrefetchTextLLM(LangChainHost, BaseLLM):
         run_manager: CallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> Iterator[GenerationChunk]:
-        answer = self._answer(prompt, overrides_of(stop, kwargs))
-        with closing(pieces_of(answer, Listeners.of(run_manager))) as pieces:
+        listeners = Listeners.of(run_manager)
+        answer = self._answer(prompt, overrides_of(stop, kwargs), lead_of(listeners))
+        with closing(pieces_of(answer, listeners)) as pieces:
             for piece in pieces:
                 assert isinstance(piece, str)  # a finished prompt is only continued
                 chunk = GenerationChunk(text=piece)
@@ -99,8 +107,9 @@ class PredictivePrefetchTextLLM(LangChainHost, BaseLLM):
         run_manager: AsyncCallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> AsyncIterator[GenerationChunk]:
-        answer = self._answer(prompt, overrides_of(stop, kwargs))
-        async with aclosing(apieces_of(answer, Listeners.of(run_manager))) as pieces:
+        listeners = Listeners.of(run_manager)
+        answer = self._answer(prompt, overrides_of(stop, kwargs), lead_of(listeners))
+        async with aclosing(apieces_of(answer, listeners)) as pieces:
             async for piece in pieces:
                 assert isinstance(piece, str)  # a finished prompt is only continued
                 chunk = GenerationChunk(text=piece)

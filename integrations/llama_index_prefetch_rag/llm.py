@@ -26,17 +26,20 @@ from llama_index.core.vector_stores.types import BasePydanticVectorStore
 from pydantic import ConfigDict, Field, field_validator
 
 from llama_index_prefetch_rag.messages import as_message, selections_in
-from llama_index_prefetch_rag.overhearing import watch_retrievers
+from llama_index_prefetch_rag.nodes import as_chunk
 from llama_index_prefetch_rag.responses import Responses
-from llama_index_prefetch_rag.retriever import as_chunk, as_source
-from llama_index_prefetch_rag.sources import watch_responses
+from llama_index_prefetch_rag.sources import current_lead, watch_responses
+from llama_index_prefetch_rag.spans import watch_spans
+from llama_index_prefetch_rag.ways import as_given, way_through
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.engine.request import Source
+from prefetch_rag.engine.request import Way
 from prefetch_rag.model.text.chat import Chat, Message, render
 from prefetch_rag.model.text.prompt import Request
 from prefetch_rag.model.text.shape import Shape
 from prefetch_rag.plugin.base import PluginBase
 from prefetch_rag.plugin.collection import is_collection
+from prefetch_rag.plugin.runs import Retrieval
+from prefetch_rag.plugin.ways import Given
 
 _SCHEMA = "json_schema"
 
@@ -59,7 +62,7 @@ class PredictivePrefetchLLM(PluginBase, FunctionCallingLLM):
     model_config = ConfigDict(extra="forbid")
 
     context_window: int | None = Field(default=None, gt=0)
-    """Makes LlamaIndex pack its prompts for a smaller window than the model's."""
+    """This makes LlamaIndex pack its prompts for a smaller window than the model's."""
     is_chat_model: bool | None = None
     """By default it is one, unless you say how to write a completion's prompt."""
     pydantic_program_mode: PydanticProgramMode = PydanticProgramMode.LLM
@@ -77,12 +80,15 @@ class PredictivePrefetchLLM(PluginBase, FunctionCallingLLM):
                 self._engine.tokenizer, self.chat_template_kwargs or {}
             )
 
-    def _as_source(self, retriever: Any) -> Source:
-        watch_responses()
-        return as_source(retriever)
+    def _as_given(self, retriever: Any) -> Given:
+        return as_given(retriever)
 
-    def _overhear_retrievers(self) -> None:
-        watch_retrievers()
+    def _way_through(self, retrieval: Retrieval | None) -> Way:
+        return way_through(self.retriever, retrieval)
+
+    def _watch_the_framework(self) -> None:
+        watch_spans()
+        watch_responses()
 
     def _as_chunk(self, document: Any) -> Chunk:
         return as_chunk(document)
@@ -96,7 +102,7 @@ class PredictivePrefetchLLM(PluginBase, FunctionCallingLLM):
         return list(holder.docstore.docs.values()) if isinstance(holder, BaseIndex) else holder
 
     def tokenize(self, text: str) -> list[int]:
-        """For `Settings.tokenizer`, so that LlamaIndex counts tokens as the model does."""
+        """Set this as `Settings.tokenizer`, and LlamaIndex counts tokens as the model does."""
         return self._engine.token_ids(text)
 
     @classmethod
@@ -233,8 +239,9 @@ class PredictivePrefetchLLM(PluginBase, FunctionCallingLLM):
     def _respond(self, request: Request, options: dict[str, Any]) -> Responses:
         overrides = {name: value for name, value in options.items() if name != _SCHEMA}
         if isinstance(request, Chat) and (options.get("tools") or not options.get(_SCHEMA)):
-            return Responses(self._chat_answer(request, overrides))
-        return Responses(self._answer(request, overrides, Shape(schema=options.get(_SCHEMA))))
+            return Responses(self._chat_answer(request, overrides, current_lead()))
+        shape = Shape(schema=options.get(_SCHEMA))
+        return Responses(self._answer(request, overrides, current_lead(), shape))
 
 
 def _with_schema(output_cls: Any, options: dict[str, Any] | None) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class PrefetchEvent(BaseEvent):
 
 
 class Responses:
-    """Of one answer. Made when the call is, because a stream may be read elsewhere."""
+    """The responses of one answer. It is made with the call, as a stream may be read elsewhere."""
 
     def __init__(self, answer: Answer) -> None:
         self._answer = answer
@@ -70,7 +70,7 @@ class Responses:
         yield self._last(delta="")
 
     def as_chat(self, response: CompletionResponse) -> ChatResponse:
-        """Of the newest response."""
+        """Turn the newest response into a chat response."""
         thought = [ThinkingBlock(content=self._reasoning)] if self._reasoning else []
         blocks = [*thought, TextBlock(text=response.text), *self._calls]
         return ChatResponse(

@@ -1,6 +1,7 @@
-"""LlamaIndex retrievers and nodes, translated for the engine."""
+"""The LlamaIndex retriever that looks ahead, and starts loading the KV of what it returns."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from contextvars import copy_context
 from functools import partial
@@ -8,59 +9,89 @@ from typing import Any
 
 from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
-from llama_index.core.retrievers import VectorIndexRetriever
-from llama_index.core.schema import BaseNode, MetadataMode, NodeWithScore, QueryBundle
+from llama_index.core.schema import NodeWithScore, QueryBundle
 from llama_index.core.vector_stores.types import BasePydanticVectorStore
 
+from llama_index_prefetch_rag.nodes import arguments_of, as_chunk, reworded
+from llama_index_prefetch_rag.spans import current_retrieval
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.engine.request import Source
-from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
+from prefetch_rag.plugin.retrieving import RetrieverState
+from prefetch_rag.prefetch.ahead import Found
 from prefetch_rag.util.threads import in_background
 
 
 class AsyncPrefetchRetriever(BaseRetriever):
     """Returns another retriever's results, and starts loading their KV.
 
-    A query engine's postprocessors never see what the LLM fetches while it writes. Give the ones
-    that enforce access rules as `node_postprocessors`: those apply to every retrieval.
+    When it looks ahead, it also fetches what those results lack, and returns these nodes behind
+    the first ones. `look_ahead=None` does so once one of our LLMs that looks ahead has been given
+    this retriever. `node_postprocessors` then run over all the nodes, as an engine's do.
     """
 
     def __init__(
         self,
         retriever: BaseRetriever,
         node_postprocessors: Sequence[BaseNodePostprocessor] | None = None,
+        look_ahead: bool | None = None,
     ) -> None:
-        self.retriever = _checked(retriever)
+        self.retriever = checked(retriever)
         super().__init__()
+        self.look_ahead = look_ahead
         self._postprocessors = list(node_postprocessors or [])
-        self._retrieved = RecentRetrievals()
+        self._state = RetrieverState()
 
     def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
-        return self._announce(query_bundle, self._search(query_bundle))
+        def search(query: str) -> list[Chunk]:
+            return list(map(as_chunk, self.retriever.retrieve(reworded(query_bundle, query))))
 
-    async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
-        if _blocks_the_loop(self.retriever):
-            # Not on the loop's executor, for whose threads an exit would wait.
-            retrieve = partial(self._retrieve, query_bundle)
-            return await asyncio.wrap_future(in_background(retrieve, copy_context()))
-        return self._announce(query_bundle, await self._asearch(query_bundle))
-
-    async def _asearch(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
-        nodes = await self.retriever.aretrieve(query_bundle)
-        for postprocessor in self._postprocessors:
-            nodes = await postprocessor.apostprocess_nodes(nodes, query_bundle)
-        return nodes
-
-    def _search(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
-        nodes = self.retriever.retrieve(query_bundle)
+        began_ns, nodes = time.time_ns(), self.retriever.retrieve(query_bundle)
+        if first := self._to_look_past(query_bundle, nodes, began_ns):
+            nodes = _nodes_of(self._state.ahead.run(query_bundle.query_str, first, search))
         for postprocessor in self._postprocessors:
             nodes = postprocessor.postprocess_nodes(nodes, query_bundle)
+        return self._announce(query_bundle, nodes, began_ns)
+
+    async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
+        async def search(query: str) -> list[Chunk]:
+            return list(map(as_chunk, await self._afind(reworded(query_bundle, query))))
+
+        began_ns, nodes = time.time_ns(), await self._afind(query_bundle)
+        if first := self._to_look_past(query_bundle, nodes, began_ns):
+            nodes = _nodes_of(await self._state.ahead.arun(query_bundle.query_str, first, search))
+        for postprocessor in self._postprocessors:
+            nodes = await postprocessor.apostprocess_nodes(nodes, query_bundle)
+        return self._announce(query_bundle, nodes, began_ns)
+
+    async def _afind(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
+        if not _blocks_the_loop(self.retriever):
+            return await self.retriever.aretrieve(query_bundle)
+        # Not on the loop's executor, for whose threads an exit would wait.
+        retrieve = partial(self.retriever.retrieve, query_bundle)
+        return await asyncio.wrap_future(in_background(retrieve, copy_context()))
+
+    def _to_look_past(
+        self, query: QueryBundle, nodes: list[NodeWithScore], began_ns: int
+    ) -> list[Chunk]:
+        """Return the first results if it is to look ahead. Their KV loads meanwhile."""
+        self._state.note_arguments(arguments_of(query))
+        if not self._state.looks_ahead(self.look_ahead):
+            return []
+        if not self._postprocessors:
+            self._announce(query, nodes, began_ns)
+        return list(map(as_chunk, nodes))
+
+    def _announce(
+        self, query: QueryBundle, nodes: list[NodeWithScore], began_ns: int
+    ) -> list[NodeWithScore]:
+        self._state.announce(query.query_str, list(map(as_chunk, nodes)), began_ns)
         return nodes
 
-    def _announce(self, query: QueryBundle, nodes: list[NodeWithScore]) -> list[NodeWithScore]:
-        self._retrieved.record(query.query_str, [as_chunk(node) for node in nodes])
-        return nodes
+
+def _nodes_of(found: Found) -> list[NodeWithScore]:
+    if retrieval := current_retrieval():
+        retrieval.fetches += found.fetches
+    return [each.original for each in found.chunks]
 
 
 def _blocks_the_loop(retriever: BaseRetriever) -> bool:
@@ -72,42 +103,9 @@ def _blocks_the_loop(retriever: BaseRetriever) -> bool:
     )
 
 
-def _checked(retriever: Any) -> BaseRetriever:
+def checked(retriever: Any) -> BaseRetriever:
     if not isinstance(retriever, BaseRetriever):
         raise PrefetchRagError(
             f"retriever must be a LlamaIndex retriever, got {type(retriever).__name__}"
         )
     return retriever
-
-
-def as_chunk(node: Any) -> Chunk:
-    if not isinstance(node, BaseNode | NodeWithScore):
-        raise PrefetchRagError(f"expected a LlamaIndex node, got {type(node).__name__}")
-    inner = node.node if isinstance(node, NodeWithScore) else node
-    metadata = inner.metadata | {"ref_doc_id": inner.ref_doc_id}
-    return Chunk.of(node.get_content(MetadataMode.NONE), node.node_id, node, metadata)
-
-
-def as_source(retriever: Any) -> Source:
-    is_ours = isinstance(retriever, AsyncPrefetchRetriever)
-    search = retriever._search if is_ours else _checked(retriever).retrieve
-    asearch = retriever._asearch if is_ours else retriever.aretrieve
-
-    async def chunks_of(query: str) -> list[Chunk]:
-        return [as_chunk(node) for node in await asearch(QueryBundle(query))]
-
-    return Source(
-        lambda query: [as_chunk(node) for node in search(QueryBundle(query))],
-        retriever._retrieved if is_ours else None,
-        look_up=partial(_look_up, retriever.retriever if is_ours else retriever),
-        asearch=chunks_of,
-    )
-
-
-def _look_up(retriever: BaseRetriever, ids: list[str]) -> list[Chunk]:
-    if not isinstance(retriever, VectorIndexRetriever):
-        return []
-    if retriever._vector_store.stores_text:
-        return list(map(as_chunk, retriever._vector_store.get_nodes(ids)))
-    nodes = (retriever._docstore.get_document(id, raise_error=False) for id in ids)
-    return list(map(as_chunk, filter(None, nodes)))

@@ -1,7 +1,7 @@
-"""Adding the nodes that join an answer to its response's `source_nodes`.
+"""What an engine tells its LLM calls, and the nodes that they add to its `source_nodes`.
 
-An engine fixes that list before its LLM runs, and passes the LLM no way back to it. Its spans do:
-a handler sees each response, and which LLM calls were made for it.
+An engine fixes that list before its LLM runs, and passes the LLM no way back to itself. Its spans
+do: a handler sees each response, and which LLM calls were made for it.
 """
 
 import threading
@@ -14,10 +14,14 @@ from llama_index.core.base.response.schema import AsyncStreamingResponse, Stream
 from llama_index.core.chat_engine.types import BaseChatEngine
 from llama_index.core.instrumentation import get_dispatcher
 from llama_index.core.instrumentation.span_handlers import NullSpanHandler
+from llama_index.core.query_engine import RetrieverQueryEngine
 from llama_index.core.response_synthesizers import BaseSynthesizer
 from llama_index.core.schema import NodeWithScore
 
+from llama_index_prefetch_rag.spans import method_of, retrievals_before
+from llama_index_prefetch_rag.ways import way_of_engine
 from prefetch_rag.plugin.base import PluginBase
+from prefetch_rag.plugin.ways import Lead
 
 _current: ContextVar["Sources | None"] = ContextVar("sources", default=None)
 _lock = threading.RLock()
@@ -26,8 +30,11 @@ _lock = threading.RLock()
 class Sources:
     """The nodes that joined within one span. They count for the spans around it too."""
 
-    def __init__(self, span_id: str) -> None:
+    def __init__(self, span_id: str, owner: Any) -> None:
         self.span_id = span_id
+        self.owner = owner
+        self.lead: Lead | None = None
+        """A synthesizer's span has this, because its stream may be read after the span ends."""
         self.outer = _current.get()
         self._nodes: list[NodeWithScore] = []
         self._response: Any = None
@@ -44,6 +51,8 @@ class Sources:
             self.outer.add(nodes)
 
     def attach(self, response: Any) -> None:
+        if not hasattr(response, "source_nodes"):
+            return
         with _lock:
             self._response = response
             self._show()
@@ -87,21 +96,51 @@ class Sources:
 
 class _Watcher(NullSpanHandler):
     def span_enter(
-        self, id_: str, bound_args: Any, instance: Any = None, *_: Any, **__: Any
+        self,
+        id_: str,
+        bound_args: Any,
+        instance: Any = None,
+        parent_id: str | None = None,
+        *_: Any,
+        **__: Any,
     ) -> None:
-        if isinstance(instance, BaseSynthesizer | BaseChatEngine):
-            llm = getattr(instance, "_llm", None)
-            if isinstance(getattr(llm, "llm", llm), PluginBase):  # a StructuredLLM wraps one
-                _current.set(Sources(id_))
+        if not _is_on_our_llm(instance):
+            return
+        _current.set(sources := Sources(id_, instance))
+        outer, method = sources.outer, method_of(id_)
+        if not isinstance(instance, BaseSynthesizer):
+            return
+        if outer and outer.owner is instance:
+            sources.lead = outer.lead
+            return
+        sources.lead = Lead(retrievals_before())
+        if outer and outer.span_id == parent_id and method in ("synthesize", "asynthesize"):
+            is_async = method == "asynthesize"
+            way = way_of_engine(outer.owner, instance, bound_args.arguments, is_async)
+            sources.lead = sources.lead._replace(way=way)
 
     def span_exit(
         self, id_: str, bound_args: Any, instance: Any = None, result: Any = None, **_: Any
     ) -> None:
-        if (sources := _leave(id_)) and hasattr(result, "source_nodes"):
+        if (sources := _leave(id_)) and not isinstance(instance, RetrieverQueryEngine):
             sources.attach(result)
 
     def span_drop(self, id_: str, *_: Any, **__: Any) -> None:
         _leave(id_)
+
+
+def _is_on_our_llm(instance: Any) -> bool:
+    if isinstance(instance, RetrieverQueryEngine):
+        instance = getattr(instance, "_response_synthesizer", None)
+    if not isinstance(instance, BaseSynthesizer | BaseChatEngine):
+        return False
+    llm = getattr(instance, "_llm", None)
+    return isinstance(getattr(llm, "llm", llm), PluginBase)  # a StructuredLLM wraps one
+
+
+def current_lead() -> Lead:
+    """Return what is known of how the current LLM call came about."""
+    return ((sources := _current.get()) and sources.lead) or Lead(retrievals_before())
 
 
 def _leave(span_id: str) -> Sources | None:

@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 
 from prefetch_rag.chunk import well_formed
-from prefetch_rag.cli.lookup import Attempt, best_of, look_up, searching
+from prefetch_rag.cli.lookup import Attempt, best_of, look_up
 from prefetch_rag.cli.terminal import warn
 from prefetch_rag.config import Decoding, Reuse, Settings
 from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
+from prefetch_rag.corpus.locating import searching
 from prefetch_rag.engine.facade import Engine
-from prefetch_rag.engine.request import Source
 from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.util.escapes import one_line, printable
 
@@ -34,7 +34,6 @@ def ask_index(
     index = Index.open(folder, chroma)
     store = index.manifest.store_for(folder)
     engine = Engine(Settings(model=index.manifest.model, store=store, reuse=reuse))
-    engine.bind(Source(searching(index, top_k)))
     answer = partial(
         _answer, engine, index, top_k, Decoding(max_new_tokens=max_new_tokens), as_json
     )

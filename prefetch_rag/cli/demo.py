@@ -1,6 +1,7 @@
 """`prefetch-rag demo`: the same questions through stock transformers and through us."""
 
 import json
+import time
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,14 @@ from rich.table import Table
 from rich.text import Text
 
 from prefetch_rag.cli.indexing import add_documents
-from prefetch_rag.cli.lookup import answer_from, make_prompt, searching, timed_answer
+from prefetch_rag.cli.lookup import answer_from, make_prompt, timed_answer
 from prefetch_rag.cli.stock import Stock, describe_setup
 from prefetch_rag.config import Decoding, Settings
 from prefetch_rag.corpus.index import Index
+from prefetch_rag.corpus.locating import locate, searching
 from prefetch_rag.corpus.manifest import STORE
 from prefetch_rag.corpus.reading import read_file
 from prefetch_rag.engine.facade import Engine
-from prefetch_rag.engine.request import Source
 from prefetch_rag.reporting.comparison import Timed
 from prefetch_rag.util.escapes import printable
 from prefetch_rag.util.files import cache_dir
@@ -81,19 +82,17 @@ def _fetch_what_is_missing(
     question = " ".join(item["question"] for item in subjects)
     passages = index.search(question, SUBJECTS_TOP_K)
     once = timed_answer(engine, question, passages, DECODING)
-    engine.bind(Source(search))
-    answer = answer_from(engine, question, passages, DECODING, search)
+    began = time.perf_counter()
+    located = locate(question, passages, search)
+    ahead_s, answer = time.perf_counter() - began, answer_from(engine, question, located, DECODING)
     text, report = "".join(answer.stream()), answer.report
 
     _ask(console, question, subjects)
-    fetching = Timed(text, report.ttft_s, report.total_s)
-    console.print(_side_by_side({"Retrieving once": once, "Prefetching": fetching}))
+    ahead = Timed(text, ahead_s + (report.ttft_s or 0), ahead_s + report.total_s)
+    console.print(_side_by_side({"Retrieving once": once, "Looking ahead": ahead}))
     for each in report.retrievals:
-        fate = "never needed"
-        if each.needed_at is not None:
-            fate = f"needed at {each.needed_at} after a wait of {1000 * each.wait_s:.0f} ms"
-            fate += f": {each.error or ', '.join(each.chunk_ids)}"
-        console.print(printable(f"Fetched at token {each.fired_at} for {each.query!r}, {fate}"))
+        found = each.error or ", ".join(each.chunk_ids) or "nothing new"
+        console.print(printable(f"Fetched at token {each.fired_at} for {each.query!r}: {found}"))
 
 
 def _ask(console: Console, question: str, items: list[dict[str, Any]]) -> None:

@@ -5,17 +5,15 @@ from dataclasses import dataclass
 
 from prefetch_rag.config import Decoding
 from prefetch_rag.corpus.chunking import Passage, as_task
-from prefetch_rag.corpus.index import Index
+from prefetch_rag.corpus.locating import Located, locate
 from prefetch_rag.corpus.placement import Placement
 from prefetch_rag.corpus.verifier import Verdict, verify
 from prefetch_rag.engine.answer import Answer
 from prefetch_rag.engine.facade import Engine
-from prefetch_rag.engine.request import Source
 from prefetch_rag.model.text.chat import Message
 from prefetch_rag.prefetch.fetch import Search
 from prefetch_rag.reporting.comparison import Timed
 from prefetch_rag.reporting.report import Report
-from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
 
 
 @dataclass(frozen=True)
@@ -31,22 +29,14 @@ def make_prompt(question: str, passages: list[Passage]) -> list[Message]:
     return [Message("user", as_task(question, passages))]
 
 
-def answer_from(
-    engine: Engine,
-    question: str,
-    passages: list[Passage],
-    decoding: Decoding,
-    search: Search | None = None,
-) -> Answer:
-    retrieved = RecentRetrievals()
-    retrieved.record(question, [passage.chunk for passage in passages])
-    return engine.answer(make_prompt(question, passages), decoding, Source(search, retrieved))
+def answer_from(engine: Engine, question: str, located: Located, decoding: Decoding) -> Answer:
+    return engine.answer(make_prompt(question, located.passages), decoding, located.source)
 
 
 def timed_answer(
     engine: Engine, question: str, passages: list[Passage], decoding: Decoding
 ) -> Timed:
-    answer = answer_from(engine, question, passages, decoding)
+    answer = answer_from(engine, question, locate(question, passages), decoding)
     return Timed("".join(answer.stream()), answer.report.ttft_s, answer.report.total_s)
 
 
@@ -59,16 +49,17 @@ def look_up(
     show: Callable[[str], None],
     search: Search | None = None,
 ) -> Iterator[Attempt]:
-    """Yields each attempt as it ends, having shown its text as it was written."""
+    """Yield each attempt as it ends, having shown its text as it was written."""
 
     def attempt(
         method: str, engine: Engine, passages: list[Passage], search: Search | None = None
     ) -> Attempt:
-        answer, text = answer_from(engine, question, passages, decoding, search), ""
+        located = locate(question, passages, search, engine.prefetch)
+        answer, text = answer_from(engine, question, located, decoding), ""
         for piece in answer.stream():
             show(piece)
             text += piece
-        passages = passages + answer.report.joined
+        passages = located.passages + answer.report.joined
         sources, last_word = [each.titled_text for each in passages], (text.split() or [""])[-1]
         # The budget may have cut the last name or figure in two.
         is_cut = answer.report.finish_reason == "length" and last_word in "\n".join(sources)
@@ -78,7 +69,7 @@ def look_up(
     latest = first = attempt("the top chunks", engine, top, search)
     yield first
     # A small model is often right once the others no longer distract it.
-    if not first.verdict.supported and len(top) > 1 and not first.report.joined:
+    if not first.verdict.supported and len(top) > 1 and first.passages == top:
         closest = Placement(question, [each.titled_text for each in top]).closest_source()
         show("Second answer, from the closest chunk alone:\n")
         yield (latest := attempt("the closest chunk", engine, [top[closest]]))
@@ -93,11 +84,6 @@ def look_up(
 
 def _is_invented(verdict: Verdict) -> bool:
     return not (verdict.supported or verdict.misplaced)
-
-
-def searching(index: Index, top_k: int) -> Search:
-    """For the LLM's own fetches. Their passages are the report's `joined`."""
-    return lambda query: [it.to_join() for it in index.search(query, top_k)]
 
 
 def best_of(attempts: list[Attempt], question: str) -> Attempt:

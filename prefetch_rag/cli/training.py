@@ -5,7 +5,7 @@ from pathlib import Path
 
 from prefetch_rag.cli.indexing import name_problems
 from prefetch_rag.cli.terminal import warn
-from prefetch_rag.config import PrefetchConfig, Settings
+from prefetch_rag.config import DEFAULT_NEED_RATE, Settings
 from prefetch_rag.corpus.scan import Scan
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.model.loaded import LoadedModel
@@ -44,7 +44,7 @@ def train_parts(
 
 
 def _summary(outcome: Outcome) -> str:
-    label, rate = outcome.label, PrefetchConfig().need_rate
+    label, rate = outcome.label, DEFAULT_NEED_RATE
     lines = [
         f"Trained for {label.model} on {outcome.trained_on} model-labelled answers. These figures "
         f"are from {outcome.held_out} others.",

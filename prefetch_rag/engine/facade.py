@@ -2,13 +2,15 @@
 
 import contextvars
 import copy
+import threading
 import weakref
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import torch
 
-from prefetch_rag.config import Decoding, Settings
+from prefetch_rag.config import Decoding, Method, Reuse, Settings
 from prefetch_rag.engine.answer import Answer
 from prefetch_rag.engine.components import Components
 from prefetch_rag.engine.fetching import Fetching
@@ -49,6 +51,7 @@ class Engine:
         log_path(model)
 
         self.name = model.name
+        self.prefetch = settings.prefetch
         self.fingerprint = model.runtime.fingerprint
         self.window = model.runtime.window
         self.device: torch.device = model.runtime.device
@@ -58,6 +61,8 @@ class Engine:
 
     def _wire(self, settings: Settings, components: Components) -> None:
         model, self._settings, self._components = self._model, settings, components
+        self._variants: dict[Reuse, Self] = {}
+        self._varying = threading.Lock()
         prefiller = make_prefiller(model, self._store, settings, self._calibration, components)
         chunks = prefiller.chunks
         builder: ChunkBuilder | None = None
@@ -72,11 +77,10 @@ class Engine:
             weakref.finalize(self, background.stop)
         self.upkeep = Upkeep(model, chunks, prefiller.prefixes, builder, background)
         self._log = CallLog(model.name, uses_chunks=settings.reuse == "repair")
-        self._fetching = Fetching(self._prefetchers, chunks)
+        make_prefetchers = partial(components.prefetchers, model=model)
+        self._fetching = Fetching(self._prefetchers, make_prefetchers, chunks)
         stages = chunks, prefiller, self._fetching, background
-        self._pipeline = Pipeline(
-            model, *stages, components, settings.working_kv_mb, settings.repair_share
-        )
+        self._pipeline = Pipeline(model, *stages, components, settings.working_kv_mb)
 
     def variant(self, components: Components | None = None, **reuse_settings: Any) -> Self:
         """An engine on the same model, store and calibration, with empty memory caches."""
@@ -92,16 +96,29 @@ class Engine:
         decoding: Decoding,
         source: Source | None = None,
         shape: Shape | None = None,
+        method: Method | None = None,
     ) -> Answer:
         self._model.check_weights()
         if not isinstance(request, str):
             chat = request if isinstance(request, Chat) else Chat(request)
             request = with_kwargs(chat, decoding.chat_template_kwargs)
-        caller = contextvars.copy_context()
-        call = Call(request, decoding, source or NO_SOURCE, shape or Shape(), caller)
-        job = partial(self._pipeline.run, call)
-        log = partial(self._log.write, call)
+        caller, method = contextvars.copy_context(), method or self._settings
+        source, engine = source or NO_SOURCE, self._reusing(method.reuse)
+        if method.repair_share != self._settings.repair_share:  # it must not inherit rougher KV
+            source = replace(source, scope=f"{source.scope}/{method.repair_share}")
+        call = Call(request, decoding, source, shape or Shape(), caller, method)
+        job = partial(engine._pipeline.run, call)
+        log = partial(engine._log.write, call)
         return Answer(self._model.runtime, job, self._settings.max_calls, log, call.reader)
+
+    def _reusing(self, reuse: Reuse) -> Self:
+        """Return the engine for a call's `reuse`. Each keeps prefixes of its own kind."""
+        if reuse == self._settings.reuse:
+            return self
+        with self._varying:
+            if reuse not in self._variants:
+                self._variants[reuse] = self.variant(reuse=reuse)
+            return self._variants[reuse]
 
     def bind(self, source: Source | None) -> None:
         """Get ready to fetch from a source, and to load the KV of whatever it returns."""

@@ -30,8 +30,6 @@ class Loop:
         if self.prefetcher:
             yield from self.prefetcher.start()
         decoder = Decoder(context.sequence, *(yield from context.prefill()), self.drafting)
-        if self.prefetcher:
-            decoder = yield from self._join(decoder, (yield from self.prefetcher.after_prefill()))
         for index in range(max_new_tokens):
             remaining = max_new_tokens - index
             yield from context.repair(decoder, remaining, is_first=index == 0)

@@ -17,6 +17,7 @@ from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.model.room import room_for
 from prefetch_rag.model.text.chat import reply_key
 from prefetch_rag.model.text.prompt import Prompt, is_long
+from prefetch_rag.prefetch.prefetcher import Prefetcher
 from prefetch_rag.reporting.report import FinishReason
 from prefetch_rag.reuse.building.background import BackgroundBuilder
 from prefetch_rag.reuse.chunk_cache import ChunkCache
@@ -37,7 +38,6 @@ class Pipeline:
     builder: BackgroundBuilder | None
     components: Components
     working_kv_mb: float | None
-    repair_share: float | None
 
     def run(self, call: Call, recorder: Recorder) -> Steps[FinishReason]:
         """One job on the model's thread."""
@@ -50,6 +50,7 @@ class Pipeline:
             prompt, chunks = self._encode_and_match(call)
         report.prompt_tokens = len(prompt.ids)
 
+        prefetchers = yield from self.fetching.prepare(call)
         max_new_tokens = call.decoding.max_new_tokens
         with room_for(runtime, len(prompt.ids), max_new_tokens, self.working_kv_mb) as room:
             if not room.reservation.granted.done():
@@ -72,9 +73,11 @@ class Pipeline:
                     recorder,
                     room.grow,
                     call.request,
-                    self.repair_share,
+                    call.method.repair_share,
                 )
-                return (yield from self._generate(call, context, recorder))
+                is_tuned = not sequence.fallback_reason
+                prefetcher = self.fetching.prefetcher(prefetchers, call, match, is_tuned, report)
+                return (yield from self._generate(call, context, prefetcher, recorder))
 
     def _encode_and_match(self, call: Call) -> tuple[Prompt, list[ChunkMatch]]:
         prompt = self.model.encoder.encode(call.request)
@@ -86,13 +89,15 @@ class Pipeline:
             self._check_length(prompt, call)
         return prompt, chunks
 
-    def _generate(self, call: Call, context: Context, recorder: Recorder) -> Steps[FinishReason]:
+    def _generate(
+        self, call: Call, context: Context, prefetcher: Prefetcher | None, recorder: Recorder
+    ) -> Steps[FinishReason]:
         model, decoding, report = self.model, call.decoding, recorder.report
         reader, constraint, end_tokens = output_of(call, context.match.prompt, model, report)
         report.note(unsupported_note(model.generation_config, decoding))
         loop = Loop(
             context,
-            self.fetching.prefetcher(call, context, report),
+            prefetcher,
             self.components.sampler(
                 decoding, model.generation_config, constraint, model.runtime.device
             ),

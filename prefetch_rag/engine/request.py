@@ -2,33 +2,49 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.config import Decoding
+from prefetch_rag.config import Decoding, Method
 from prefetch_rag.model.text.prompt import Request
 from prefetch_rag.model.text.shape import Shape
 from prefetch_rag.prefetch.fetch import AsyncSearch, Search
+from prefetch_rag.reporting.report import RetrievalReport
 from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
 
 
 @dataclass(frozen=True)
-class Source:
-    """A retriever, as the engine sees it."""
+class Way:
+    """The whole way that a call's chunks took to its prompt, to be taken again with a new query."""
 
     search: Search | None
-    """`None` where the LLM is only told what was retrieved, and fetches nothing itself."""
-    retrieved: RecentRetrievals | None = None
-    identity: int = 0
-    """The same for every call to one retriever."""
-    look_up: Callable[[list[str]], list[Chunk]] | None = None
-    """The chunks that its vector store holds under these ids."""
-    is_overheard: bool = False
-    """`retrieved` is what the framework showed of any retriever, which may not be all."""
     asearch: AsyncSearch | None = None
+    """This is used where there is no `search`, or where that turns out to be unimplemented."""
+    identity: int = 0
+    """This is the same for every call to one retriever."""
+    chunks: Sequence[Chunk] | None = ()
+    """What the way gave for this prompt. It is `None` if no retrieval is tied to the call."""
+    context: contextvars.Context | None = None
+    """The context variables that the retrieval saw."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """What the engine knows of the retrieval behind a call."""
+
+    way: Way | None
+    """Without a way, nothing is fetched mid-answer."""
+    retrieved: RecentRetrievals | None = None
+    look_up: Callable[[list[str]], list[Chunk]] | None = None
+    """Returns the chunks that the retriever's vector store holds under some ids."""
+    is_overheard: bool = False
+    """`retrieved` holds what the framework showed of any retriever, which may not be all."""
     scope: str = ""
     """Calls share prompt prefixes only if their sources have the same scope."""
+    why_no_way: str | None = None
+    """Says why a call that asked for fetches gets none."""
+    looked_ahead: Sequence[RetrievalReport] = ()
 
     @property
     def is_wrapped(self) -> bool:
@@ -38,7 +54,7 @@ class Source:
 @dataclass
 class Reader:
     loop: asyncio.AbstractEventLoop | None = None
-    """Once the answer is being read asynchronously."""
+    """This is set once the answer is being read asynchronously."""
 
 
 @dataclass(frozen=True)
@@ -48,4 +64,5 @@ class Call:
     source: Source
     shape: Shape
     caller: contextvars.Context
+    method: Method
     reader: Reader = field(default_factory=Reader)

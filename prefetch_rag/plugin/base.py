@@ -4,19 +4,18 @@ import operator
 import os
 import uuid
 from abc import abstractmethod
-from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, Self, SupportsIndex, overload
+from typing import Any, Literal, Self, SupportsIndex, TypeVar, overload
 
-from pydantic import Field, PrivateAttr, ValidationError
+from pydantic import BaseModel, Field, PrivateAttr, ValidationError
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.cluster.building import is_dataset, prebuild_on_ray
-from prefetch_rag.config import Decoding, Settings
+from prefetch_rag.config import Decoding, Method, Settings
 from prefetch_rag.engine.answer import Answer
 from prefetch_rag.engine.components import Components
 from prefetch_rag.engine.facade import Engine
-from prefetch_rag.engine.request import Source
+from prefetch_rag.engine.request import Source, Way
 from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.model.loading import is_name
 from prefetch_rag.model.text.chat import Chat
@@ -25,11 +24,14 @@ from prefetch_rag.model.text.shape import SHAPE_OPTIONS, Shape, shaped
 from prefetch_rag.plugin import contents
 from prefetch_rag.plugin.origins import origin_of
 from prefetch_rag.plugin.overhearing import listen
+from prefetch_rag.plugin.runs import Retrieval
+from prefetch_rag.plugin.ways import Given, Lead, with_way
 from prefetch_rag.reporting.report import BuildReport
 from prefetch_rag.reuse.building.handle import BuildHandle, ChunkFeed
 from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
 from prefetch_rag.util.urls import without_secrets
 
+Model = TypeVar("Model", bound=BaseModel)
 REPORT_KEY = "prefetch_rag"
 _ENGINE_FIELDS = sorted(Settings.model_fields.keys() - Decoding.model_fields.keys())
 
@@ -37,13 +39,17 @@ _ENGINE_FIELDS = sorted(Settings.model_fields.keys() - Decoding.model_fields.key
 class PluginBase(Settings):
     retriever: Any = Field(default=None, exclude=True, repr=False)
     _built: tuple[int, list[Any], Engine] | None = PrivateAttr(default=None)
-    _bound: tuple[Any, Engine, str] | None = PrivateAttr(default=None)
+    _bound: tuple[Any, Engine] | None = PrivateAttr(default=None)
     _overheard: RecentRetrievals = PrivateAttr(default_factory=RecentRetrievals)
     _scope: str = PrivateAttr(default="")
 
     @abstractmethod
-    def _as_source(self, retriever: Any) -> Source:
+    def _as_given(self, retriever: Any) -> Given:
         """Translate one of the framework's retrievers, or raise."""
+
+    @abstractmethod
+    def _way_through(self, retrieval: Retrieval | None) -> Way:
+        """Return the way through this LLM's retriever, with the arguments of that retrieval."""
 
     @abstractmethod
     def _as_chunk(self, document: Any) -> Chunk:
@@ -54,13 +60,13 @@ class PluginBase(Settings):
         """The documents, or the Chroma collection, of a vector store or an index. Else `holder`."""
 
     @abstractmethod
-    def _overhear_retrievers(self) -> None:
-        """Have the framework show every retrieval to `overhearing`. It may be called again."""
+    def _watch_the_framework(self) -> None:
+        """Have the framework show us its runs and retrievals. This may be called again."""
 
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
-        self._source()  # refuses a wrong retriever before the model is loaded
-        self._binding()
+        self._given()  # refuses a wrong retriever before the model is loaded
+        self._bind()
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
         return self.__copy__()  # copies share the model, the store and the retriever
@@ -87,13 +93,15 @@ class PluginBase(Settings):
     def _engine_settings(self) -> Settings:
         return Settings(**{name: getattr(self, name) for name in _ENGINE_FIELDS})
 
-    def _binding(self) -> str:
-        """Bind the engine to the retriever, if that is still to do. Returns a name for the pair."""
+    def _bind(self) -> None:
+        """Bind the engine to the retriever, unless that has been done."""
         engine, bound = self._engine, self._bound
         if not bound or bound[0] is not self.retriever or bound[1] is not engine:
+            self._watch_the_framework()
             engine.bind(self._source())
-            self._bound = bound = self.retriever, engine, uuid.uuid4().hex
-        return bound[2]
+            if state := self._given().state:
+                state.serve(self._method({}).prefetch)
+            self._bound = self.retriever, engine
 
     @overload
     def prebuild(
@@ -156,10 +164,10 @@ class PluginBase(Settings):
 
         It shares no prompt prefixes, so its reports and timing reveal nothing of others' prompts.
         """
-        self._binding()  # or after a fork, each copy would load the model
+        self._bind()  # or after a fork, each copy would load the model
         copy = self.model_copy(update={"retriever": retriever})
         copy._scope = uuid.uuid4().hex
-        copy._binding()
+        copy._bind()
         return copy
 
     def _description(self) -> dict[str, Any]:
@@ -167,40 +175,46 @@ class PluginBase(Settings):
         checked = Settings(**{name: getattr(self, name) for name in Settings.model_fields})
         settings = checked.model_dump(mode="json")
         settings["store"] = settings["store"] and without_secrets(settings["store"])
-        if self.retriever is not None and checked.prefetch.mode != "off":
-            # Its chunks shape the answer, unseen by a cache.
-            settings["retriever"] = self._binding()
         return {"model": self._engine.name, "weights": self._engine.fingerprint, **settings}
 
-    def _source(self) -> Source:
-        source = Source(None) if self.retriever is None else self._as_source(self.retriever)
-        if not source.retrieved:
-            self._overhear_retrievers()
-            listen(self._overheard)
-            source = replace(source, retrieved=self._overheard, is_overheard=True)
-        return replace(source, identity=id(self.retriever), scope=self._scope)
+    def _given(self) -> Given:
+        return Given() if self.retriever is None else self._as_given(self.retriever)
 
-    def _chat_answer(self, chat: Chat, options: dict[str, Any]) -> Answer:
-        """The options for tools and JSON are OpenAI's."""
+    def _source(self) -> Source:
+        _, state, look_up, _ = self._given()
+        if state:
+            return Source(None, state.retrieved, look_up, scope=self._scope)
+        listen(self._overheard)
+        return Source(None, self._overheard, look_up, is_overheard=True, scope=self._scope)
+
+    def _chat_answer(self, chat: Chat, options: dict[str, Any], lead: Lead) -> Answer:
+        """Answer a chat. The options for tools and JSON are OpenAI's."""
         overrides = {name: it for name, it in options.items() if name not in SHAPE_OPTIONS}
         chat, shape = shaped(chat, **{name: options.get(name) for name in SHAPE_OPTIONS})
-        return self._answer(chat, overrides, shape)
+        return self._answer(chat, overrides, lead, shape)
 
     def _answer(
-        self, request: Request, overrides: dict[str, Any], shape: Shape | None = None
+        self, request: Request, overrides: dict[str, Any], lead: Lead, shape: Shape | None = None
     ) -> Answer:
-        known, overrides = Decoding.model_fields, dict(overrides)
+        known, overrides = [*Decoding.model_fields, *Method.model_fields], dict(overrides)
         if "max_tokens" in overrides:
             overrides["max_new_tokens"] = overrides.pop("max_tokens")
-        if unknown := sorted(overrides.keys() - known.keys()):
+        if unknown := sorted(overrides.keys() - known):
             raise PrefetchRagError(
                 f"unknown argument {', '.join(unknown)}; a call takes {', '.join(known)}"
             )
         if isinstance(more := overrides.get("chat_template_kwargs", {}) or {}, dict):
             overrides["chat_template_kwargs"] = (self.chat_template_kwargs or {}) | more
+        decoding, method = self._overridden(Decoding, overrides), self._method(overrides)
+        self._bind()
+        source = with_way(self._source(), self._given(), lead, method.prefetch, self._way_through)
+        return self._engine.answer(request, decoding, source, shape, method)
+
+    def _method(self, overrides: dict[str, Any]) -> Method:
+        return self._overridden(Method, overrides)
+
+    def _overridden(self, kind: type[Model], overrides: dict[str, Any]) -> Model:
         try:
-            decoding = Decoding(**{name: getattr(self, name) for name in known} | overrides)
+            return kind(**{it: overrides.get(it, getattr(self, it)) for it in kind.model_fields})
         except ValidationError as error:
             raise PrefetchRagError(describe(error)) from error
-        self._binding()
-        return self._engine.answer(request, decoding, self._source(), shape)

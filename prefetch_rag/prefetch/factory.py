@@ -1,16 +1,15 @@
-"""What one LLM prefetches with: its θ, its predictor, its query writer and its adaptation."""
+"""Setting up fetches mid-answer: the entropy threshold, the predictor and the query writer."""
 
 import threading
 from pathlib import Path
 from typing import TypeVar
 
-from prefetch_rag.config import PrefetchConfig
+from prefetch_rag.config import DEFAULT_NEED_RATE, PrefetchConfig
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.prefetch import parts
 from prefetch_rag.prefetch.adaptation import Adaptation
 from prefetch_rag.prefetch.fetch import Searcher
-from prefetch_rag.prefetch.first_fetch import FirstFetch
 from prefetch_rag.prefetch.forecast import EntropyTrend
 from prefetch_rag.prefetch.gaps import Evidence
 from prefetch_rag.prefetch.generator import QueryGenerator
@@ -25,6 +24,10 @@ from prefetch_rag.prefetch.threshold import calibrated_curve
 from prefetch_rag.reporting.report import Report
 
 T = TypeVar("T")
+# Unless the user asks for fetches, one is made only if the chunks lack this share of the question.
+MIN_LACKING = 0.5
+# Measuring a model's entropy takes twelve answers, so by default it gets the paper's threshold.
+PUBLISHED_THRESHOLD = 2.5
 
 
 class PrefetcherFactory:
@@ -45,20 +48,30 @@ class PrefetcherFactory:
             subject = f"{model.signature} {'trained' if self._trained else 'rule'}"
             self.adaptation = Adaptation(config.adaptation, subject)
 
+    @property
+    def is_prepared(self) -> bool:
+        return self._write_queries is not None
+
     def prepare(self) -> None:
-        """The slow part of the set-up, which an LLM that never fetches is spared."""
-        config, label = self.config, self.parts and self.parts.label
+        """Do the slow part of the set-up. This must not run on the model's thread."""
+        config = self.config
         with self._preparing:
-            if config.mode == "off" or self._write_queries:
+            if config.mode == "off" or self.is_prepared:
                 return
             if self.threshold is None:
-                where = self._model.runtime, self._model.encoder, self._model.end_tokens
-                curve = label.curve if label else calibrated_curve(*where)
-                self.threshold = curve.threshold(config.need_rate)
+                self.threshold = self._threshold_for(_given(config.need_rate, DEFAULT_NEED_RATE))
             if self.parts and _given(config.generate_queries, self.parts.label.generates_queries):
                 self._write_queries = QueryGenerator.load(self.parts.folder / GENERATOR).queries
             else:
                 self._write_queries = plain_queries
+
+    def _threshold_for(self, need_rate: float) -> float:
+        if self.parts:
+            return self.parts.label.curve.threshold(need_rate)
+        if not self.config.names_the_way:
+            return PUBLISHED_THRESHOLD
+        model = self._model
+        return calibrated_curve(model.runtime, model.encoder, model.end_tokens).threshold(need_rate)
 
     def prefetcher(
         self,
@@ -67,15 +80,19 @@ class PrefetcherFactory:
         texts: list[str],
         is_tuned: bool,
         max_new_tokens: int,
+        budget: int,
         report: Report,
-    ) -> Prefetcher:
-        """`texts` are those of the prompt's chunks."""
+    ) -> Prefetcher | None:
+        """Return `None` if the answer is to fetch nothing. `texts` are the prompt's chunks."""
         assert self.threshold is not None and self._write_queries
-        is_grounded, is_selective = bool(texts), not self.config.has_mid_answer_settings()
         config, eager, forecaster, episode = self.config, None, None, None
+        is_grounded = bool(texts)
+        evidence = Evidence(question, texts) if is_grounded and not config.names_the_way else None
+        if evidence and evidence.relevance(evidence.missing) < MIN_LACKING:
+            return None
         trained = self._trained if is_tuned else None
         report.entropy_threshold = self.threshold
-        if config.mode == "predictive":
+        if config.mode != "sync":
             report.predictor = "trained" if trained else "rule"
             forecaster = self._forecaster(trained, question, self.threshold)
             if trained is not self._trained:
@@ -87,11 +104,7 @@ class PrefetcherFactory:
         if config.eager_start and not is_grounded:
             eager = EagerStart(min(config.eager_tokens, max_new_tokens - 1), self._model.end_tokens)
             first_index = eager.join_at + NEED_GAP_TOKENS
-        rules = self._rules(trained, self.threshold)
-        first = None
-        if is_grounded and _given(config.look_ahead, is_selective):
-            limits = config.max_retrievals, config.timeout_s
-            first = FirstFetch(searcher, Evidence(question, texts), *limits, report)
+        rules = self._rules(trained, self.threshold, budget)
         return Prefetcher(
             Policy(rules, first_index, episode.judge if episode else by_threshold),
             forecaster,
@@ -102,8 +115,7 @@ class PrefetcherFactory:
             report,
             eager,
             episode,
-            first,
-            is_selective,
+            evidence,
         )
 
     def _forecaster(self, trained: Parts | None, question: str, threshold: float) -> Forecaster:
@@ -118,14 +130,14 @@ class PrefetcherFactory:
             predictor.forecast(read_signals(decoder, index, lexical)) if index else None
         )
 
-    def _rules(self, trained: Parts | None, threshold: float) -> Rules:
+    def _rules(self, trained: Parts | None, threshold: float, budget: int) -> Rules:
         config = self.config
         if not trained:
             fire = _given(config.fire_threshold, EntropyTrend.FIRE_THRESHOLD)
-            return Rules(threshold, config.max_retrievals, fire)
+            return Rules(threshold, budget, fire)
         return Rules(
             threshold,
-            config.max_retrievals,
+            budget,
             _given(config.fire_threshold, trained.label.fire_threshold),
             _given(config.reuse_threshold, trained.label.reuse_threshold),
             _given(config.wait_for_context, trained.label.waits),
@@ -137,7 +149,7 @@ def _given(setting: T | None, default: T) -> T:
 
 
 def _parts_for(config: PrefetchConfig, signature: str) -> Parts | None:
-    """With the rule, shipped parts still give θ and the queries, so only the predictor differs."""
+    """With the rule, shipped parts still give the threshold and the queries."""
     predictor, is_named = config.predictor, isinstance(config.predictor, Path)
     if not is_named and (config.mode == "off" or not (parts.SHIPPED / PREDICTOR).exists()):
         return None

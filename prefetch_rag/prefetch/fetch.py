@@ -21,27 +21,30 @@ AsyncSearch = Callable[[str], Coroutine[Any, Any, list[Chunk]]]
 IS_FETCHING = contextvars.ContextVar("is_fetching", default=False)
 
 
+def as_a_fetch(context: contextvars.Context | None = None) -> contextvars.Context:
+    """Copy a context, or the current one, so that a fetch sees the variables that its call saw."""
+    own = contextvars.copy_context() if context is None else context.copy()
+    own.run(IS_FETCHING.set, True)
+    return own
+
+
 class Fetched(NamedTuple):
     chunks: list[Chunk]
-    """Those that are to join."""
+    """These chunks are to join the prompt."""
     record: RetrievalReport
-    """The one that gets the time of the join."""
+    """This record is given the time that the join takes."""
 
 
 class Searcher:
-    """The retriever of one answer, and what it has returned. It runs in the caller's context."""
+    """Retrieves for one answer, in its caller's context, and sends no query twice."""
 
     def __init__(self, search: Search, caller: contextvars.Context) -> None:
         self._search = search
-        self._caller = caller
+        self._context = as_a_fetch(caller)
         self._found: dict[str, list[Chunk]] = {}
 
     def in_background(self, work: Callable[[], T]) -> Future[T]:
-        def run() -> T:
-            IS_FETCHING.set(True)
-            return work()
-
-        return in_background(run, self._caller)
+        return in_background(work, self._context)
 
     def search(self, query: str, fired_at: int) -> tuple[RetrievalReport, list[Chunk]]:
         record = RetrievalReport(query=query, fired_at=fired_at, cached=query in self._found)
@@ -101,6 +104,6 @@ def wait_for(
 
 
 def interleave(rankings: list[list[T]]) -> list[T]:
-    """The best of several rankings, each once, and no more than the longest holds."""
+    """Merge several rankings into one that is no longer than the longest of them."""
     merged = dict.fromkeys(each for rank in zip_longest(*rankings) for each in rank)
     return [each for each in merged if each is not None][: max(map(len, rankings))]

@@ -105,6 +105,12 @@ class Evidence:
         best = max((self.relevance(each.words) for each in self.passages), default=0)
         return bool(words & self.missing) and self.relevance(words) >= best
 
+    def can_spare(self, text: str) -> bool:
+        """Whether one of these chunks is not asked about, and alone holds no word that is."""
+        own = Passage.of(text)
+        others = frozenset[str]().union(*(it.words for it in self.passages if it != own))
+        return not self._is_asked_about(own) and own.words & self.asked <= others
+
     def gaps(self) -> list[Gap]:
         if self.parts:
             return [self._part(each) for each in self.parts]

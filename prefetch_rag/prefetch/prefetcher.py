@@ -9,8 +9,8 @@ from prefetch_rag.chunk import Chunk
 from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.prefetch.bandit import Episode
 from prefetch_rag.prefetch.fetch import Fetch, Fetched, Searcher, wait_for
-from prefetch_rag.prefetch.first_fetch import FirstFetch
 from prefetch_rag.prefetch.forecast import Forecast
+from prefetch_rag.prefetch.gaps import Evidence
 from prefetch_rag.prefetch.policy import Action, Policy, TokenState
 from prefetch_rag.prefetch.query import make_query, open_part, plain_queries
 from prefetch_rag.reporting.report import Report, RetrievalReport
@@ -18,8 +18,6 @@ from prefetch_rag.scheduling.events import Notice, Steps
 
 Forecaster = Callable[[Decoder, int], Forecast | None]
 QueryWriter = Callable[[str, str], list[str]]
-# The share of a question's words that its chunks must lack, for a selective fetch mid-answer.
-MIN_LACKING = 0.5
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class EagerStart:
 
 @dataclass
 class Prefetcher:
-    """The retrievals of one answer."""
+    """Makes the fetches in the middle of one answer."""
 
     policy: Policy
     forecaster: Forecaster | None
@@ -45,32 +43,20 @@ class Prefetcher:
     report: Report
     eager: EagerStart | None = None
     episode: Episode | None = None
-    first: FirstFetch | None = None
-    is_selective: bool = False
-    """Behind the first fetch, others are made and joined only for what the question still lacks."""
+    evidence: Evidence | None = None
+    """If this is given, only chunks that hold what the question still lacks may join."""
     need: float | None = None
     """The chance that the latest forecast gave."""
     _is_starting: bool = True
     _unused: list[Fetch] = field(default_factory=list)
 
     def start(self) -> Steps[None]:
-        """Called before the prompt is read."""
+        """Fire an eager start's fetch. This is called before the prompt is read."""
         if self.eager:
             yield self._fire(0, plain_queries, self.question, "")
-        if self.first:
-            yield from self.first.fire()
-
-    def after_prefill(self) -> Steps[Fetched | None]:
-        if not self.first:
-            return None
-        fetched = yield from self.first.collect()
-        evidence = self.first.evidence
-        is_covered = evidence.relevance(evidence.missing) < MIN_LACKING
-        self.policy.budget = 0 if self.is_selective and is_covered else self.first.budget
-        return fetched
 
     def before_token(self, index: int, decoder: Decoder, answer: str) -> Steps[Fetched | None]:
-        """Returns what is to join before this token is picked."""
+        """Return the chunks that are to join before this token is picked."""
         action = self._decide(index, decoder)
         if action in (Action.PREFETCH, Action.FETCH_NOW):
             yield self._fire(index, self.write_queries, open_part(self.question, answer), answer)
@@ -80,9 +66,7 @@ class Prefetcher:
         return None
 
     def _of_use(self, chunks: list[Chunk]) -> list[Chunk]:
-        if not (self.first and self.is_selective):
-            return chunks
-        return [each for each in chunks if self.first.evidence.would_gain_by(each.text)]
+        return [it for it in chunks if not self.evidence or self.evidence.would_gain_by(it.text)]
 
     def _decide(self, index: int, decoder: Decoder) -> Action:
         if self.eager and self._is_starting:

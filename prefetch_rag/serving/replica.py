@@ -9,11 +9,11 @@ from pathlib import Path
 
 from prefetch_rag.chunk import Chunk, well_formed
 from prefetch_rag.config import Settings
-from prefetch_rag.corpus.chunking import Passage, as_task
+from prefetch_rag.corpus.chunking import as_task
 from prefetch_rag.corpus.index import Index
+from prefetch_rag.corpus.locating import Located, locate, searching
 from prefetch_rag.corpus.manifest import Manifest
 from prefetch_rag.engine.facade import Engine
-from prefetch_rag.engine.request import Source
 from prefetch_rag.errors import (
     BusyError,
     ContextWindowError,
@@ -22,13 +22,10 @@ from prefetch_rag.errors import (
     describe,
 )
 from prefetch_rag.reporting.report import Report
-from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
 from prefetch_rag.scheduling.events import Called
 from prefetch_rag.serving.protocol import ChatRequest, Ending, Piece
 from prefetch_rag.util.threads import in_background
 
-# The embedder reads only the start of a text, and BM25 takes time for every word.
-QUERY_CHARACTERS = 4000
 _STATUS = {
     ContextWindowError: (400, "context_length_exceeded"),
     BusyError: (429, None),
@@ -38,16 +35,14 @@ _STATUS = {
 
 class Replica:
     def __init__(self, folder: Path, manifest: Manifest, top_k: int) -> None:
-        self._index, self._top_k = Index(folder, manifest), top_k
+        self._index = Index(folder, manifest)
         self._engine = Engine(Settings(model=manifest.model, store=manifest.store_for(folder)))
-        self._engine.bind(Source(self._fetch))
+        self._search = searching(self._index, top_k)
         self._search("Loads the embedder and BM25.")
 
-    def _search(self, query: str) -> list[Passage]:
-        return self._index.search(query[:QUERY_CHARACTERS], self._top_k)
-
-    def _fetch(self, query: str) -> list[Chunk]:
-        return [it.to_join() for it in self._search(query)]
+    def _locate(self, question: str) -> Located:
+        first = [each.original for each in self._search(question)]
+        return locate(question, first, self._search, self._engine.prefetch)
 
     def count(self) -> int:
         return len(self._index)
@@ -66,12 +61,11 @@ class Replica:
 
     async def _answer(self, chat: ChatRequest) -> AsyncGenerator[Piece | Ending, None]:
         began, question = time.perf_counter(), chat.question
-        search = in_background(partial(self._search, question))
-        passages = await asyncio.wrap_future(search)
+        search = in_background(partial(self._locate, question))
+        passages, source = await asyncio.wrap_future(search)
         retrieval_s, chunks = time.perf_counter() - began, [each.chunk for each in passages]
-        (retrieved := RecentRetrievals()).record(question, chunks)
         turns, shape = chat.shaped(as_task(question, passages))
-        answer = self._engine.answer(turns, chat.decoding(), Source(self._fetch, retrieved), shape)
+        answer = self._engine.answer(turns, chat.decoding(), source, shape)
         if chat.ignored:
             answer.report.note(f"these fields were ignored: {', '.join(chat.ignored)}")
         joined: list[Chunk] = []

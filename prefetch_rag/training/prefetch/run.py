@@ -9,7 +9,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from prefetch_rag.chunk import content_hash
-from prefetch_rag.config import PrefetchConfig
+from prefetch_rag.config import DEFAULT_NEED_RATE
 from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.manifest import Manifest
@@ -124,7 +124,7 @@ def _fit_and_save(model: LoadedModel, index: Index, labelled: list[Trace], out: 
     parts = Parts(out, label, fit(fitted, label.levels, generator))
 
     judge = HeldOut(parts, held_out)
-    part_scores = [*judge.need(PrefetchConfig().need_rate), *judge.need(PUBLISHED_RATE)]
+    part_scores = [*judge.need(DEFAULT_NEED_RATE), *judge.need(PUBLISHED_RATE)]
     if not part_scores[1].is_won:
         logger.warning("the predictor did not beat the untrained rule: train on more questions")
     sufficiency, waiting = judge.sufficiency(), judge.waiting()

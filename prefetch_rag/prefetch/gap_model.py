@@ -1,4 +1,4 @@
-"""Choosing which gaps to fetch for, and which of the chunks that come back are to join.
+"""Choosing which gaps to fetch for, and which of the chunks that come back to add.
 
 Both are logistic regressions on words, labelled by whether a fetch brought a gold passage that the
 prompt lacked. So they serve any model.
@@ -26,7 +26,7 @@ class Need(NamedTuple):
     gap: Gap
 
 
-class Lookahead(BaseModel):
+class GapModel(BaseModel):
     version: Literal[1] = 1
     need: dict[Kind, Features]
     worth: dict[Kind, Features]
@@ -37,7 +37,7 @@ class Lookahead(BaseModel):
         return cls.model_validate_json((files(__package__) / "weights/lookahead.json").read_bytes())
 
     def needs(self, evidence: Evidence, chance: float = FIRE) -> list[Need]:
-        """Likeliest first, and one for each subject."""
+        """Return the gaps that are worth a fetch, the likeliest first and one for each subject."""
         scored = (Need(log_odds(self.need[it.kind], it.features), it) for it in evidence.gaps())
         chosen: list[Need] = []
         for need in sorted(scored, key=lambda each: -each.log_odds):

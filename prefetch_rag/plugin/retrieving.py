@@ -1,0 +1,40 @@
+"""What `AsyncPrefetchRetriever` is in either framework, apart from the framework's types."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from prefetch_rag.chunk import Chunk
+from prefetch_rag.config import PrefetchConfig
+from prefetch_rag.prefetch.ahead import LookAhead
+from prefetch_rag.prefetch.fetch import IS_FETCHING
+from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
+
+
+@dataclass
+class RetrieverState:
+    """The state that a retriever shares with the LLMs that it was given to."""
+
+    retrieved: RecentRetrievals = field(default_factory=RecentRetrievals)
+    ahead: LookAhead = field(default_factory=LookAhead)
+    is_asked_to_look_ahead: bool = False
+    argument_names: set[str] = field(default_factory=set)
+    """Calls have passed it these, so a query without them may not take its whole way."""
+
+    def serve(self, config: PrefetchConfig) -> None:
+        """Take note of an LLM that has been given this retriever."""
+        if config.looks_ahead:
+            self.ahead.config, self.is_asked_to_look_ahead = config, True
+
+    def note_arguments(self, arguments: dict[str, Any]) -> None:
+        if not IS_FETCHING.get():
+            self.argument_names.update(arguments)
+
+    def looks_ahead(self, setting: bool | None) -> bool:
+        """A fetch never looks ahead in its turn."""
+        is_on = self.is_asked_to_look_ahead if setting is None else setting
+        return is_on and not IS_FETCHING.get()
+
+    def announce(self, query: str, chunks: list[Chunk], began_ns: int) -> None:
+        """Tell the LLMs of chunks that are on their way to a prompt, so that their KV loads."""
+        if not IS_FETCHING.get():
+            self.retrieved.record(query, chunks, began_ns)

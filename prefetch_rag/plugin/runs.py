@@ -1,0 +1,93 @@
+"""Finding the retrievals that led to an LLM call, by the framework's tree of runs or spans.
+
+The question's text cannot serve for this, because two tenants may ask the same thing at once.
+"""
+
+import contextvars
+from collections import deque
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from prefetch_rag.chunk import Chunk
+from prefetch_rag.reporting.report import RetrievalReport
+from prefetch_rag.util.lru import Lru
+
+# These bound the memory of runs that never end, and of those that retrieve for ever.
+MAX_RUNS, MAX_RETRIEVALS_OF_A_RUN = 50_000, 32
+
+
+@dataclass
+class Retrieval:
+    """One call that a pipeline made to a retriever. The calls inside it are part of it."""
+
+    run: Hashable
+    retriever: Any = None
+    """This stays `None` where the framework does not show the call's retriever and arguments."""
+    request: Any = None
+    """The call's arguments, in the framework's own form."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """The arguments that may restrict what it returns."""
+    is_async: bool = False
+    context: contextvars.Context | None = None
+    chunks: list[Chunk] = field(default_factory=list)
+    fetches: list[RetrievalReport] = field(default_factory=list)
+    """What it fetched to look ahead."""
+
+    def show(
+        self,
+        retriever: Any,
+        request: Any,
+        arguments: dict[str, Any],
+        is_async: bool,
+        context: contextvars.Context,
+    ) -> None:
+        """Record how the call was made, so that it can be made again with another query."""
+        self.retriever, self.request, self.arguments = retriever, request, arguments
+        self.is_async, self.context = is_async, context
+
+
+@dataclass
+class _Run:
+    parent: "_Run | None"
+    within: Retrieval | None
+    retrievals: deque[Retrieval] = field(
+        default_factory=lambda: deque(maxlen=MAX_RETRIEVALS_OF_A_RUN)
+    )
+
+    def outwards(self) -> Iterator["_Run"]:
+        run: _Run | None = self
+        while run:
+            yield run
+            run = run.parent
+
+
+class RunTree:
+    """The runs that are open now, each with the retrievals that have ended inside it."""
+
+    def __init__(self) -> None:
+        self._runs: Lru[Hashable, _Run] = Lru(MAX_RUNS)
+
+    def start(self, id: Hashable, parent_id: Hashable, retrieval: Retrieval | None = None) -> None:
+        parent = self._runs.get(parent_id)
+        self._runs.put(id, _Run(parent, (parent and parent.within) or retrieval))
+
+    def retrieval_around(self, id: Hashable) -> Retrieval | None:
+        """Return the outermost retrieval that this run is, or is a part of."""
+        run = self._runs.get(id)
+        return run.within if run else None
+
+    def end(self, id: Hashable, chunks: list[Chunk] | None = None) -> None:
+        """A retrieval that succeeded gives the chunks that it returned."""
+        run = self._runs.get(id)
+        self._runs.discard(id)
+        if run and run.within and run.within.run == id and chunks is not None:
+            run.within.chunks = chunks
+            for each in run.outwards():
+                each.retrievals.append(run.within)
+
+    def leading_to(self, id: Hashable) -> list[Retrieval]:
+        """Return the retrievals of the smallest run around this one that has any."""
+        if not (run := self._runs.get(id)) or run.within:
+            return []
+        return next((list(each.retrievals) for each in run.outwards() if each.retrievals), [])
