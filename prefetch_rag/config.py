@@ -57,7 +57,7 @@ class PrefetchConfig(BaseModel):
 
     @property
     def names_the_way(self) -> bool:
-        """Whether the user has asked for fetches mid-answer, through the LLM's retriever."""
+        """Say whether the user has asked for fetches mid-answer, through the LLM's retriever."""
         general = {"look_ahead", "max_retrievals", "timeout_s", "eager_tokens"}
         return self.mode != "off" and bool(self.model_dump(exclude_defaults=True, exclude=general))
 
@@ -79,7 +79,7 @@ class Decoding(BaseModel):
     stopping_ids: list[int] | None = None
     drafts: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
-    """A call's are added to the LLM's."""
+    """These are variables for the chat template. A call's are added to the LLM's."""
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -88,7 +88,7 @@ class Decoding(BaseModel):
 
 
 class ServerDecoding(Decoding):
-    """With what the OpenAI protocol has besides."""
+    """Adds the settings that only the OpenAI protocol has."""
 
     presence_penalty: float = 0
     frequency_penalty: float = 0
@@ -105,7 +105,7 @@ class Method(BaseModel):
 
 
 class Settings(Decoding, Method):
-    """Every argument of `PredictivePrefetchLLM` but the retriever."""
+    """Holds every argument of `PredictivePrefetchLLM` but the retriever."""
 
     # Excluded, because both frameworks serialise an LLM's fields for their callbacks.
     model: Any = Field(exclude=True, repr=False)

@@ -29,7 +29,10 @@ from prefetch_rag.plugin.ways import Lead
 
 
 class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
-    """A local Hugging Face chat model that reuses the stored KV of its prompt's chunks."""
+    """A local Hugging Face chat model that reuses the stored KV of its prompt's chunks.
+
+    Use it in place of `ChatHuggingFace`, and give it the `AsyncPrefetchRetriever` of your chain.
+    """
 
     model_config = ConfigDict(extra="forbid")
 
@@ -55,7 +58,7 @@ class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
     def bind_tools(
         self, tools: Sequence[Any], *, tool_choice: Any = None, **kwargs: Any
     ) -> Runnable[LanguageModelInput, AIMessage]:
-        """A template without tools gets them by prompt. A `tool_choice` is held by a grammar."""
+        """Offer the model tools. A grammar makes its answer obey `tool_choice`."""
         described = [convert_to_openai_tool(tool) for tool in tools]
         forced_tools(described, tool_choice)  # refuses now, and not at the first call
         kwargs.pop("strict", None)
@@ -69,7 +72,7 @@ class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
         include_raw: bool = False,
         strict: bool | None = None,
     ) -> Runnable[LanguageModelInput, Any]:
-        """A grammar holds the answer to the schema, whatever the `method`."""
+        """Return a runnable whose answers a grammar holds to the schema, whatever the `method`."""
         if method not in structured.METHODS:
             raise PrefetchRagError(f"method must be one of {', '.join(structured.METHODS)}")
         shape = structured.json_schema_of(schema) if schema else ANY_OBJECT

@@ -26,7 +26,7 @@ Piece = str | Reasoning | Called
 
 
 class _WindowError(ContextWindowError, ContextOverflowError):
-    """Caught by code that is written against either package."""
+    """Code that is written against either package catches this."""
 
 
 class LangChainHost(PluginBase):

@@ -45,7 +45,7 @@ _SCHEMA = "json_schema"
 
 
 class _ByTemplate:
-    """The default `messages_to_prompt`."""
+    """Writes messages by the model's chat template. It is the default `messages_to_prompt`."""
 
     def __init__(self, tokenizer: Any, template_kwargs: dict[str, Any]) -> None:
         self._template_kwargs = template_kwargs
@@ -57,14 +57,17 @@ class _ByTemplate:
 
 
 class PredictivePrefetchLLM(PluginBase, FunctionCallingLLM):
-    """A local Hugging Face chat model that reuses stored KV and looks things up as it writes."""
+    """A local Hugging Face chat model that reuses the stored KV of its prompt's chunks.
+
+    Use it in place of `HuggingFaceLLM`, and give it the `AsyncPrefetchRetriever` of your engine.
+    """
 
     model_config = ConfigDict(extra="forbid")
 
     context_window: int | None = Field(default=None, gt=0)
     """This makes LlamaIndex pack its prompts for a smaller window than the model's."""
     is_chat_model: bool | None = None
-    """By default it is one, unless you say how to write a completion's prompt."""
+    """It is a chat model by default, unless you say how to write a completion's prompt."""
     pydantic_program_mode: PydanticProgramMode = PydanticProgramMode.LLM
     """A grammar holds the answer to its schema, with no tool call around it."""
 

@@ -27,7 +27,7 @@ dispatcher = get_dispatcher(__name__)
 
 
 class PrefetchEvent(BaseEvent):
-    """A prefetch, a join or a miss."""
+    """Tells handlers that a fetch began, that nodes joined the prompt, or that a chunk missed."""
 
     kind: str
     data: dict[str, Any]

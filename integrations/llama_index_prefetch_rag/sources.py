@@ -151,7 +151,7 @@ def _leave(span_id: str) -> Sources | None:
 
 
 def watch_responses() -> None:
-    """Responses of engines on other LLMs are left alone."""
+    """Install the span handler, once. It leaves the responses of other LLMs' engines alone."""
     root = get_dispatcher()
     with _lock:
         if not any(isinstance(each, _Watcher) for each in root.span_handlers):

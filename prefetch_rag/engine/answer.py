@@ -34,9 +34,9 @@ class _Piece:
 
 
 class Answer:
-    """Starts when it is first read, and is cancelled when its reader stops. Read it once.
+    """An answer starts when it is first read, and is cancelled when its reader stops.
 
-    `report` is final when the reading ends.
+    Read it only once. Its `report` is final when the reading ends.
     """
 
     def __init__(

@@ -17,7 +17,7 @@ REPAIR_POLICIES: tuple[RepairPolicy, ...] = (query_guided,)
 
 @dataclass
 class Components:
-    """Tests and benchmarks pass their own."""
+    """Names the parts that an engine is built from. Tests and benchmarks pass their own."""
 
     backends: Sequence[type[Backend]] = BACKENDS
     repair_policy: RepairPolicy = REPAIR_POLICIES[0]

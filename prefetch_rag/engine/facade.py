@@ -83,7 +83,7 @@ class Engine:
         self._pipeline = Pipeline(model, *stages, components, settings.working_kv_mb)
 
     def variant(self, components: Components | None = None, **reuse_settings: Any) -> Self:
-        """An engine on the same model, store and calibration, with empty memory caches."""
+        """Return an engine on the same model, store and calibration, with empty memory caches."""
         variant = copy.copy(self)
         variant._wire(
             self._settings.model_copy(update=reuse_settings), components or self._components

@@ -63,7 +63,7 @@ class CallLog:
 
 
 def _warn_once(model: str, cause: str) -> None:
-    """For each model. Causes that differ only in their figures are one."""
+    """Warn once for each model and cause. Causes that differ only in their figures are one."""
     key = model, re.sub(r"\d+", "", cause)
     level = logging.DEBUG if _warned.get(key) else logging.WARNING
     _warned.put(key, True)

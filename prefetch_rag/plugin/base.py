@@ -57,7 +57,7 @@ class PluginBase(Settings):
 
     @abstractmethod
     def _contents(self, holder: Any) -> Any:
-        """The documents, or the Chroma collection, of a vector store or an index. Else `holder`."""
+        """Return the documents or the Chroma collection behind `holder`, or else `holder`."""
 
     @abstractmethod
     def _watch_the_framework(self) -> None:
@@ -72,15 +72,14 @@ class PluginBase(Settings):
         return self.__copy__()  # copies share the model, the store and the retriever
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        """With a model that is a name, it travels to another process as its settings."""
+        """If the model is given by name, the LLM travels to another process as its settings."""
         if not is_name(self.model):
             return super().__reduce_ex__(protocol)
         return partial(type(self), **{it: getattr(self, it) for it in self.model_fields_set}), ()
 
     @property
     def _engine(self) -> Engine:
-        """Made again when a setting that it was made from has been assigned or copied over, and
-        after a fork, which takes no threads along."""
+        """Return the engine. It is made anew after one of its settings changed, or a fork."""
         values, built = [getattr(self, name) for name in _ENGINE_FIELDS], self._built
         if not built or built[0] != os.getpid() or any(map(operator.is_not, values, built[1])):
             engine = Engine(self._engine_settings(), self._components())
@@ -171,7 +170,7 @@ class PluginBase(Settings):
         return copy
 
     def _description(self) -> dict[str, Any]:
-        """The settings as plain data, for tracers and for the keys of answer caches."""
+        """Return the settings as plain data, for tracers and for the keys of answer caches."""
         checked = Settings(**{name: getattr(self, name) for name in Settings.model_fields})
         settings = checked.model_dump(mode="json")
         settings["store"] = settings["store"] and without_secrets(settings["store"])

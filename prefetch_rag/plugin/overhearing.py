@@ -19,12 +19,12 @@ def listen(retrieved: RecentRetrievals) -> None:
 
 
 def is_heard() -> bool:
-    """Whether a retrieval here and now is of use to any LLM."""
+    """Say whether a retrieval in this context is of use to any LLM."""
     return bool(_listeners) and not IS_FETCHING.get()
 
 
 def overhear(chunks: Iterable[Chunk]) -> None:
-    """It stays in memory. Only a chunk that then stands in an LLM's prompt is stored."""
+    """Note what a retriever returned. Only a chunk that then stands in a prompt is stored."""
     with _lock:
         listeners = list(_listeners)
     found = list(chunks)

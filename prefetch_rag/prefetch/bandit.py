@@ -33,7 +33,7 @@ MAX_WEIGHT = 8.0
 
 
 class LinearPolicy(BaseModel):
-    """What has been learnt about one choice."""
+    """Holds what has been learnt about one choice."""
 
     weights: list[FiniteFloat] = Field(
         default=[0.0] * FEATURES, min_length=FEATURES, max_length=FEATURES
@@ -46,7 +46,7 @@ class SampledChoice(NamedTuple):
     at: int
     features: list[float]
     surprise: float
-    """The outcome, 0 or 1, less its chance: the gradient of its log-likelihood."""
+    """Return the outcome less its chance, which is the gradient of its log-likelihood."""
 
 
 class Bandit(BaseModel):
@@ -64,7 +64,7 @@ class Bandit(BaseModel):
 
 
 class Episode:
-    """The bandit's part in one answer. `keep` gets its draws and their rewards at the end."""
+    """Makes the bandit's choices in one answer, and hands them to `keep` with their rewards."""
 
     def __init__(
         self, bandit: Bandit, keep: Callable[[list[tuple[SampledChoice, float]], Report], None]

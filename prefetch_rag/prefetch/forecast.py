@@ -14,11 +14,11 @@ class Forecast:
     clarity: float = 1.0
     """The chance that the text so far ends with a whole phrase."""
     wait: int = 0
-    """The context score: how many tokens to wait for a better query."""
+    """This says how many tokens to wait for a better query."""
 
 
 class EntropyTrend:
-    """Smoothed entropy, carried on along its slope, as a share of θ."""
+    """Predicts a need by carrying the smoothed entropy on along its slope."""
 
     SMOOTHING = 0.4
     LOOK_AHEAD_TOKENS = 2

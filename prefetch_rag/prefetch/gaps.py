@@ -33,7 +33,7 @@ Features = dict[str, float]
 class Gap(NamedTuple):
     kind: Kind
     subject: frozenset[str]
-    """Stems that a chunk which fills it would hold."""
+    """A chunk that fills the gap would hold these stems."""
     query: str
     features: Features
 
@@ -50,7 +50,7 @@ class Passage:
         return cls(text, frozenset(words), tuple(words[: 3 * OPENING_WORDS]))
 
     def subject(self) -> str:
-        """The name that it opens with, if any."""
+        """Return the name that the passage opens with, if it has one."""
         first = next(names(self.text[:200]), None)
         return self.text[first] if first and first.start <= len("The ") else ""
 
@@ -58,13 +58,13 @@ class Passage:
         return len(subject & self.words) / max(len(subject), 1)
 
     def is_about(self, subject: frozenset[str]) -> bool:
-        """It opens with the subject, which a middle name may interrupt."""
+        """Say whether the passage opens with the subject, which a middle name may interrupt."""
         opening = self.opening[: min(len(subject) + 2, 3 * OPENING_WORDS)]
         return bool(subject) and subject <= set(opening) and opening[0] in subject
 
 
 class Evidence:
-    """A question and the chunks that it has."""
+    """Compares a question with the chunks that have been found for it."""
 
     def __init__(self, question: str, texts: Sequence[str]) -> None:
         self.question = question[-MAX_QUESTION_CHARACTERS:]
@@ -95,18 +95,18 @@ class Evidence:
         )
 
     def relevance(self, words: frozenset[str]) -> float:
-        """The weighted share of the question's words that these hold."""
+        """Return the weighted share of the question's words that are among these."""
         found = sum(weight for word, weight in self._weights.items() if word in words)
         return found / (sum(self._weights.values()) or 1)
 
     def would_gain_by(self, text: str) -> bool:
-        """It has words of the question that no chunk has, and as many in all as any has."""
+        """Say whether a text brings a missing word, and is as relevant as the best chunk."""
         words = Passage.of(text).words
         best = max((self.relevance(each.words) for each in self.passages), default=0)
         return bool(words & self.missing) and self.relevance(words) >= best
 
     def can_spare(self, text: str) -> bool:
-        """Whether one of these chunks is not asked about, and alone holds no word that is."""
+        """Say whether the question neither names this chunk nor needs a word that only it has."""
         own = Passage.of(text)
         others = frozenset[str]().union(*(it.words for it in self.passages if it != own))
         return not self._is_asked_about(own) and own.words & self.asked <= others
@@ -187,7 +187,7 @@ class Evidence:
                 yield Gap("bridge", subject, name, self._coverage(subject) | shared | own)
 
     def worth(self, gap: Gap, need: float, passage: Passage, rank: int) -> Features:
-        """Of a chunk that the gap's query found. `need` is the gap's log-odds."""
+        """Describe a chunk that the gap's query found. `need` is the gap's log-odds."""
         before = max((each.holds(gap.subject) for each in self.passages), default=0)
         return {
             "need": need,

@@ -22,7 +22,7 @@ _RECENT_TOKENS = 16
 
 
 class LexicalFeatures:
-    """Of one answer. Drafts play no part, so that they cannot change a decision."""
+    """Reads one answer's words. Drafts play no part, so that they cannot change a decision."""
 
     def __init__(self, encoder: PromptEncoder, question: str) -> None:
         self._word = encoder.word
@@ -32,7 +32,7 @@ class LexicalFeatures:
         self._in_sources: Counter[str] = Counter()
 
     def read(self, decoder: Decoder, index: int, likely: int) -> list[float]:
-        """Before the answer's token number `index`, for which `likely` scores best."""
+        """Return the features before token number `index`, for which `likely` scores best."""
         ids, length = decoder.ids, len(decoder.ids) - index
         if length != self._prompt_length:  # chunks have joined
             self._prompt_length = length

@@ -15,7 +15,7 @@ _CURVE_POINTS = 64
 
 
 def needs_in(entropies: Iterable[float], threshold: float) -> list[int]:
-    """The needs of an answer to a prompt with chunks, whose first token is never one."""
+    """Return the tokens of an answer that are needs. Its first token is never one."""
     needs, earliest = [], 1
     for index, entropy in enumerate(entropies):
         if index >= earliest and entropy > threshold:
@@ -29,14 +29,14 @@ def is_near(needs: Iterable[int], index: int) -> bool:
 
 
 class NeedCurve(BaseModel):
-    """Falling thresholds, and the needs in 1,000 tokens that each gave."""
+    """Holds falling thresholds, and the needs in 1,000 tokens that each gave."""
 
     thresholds: list[float]
     rates: list[float]
 
     @classmethod
     def of(cls, answers: Sequence[Sequence[float]]) -> Self:
-        """From the entropy of each token of some answers."""
+        """Make the curve from the entropy of each token of some answers."""
         entropies = [entropy for answer in answers for entropy in answer]
         # Closer together at the top, where the usual rates are.
         thresholds = np.quantile(entropies, 1 - np.linspace(0, 1, _CURVE_POINTS) ** 2).tolist()

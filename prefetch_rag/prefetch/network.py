@@ -16,7 +16,7 @@ MAX_DEVIATIONS = 5
 
 
 class Scores(NamedTuple):
-    """Logits. `need` has one for each of several θ, and `wait` one for each number of tokens."""
+    """Holds logits: `need` has one for each threshold, and `wait` one for each count of tokens."""
 
     need: Tensor
     wait: Tensor
@@ -49,7 +49,7 @@ class Network(nn.Module):
         return embedded
 
     def windows(self, signals: Tensor) -> Tensor:
-        """For each token of one answer, the window that ends with it."""
+        """Return, for each token of one answer, the window that ends with it."""
         padded = nn.functional.pad(self.embed(signals), (0, 0, WINDOW_TOKENS - 1, 0))
         return padded.unfold(0, WINDOW_TOKENS, 1).mT
 

@@ -27,13 +27,13 @@ PREDICTOR, GENERATOR = "predictor.safetensors", "generator.safetensors"
 
 
 class Label(BaseModel):
-    """Whom the parts are for, and the defaults that training chose."""
+    """Says which model the parts are for, and which defaults training chose."""
 
     model: str
     signature: str
     curve: NeedCurve
     levels: list[float]
-    """The θ of each output of the predictor, rising."""
+    """These are the thresholds of the predictor's outputs, in rising order."""
     fire_threshold: float
     reuse_threshold: float
     waits: bool = False
@@ -74,7 +74,7 @@ class Parts:
 
 
 class Predictor:
-    """The trained parts, following one answer."""
+    """Runs the trained parts along one answer."""
 
     def __init__(self, parts: Parts, threshold: float) -> None:
         self._parts = parts

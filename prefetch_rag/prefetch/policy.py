@@ -58,7 +58,7 @@ class Rules:
 
 
 class Policy:
-    """The decisions of one answer."""
+    """Makes the decisions of one answer."""
 
     def __init__(self, rules: Rules, first_index: int = 1, judge: Judge = by_threshold) -> None:
         self.needs: list[int] = []

@@ -19,14 +19,14 @@ FOCUSED, VARIED = 0.8, 0.5
 
 
 def parts_of(question: str) -> list[str]:
-    """The questions in one that holds several."""
+    """Split a text that holds several questions. A single question gives an empty list."""
     parts = [it for it in map(str.strip, _PART_BREAK.split(question)) if _PART.fullmatch(it)]
     parts = [clause for part in parts or [question] for clause in _CLAUSE_BREAK.split(part)]
     return parts if len(parts) > 1 else []
 
 
 def open_part(question: str, answer: str) -> str:
-    """Of several questions in one, that which the answer is at, or comes to next."""
+    """Return the part of a question that the answer is at, or comes to next."""
     if not (parts := parts_of(question)):
         return question
     words = [set(_TELLING_WORD.findall(part.lower())) for part in parts]
@@ -41,7 +41,7 @@ def open_part(question: str, answer: str) -> str:
 
 
 def make_query(question: str, answer: str) -> str:
-    """The question and the sentence being written."""
+    """Join the question and the sentence that is being written."""
     sentences = [
         each.strip() for each in _SENTENCE_BREAK.split(answer[-RECENT_CHARACTERS:].strip())
     ]
@@ -54,7 +54,7 @@ def plain_queries(question: str, answer: str) -> list[str]:
 
 
 def queries_around(guess: str, confidence: float, question: str, answer: str) -> list[str]:
-    """A generated query alone, beside a variant, or added to the plain one, as trust falls."""
+    """Use a generated query alone if it is trusted, and lean on the plain one as trust falls."""
     broad = f"{make_query(question, answer)} {guess}".strip()
     if not guess or confidence < VARIED:
         return [broad]

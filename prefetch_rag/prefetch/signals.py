@@ -11,7 +11,7 @@ OUTER_WIDTH = 19
 
 
 def read_signals(decoder: Decoder, index: int, lexical: LexicalFeatures) -> Tensor:
-    """From token 1 on: the first token's scores may come from a cache, with no step behind them."""
+    """Read the predictor's inputs. Token 0 has none, as its scores may come from a cache."""
     best, tokens = decoder.logits.topk(2)
     margin = float(best[0] - best[1])
     outer = [decoder.entropy, margin, *lexical.read(decoder, index, int(tokens[0]))]

@@ -35,7 +35,7 @@ def calibrated_curve(runtime: Runtime, encoder: PromptEncoder, ends: frozenset[i
 
 
 def _messages(topic: dict[str, Any], number: int) -> Sequence[Message]:
-    """One passage of the topic, which may or may not hold the answer."""
+    """Ask about one passage of the topic, which may or may not hold the answer."""
     passage = topic["passages"][number % len(topic["passages"])]
     return [Message("user", f"{passage}\n\nFrom the text above: {topic['questions'][0]}")]
 
