@@ -4,11 +4,20 @@ import shutil
 
 import pytest
 from langchain_chroma import Chroma
+from langchain_classic.retrievers import ParentDocumentRetriever
 from langchain_core.documents import Document
 from langchain_core.embeddings import DeterministicFakeEmbedding
+from langchain_core.stores import InMemoryStore
 from langchain_core.vectorstores import InMemoryVectorStore
+from langchain_text_splitters import RecursiveCharacterTextSplitter
+from llama_index.core import Document as LlamaDocument
+from llama_index.core import MockEmbedding, StorageContext, VectorStoreIndex
+from llama_index.core.node_parser import HierarchicalNodeParser, get_leaf_nodes
+from llama_index.core.retrievers import AutoMergingRetriever
 
-from tests.helpers import entries, holds
+import llama_index_prefetch_rag
+from langchain_prefetch_rag import AsyncPrefetchRetriever
+from tests.helpers import ask, entries, hits, holds, rag_prompt
 from tests.tiny import ROWS
 
 TEXTS = [row["text"][:80].strip() for row in ROWS[:6]]
@@ -108,3 +117,41 @@ def test_the_ids_of_an_evicted_chunk_and_of_a_deleted_twin_go(llm_on, is_default
     assert llm.prebuild(vectors, prune=True).pruned == 1
     names = ("id-0", "file-0", "id-1", "file-1", "twin")
     assert [name for name in names if holds(store, name)] == ["id-0", "file-0"]
+
+
+def test_a_chunk_that_use_alone_stored_goes_with_its_source(llm_on, make_llm, make_vectors):
+    llm, store = llm_on(True)
+    vectors = make_vectors("a", numbered(0, 1))
+    retriever = AsyncPrefetchRetriever(retriever=vectors.as_retriever(), look_ahead=False)
+    reader = make_llm(store=None, retriever=retriever, build_misses=True, codec="int8")
+    reader.invoke(rag_prompt(*(it.page_content for it in retriever.invoke("Who?"))))
+    reader._engine.upkeep.wait_for_builds()
+    vectors.delete(["id-1"])
+    assert (llm.prebuild(vectors, prune=True).pruned, held(store)) == (1, [0])
+
+
+def test_a_parent_retrievers_parents_are_stored_pruned_and_forgotten(llm_on):
+    llm, store = llm_on(True)
+    retriever = ParentDocumentRetriever(
+        vectorstore=InMemoryVectorStore(EMBEDDING),
+        docstore=InMemoryStore(),
+        child_splitter=RecursiveCharacterTextSplitter(chunk_size=30, chunk_overlap=0),
+    )
+    retriever.add_documents([Document(text) for text in TEXTS[:3]], ids=["a", "b", "c"])
+    assert llm.prebuild(retriever).built == 3
+    assert hits(ask(llm, rag_prompt(TEXTS[1]))[1]) == [("b", True)]
+    retriever.docstore.mdelete(["a"])
+    assert llm.prebuild(AsyncPrefetchRetriever(retriever=retriever), prune=True).pruned == 1
+    assert (llm.forget("b"), held(store)) == (1, [2])
+
+
+def test_an_auto_merging_retrievers_parents_are_stored(make_llm, llm_on):
+    _, store = llm_on(False)
+    splitter = HierarchicalNodeParser.from_defaults([200, 60], chunk_overlap=0)
+    nodes = splitter.get_nodes_from_documents([LlamaDocument(text=ROWS[0]["text"])])
+    (storage := StorageContext.from_defaults()).docstore.add_documents(nodes)
+    leaves = get_leaf_nodes(nodes)
+    index = VectorStoreIndex(leaves, storage_context=storage, embed_model=MockEmbedding(2))
+    llm = make_llm(kind=llama_index_prefetch_rag.PredictivePrefetchLLM, codec="int8")
+    llm.prebuild(AutoMergingRetriever(index.as_retriever(), storage))
+    assert len(entries(store)) == len({it.text for it in nodes}) > len(leaves)

@@ -3,6 +3,7 @@
 import json
 import logging
 
+import pytest
 from langchain_core.output_parsers import StrOutputParser
 
 from langchain_prefetch_rag import AsyncPrefetchRetriever
@@ -28,12 +29,15 @@ def test_each_cause_is_warned_of_once_and_each_call_is_logged(make_llm, caplog):
     assert sum("chunks hit" in it.getMessage() for it in caplog.records) == 2
 
 
-def test_an_llm_that_is_shown_no_chunks_says_so(make_llm, caplog):
-    llm = make_llm(named(tiny_model(), "alone"))
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_an_llm_that_is_shown_no_chunks_says_so_once(make_llm, caplog, is_wrapped):
+    unused = AsyncPrefetchRetriever(retriever=retriever_of(lambda _: [])) if is_wrapped else None
+    llm = make_llm(named(tiny_model(), f"alone {is_wrapped}"), retriever=unused)
     llm.invoke("Hello")
     assert not caplog.records
-    llm.invoke(rag_prompt(*[A, B] * 4))
-    assert "llm.prebuild" in caplog.text
+    for prompt in (rag_prompt(A, B), rag_prompt(B, A)):
+        llm.invoke(prompt)
+    assert caplog.text.count("llm.prebuild(vectorstore)") == 1
 
 
 def test_doctor_names_the_path_and_each_fix(cli, tiny_folder, tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ from typing import Any, Self
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.vectorstores import InMemoryVectorStore, VectorStore
 
-from langchain_prefetch_rag.documents import as_chunk
+from langchain_prefetch_rag.documents import as_chunk, has_parents, parents_of
 from langchain_prefetch_rag.notices import Listeners
 from langchain_prefetch_rag.runs import RUNS, watch_runs
 from langchain_prefetch_rag.ways import as_given, way_through
@@ -48,6 +48,8 @@ class LangChainHost(PluginBase):
         return as_chunk(document)
 
     def _contents(self, holder: Any) -> Any:
+        if has_parents(inner := getattr(holder, "retriever", holder)):
+            return parents_of(inner)
         if isinstance(holder, InMemoryVectorStore):
             return holder.get_by_ids(list(holder.store))
         return getattr(holder, "_collection", holder) if isinstance(holder, VectorStore) else holder

@@ -10,7 +10,7 @@ from langchain_core.runnables import (
     patch_config,
 )
 
-from langchain_prefetch_rag.documents import as_chunk
+from langchain_prefetch_rag.documents import as_chunk, has_parents
 from langchain_prefetch_rag.retriever import AsyncPrefetchRetriever, Request
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.chunk import Chunk
@@ -29,12 +29,13 @@ def as_given(retriever: Any) -> Given:
         if isinstance(head, RunnableBinding):
             bound.update(Request(head.config, dict(head.kwargs)).arguments())
         head = head.first if isinstance(head, RunnableSequence) else head.bound
-    store = getattr(getattr(head, "retriever", head), "vectorstore", None)
+    store = getattr(inner := getattr(head, "retriever", head), "vectorstore", None)
     return Given(
         head,
         head._state if isinstance(head, AsyncPrefetchRetriever) else None,
         None if store is None else lambda ids: list(map(as_chunk, store.get_by_ids(ids))),
         frozenset(bound),
+        inner if has_parents(inner) else store,
     )
 
 

@@ -20,6 +20,7 @@ from llama_index.core.llms.callbacks import llm_chat_callback, llm_completion_ca
 from llama_index.core.llms.function_calling import FunctionCallingLLM
 from llama_index.core.llms.llm import ToolSelection, default_completion_to_prompt
 from llama_index.core.prompts import PromptTemplate
+from llama_index.core.retrievers import AutoMergingRetriever
 from llama_index.core.tools import BaseTool
 from llama_index.core.types import PydanticProgramMode
 from llama_index.core.vector_stores.types import BasePydanticVectorStore
@@ -97,6 +98,8 @@ class PredictivePrefetchLLM(PluginBase, FunctionCallingLLM):
         return as_chunk(document)
 
     def _contents(self, holder: Any) -> Any:
+        if isinstance(inner := getattr(holder, "retriever", holder), AutoMergingRetriever):
+            return list(inner._storage_context.docstore.docs.values())
         store = getattr(holder, "vector_store", holder)
         if isinstance(store, BasePydanticVectorStore) and store.stores_text:
             return store.client if is_collection(store.client) else store

@@ -8,7 +8,11 @@ from typing import Any
 from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.chat_engine import CondensePlusContextChatEngine, ContextChatEngine
 from llama_index.core.query_engine import RetrieverQueryEngine
-from llama_index.core.retrievers import SummaryIndexRetriever, VectorIndexRetriever
+from llama_index.core.retrievers import (
+    AutoMergingRetriever,
+    SummaryIndexRetriever,
+    VectorIndexRetriever,
+)
 from llama_index.core.schema import NodeWithScore, QueryBundle
 
 from llama_index_prefetch_rag.nodes import as_bundle, as_chunk, reworded
@@ -26,7 +30,11 @@ _REPLAYED = {"__init__", "retrieve", "aretrieve", "_get_nodes", "_aget_nodes"}
 
 def as_given(retriever: Any) -> Given:
     if isinstance(retriever, AsyncPrefetchRetriever):
-        return Given(retriever, retriever._state, partial(_look_up, retriever.retriever))
+        inner = retriever.retriever
+        holder = (
+            inner if isinstance(inner, AutoMergingRetriever) else getattr(inner, "_index", None)
+        )
+        return Given(retriever, retriever._state, partial(_look_up, inner), holder=holder)
     return Given(retriever, None, partial(_look_up, checked(retriever)))
 
 

@@ -1,5 +1,6 @@
 """`prefetch-rag index`."""
 
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -24,6 +25,7 @@ from prefetch_rag.errors import PrefetchRagError, require_extra
 from prefetch_rag.reporting.report import BuildReport
 from prefetch_rag.store.folder import Store
 from prefetch_rag.store.keys import ChunkKey
+from prefetch_rag.store.origins import Origin
 from prefetch_rag.util.files import free_disk, make_private_dir
 from prefetch_rag.util.urls import is_url
 
@@ -65,6 +67,8 @@ def index_files(
         changes = _update(index, engine, held, wanted)
         write_ledger(folder / LEDGER, scan.ledger)
 
+        keys = (ChunkKey.of(each.chunk.text) for each in wanted)
+        engine.upkeep.claim(Origin("lasting", f"index {folder.resolve()}"), keys, time.time_ns())
         lacking = engine.upkeep.not_stored([each.chunk for each in wanted])
         if workers and lacking:
             with running_ray():

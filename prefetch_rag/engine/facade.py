@@ -76,7 +76,7 @@ class Engine:
             background = BackgroundBuilder(builder)
             weakref.finalize(self, background.stop)
         self.upkeep = Upkeep(model, chunks, prefiller.prefixes, builder, background)
-        self._log = CallLog(model.name, uses_chunks=settings.reuse == "repair")
+        self._log = CallLog(model.name, chunks, uses_chunks=settings.reuse == "repair")
         make_prefetchers = partial(components.prefetchers, model=model)
         self._fetching = Fetching(self._prefetchers, make_prefetchers, chunks)
         stages = chunks, prefiller, self._fetching, background

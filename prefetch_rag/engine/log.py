@@ -4,19 +4,22 @@ import logging
 import re
 
 from prefetch_rag.engine.request import Call
-from prefetch_rag.model.generation_config import NOT_APPLIED
 from prefetch_rag.model.loaded import LoadedModel
+from prefetch_rag.model.text.chat import Chat
 from prefetch_rag.reporting.report import Report
+from prefetch_rag.reuse.chunk_cache import ChunkCache
 from prefetch_rag.util.escapes import printable
 from prefetch_rag.util.lru import Lru
 
 logger = logging.getLogger(__name__)
 
-# A prompt this long with no known chunk in it probably holds some that we were not shown.
-CONTEXT_TOKENS = 400
+# A prompt this long with no known chunk in it probably holds some that we were not shown. With
+# an empty store, less is enough to suspect that.
+CONTEXT_TOKENS, CONTEXT_TOKENS_IF_EMPTY = 400, 128
 NO_CHUNKS = (
-    "no stored chunk was found in a long prompt, and none is being stored: call `llm.prebuild`, "
-    "or give the pipeline and the LLM the same AsyncPrefetchRetriever"
+    "no stored chunk was found in a long prompt, and nothing is being stored. If it holds "
+    "documents that no retriever returned, as from `similarity_search`, call "
+    "`llm.prebuild(vectorstore)`, or retrieve through `vectorstore.as_retriever()`"
 )
 
 _warned: Lru[tuple[str, str], bool] = Lru(1000)
@@ -33,8 +36,9 @@ def log_path(model: LoadedModel) -> None:
 
 
 class CallLog:
-    def __init__(self, model: str, uses_chunks: bool) -> None:
+    def __init__(self, model: str, chunks: ChunkCache, uses_chunks: bool) -> None:
         self._model = model
+        self._chunks = chunks
         self._uses_chunks = uses_chunks
 
     def write(self, call: Call, report: Report) -> None:
@@ -54,12 +58,25 @@ class CallLog:
                 it.reason for it in report.chunks if it.reason and it.reason not in report.notes
             )
             causes += [f"a chunk was computed in full: {reason}" for reason in missed]
-            is_long = report.prompt_tokens - report.reused_tokens > CONTEXT_TOKENS
-            is_explained = any(not it.startswith(NOT_APPLIED) for it in report.notes)
-            if is_long and not (report.chunks or is_explained or call.source.is_wrapped):
+            if self._may_hold_unseen_chunks(call, report):
                 causes.append(NO_CHUNKS)
         for cause in causes:
             _warn_once(self._model, cause)
+
+    def _may_hold_unseen_chunks(self, call: Call, report: Report) -> bool:
+        store, retrieved = self._chunks.model_store, call.source.retrieved
+        if report.chunks or self._chunks.why_unused or store.failure:
+            return False
+        if call.source.is_wrapped and retrieved and retrieved.latest():  # the pipeline uses it
+            return False
+        if (
+            isinstance(chat := call.request, Chat)
+            and chat.tools
+            and chat.messages[-1].role != "tool"
+        ):
+            return False  # an agent has yet to search
+        least = CONTEXT_TOKENS_IF_EMPTY if store.is_empty() else CONTEXT_TOKENS
+        return report.prompt_tokens - report.reused_tokens > least
 
 
 def _warn_once(model: str, cause: str) -> None:

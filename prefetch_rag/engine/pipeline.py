@@ -110,7 +110,7 @@ class Pipeline:
         context.keep(ids, reply_key(reader.text, reader.calls))
         report.note(context.sequence.note)
         if self.builder and not context.sequence.fallback_reason:
-            report.note(self.builder.add(context.match))
+            report.note(self.builder.add(context.match, call.source.origin))
         conclude(call, reader, constraint, report)
         if reader.calls:
             yield Called(reader.calls)

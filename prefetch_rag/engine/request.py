@@ -12,6 +12,7 @@ from prefetch_rag.model.text.shape import Shape
 from prefetch_rag.prefetch.fetch import AsyncSearch, Search
 from prefetch_rag.reporting.report import RetrievalReport
 from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
+from prefetch_rag.store.origins import Origin
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Source:
     why_no_way: str | None = None
     """Says why a call that asked for fetches gets none."""
     looked_ahead: Sequence[RetrievalReport] = ()
+    origin: Callable[[], Origin] | None = None
+    """This names the source that the retrieved chunks come from, which may take a while."""
 
     @property
     def is_wrapped(self) -> bool:

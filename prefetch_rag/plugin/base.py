@@ -4,7 +4,7 @@ import operator
 import os
 import uuid
 from abc import abstractmethod
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal, Self, SupportsIndex, TypeVar, overload
 
 from pydantic import BaseModel, Field, PrivateAttr, ValidationError
@@ -180,9 +180,12 @@ class PluginBase(Settings):
         return Given() if self.retriever is None else self._as_given(self.retriever)
 
     def _source(self) -> Source:
-        _, state, look_up, _ = self._given()
+        _, state, look_up, _, holder = self._given()
         if state:
-            return Source(None, state.retrieved, look_up, scope=self._scope)
+            origin = (
+                None if holder is None else cache(lambda: origin_of(holder, self._contents(holder)))
+            )
+            return Source(None, state.retrieved, look_up, scope=self._scope, origin=origin)
         listen(self._overheard)
         return Source(None, self._overheard, look_up, is_overheard=True, scope=self._scope)
 

@@ -14,14 +14,17 @@ _lock = threading.Lock()
 
 
 def origin_of(holder: Any, contents: Any) -> Origin:
-    """Name a vector store, an index or a collection. A list is its own `contents`."""
+    """Name a vector store, an index or a collection. A list is its own `contents`.
+
+    A wrapper around a retriever has the name of that retriever.
+    """
     if is_collection(contents):
         if place := _place_of(contents):
             return Origin(
                 "lasting", f"{place} {contents.tenant} {contents.database} {contents.name}"
             )
         return _passing_origin(contents, str(contents.id))
-    return LIST if holder is contents else _passing_origin(holder)
+    return LIST if holder is contents else _passing_origin(getattr(holder, "retriever", holder))
 
 
 def living_origins() -> list[Origin]:

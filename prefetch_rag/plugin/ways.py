@@ -40,6 +40,8 @@ class Given(NamedTuple):
     look_up: Callable[[list[str]], list[Chunk]] | None = None
     bound: frozenset[str] = frozenset()
     """These are the names of the arguments that it passes to its head on every call."""
+    holder: Any = None
+    """This is the vector store or index behind it, as `prebuild` would take it."""
 
 
 class Lead(NamedTuple):

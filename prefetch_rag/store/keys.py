@@ -80,6 +80,9 @@ class KeyIndex:
         self._marked = 0
         self._lock = threading.Lock()
 
+    def __bool__(self) -> bool:
+        return bool(self._digests)
+
     def add(self, key: ChunkKey) -> None:
         if key.length < MIN_CHARACTERS:
             return

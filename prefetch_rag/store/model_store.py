@@ -94,6 +94,10 @@ class ModelStore:
         self.refresh()
         return self._listing.index.find(text)
 
+    def is_empty(self) -> bool:
+        """Say whether this machine had no entry when it last looked."""
+        return not self._listing.index
+
     def refresh(self) -> None:
         self._listing.refresh()
 

@@ -2,8 +2,11 @@
 
 import logging
 import threading
+import time
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import suppress
+from typing import NamedTuple
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.errors import describe
@@ -11,6 +14,8 @@ from prefetch_rag.reuse.building.builder import ChunkBuilder
 from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.reuse.matching.match import Match
 from prefetch_rag.scheduling.worker import Priority
+from prefetch_rag.store.keys import ChunkKey
+from prefetch_rag.store.origins import LIST, Origin
 from prefetch_rag.util.files import require_free_disk
 from prefetch_rag.util.lru import Lru
 from prefetch_rag.util.progress import SHOW_PROGRESS
@@ -26,18 +31,23 @@ FITTING_NOTE = (
 )
 
 
+class _Miss(NamedTuple):
+    since_ns: int
+    """A deletion after this time cancels the build."""
+    origin: Callable[[], Origin] | None
+
+
 class BackgroundBuilder:
     def __init__(self, builder: ChunkBuilder) -> None:
         self._failure: str | None = None
         self._builder = builder
         self._quick_fit: QuickFit | None = None
-        self._waiting: Lru[Chunk, int] = Lru(MAX_WAITING)
-        """Each chunk waits with the time after which a deletion cancels its build."""
+        self._waiting: Lru[Chunk, _Miss] = Lru(MAX_WAITING)
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
         self._stopped = threading.Event()
 
-    def add(self, match: Match) -> str | None:
+    def add(self, match: Match, origin: Callable[[], Origin] | None) -> str | None:
         """Record the ids of a finished call's chunks, and queue those that it missed.
 
         Returns what the caller should know, such as why earlier builds failed.
@@ -54,7 +64,7 @@ class BackgroundBuilder:
             for each in missed:
                 chunk = each.as_chunk(match.prompt)
                 if (since_ns := store.admit(chunk, each.retrieved_ns)) is not None:
-                    admitted[chunk] = since_ns
+                    admitted[chunk] = _Miss(since_ns, origin if each.is_retrieved else None)
             self._enqueue(admitted)
         except OSError as error:
             failure = describe(error)
@@ -75,10 +85,10 @@ class BackgroundBuilder:
                 ):
                     self._builder.store.admit(each.as_chunk(match.prompt), each.retrieved_ns)
 
-    def _enqueue(self, chunks: dict[Chunk, int]) -> None:
+    def _enqueue(self, chunks: dict[Chunk, _Miss]) -> None:
         with self._lock:
-            for chunk, since_ns in chunks.items():
-                self._waiting.put(chunk, since_ns)
+            for chunk, miss in chunks.items():
+                self._waiting.put(chunk, miss)
             if chunks and not self._thread:
                 self._thread = threading.Thread(
                     target=self._run, name="prefetch-rag build", daemon=True
@@ -114,22 +124,24 @@ class BackgroundBuilder:
                 self._waiting.clear()
                 logger.warning("missed chunks were not stored: %s", self._failure)
 
-    def _next(self) -> tuple[Chunk, int] | None:
+    def _next(self) -> tuple[Chunk, _Miss] | None:
         with self._lock:
             if self._stopped.is_set() or not (waiting := self._waiting.items()):
                 self._thread = None
                 return None
             return waiting[-1]
 
-    def _build(self, chunk: Chunk, since_ns: int) -> None:
+    def _build(self, chunk: Chunk, miss: _Miss) -> None:
         builder = self._builder
         if isinstance(tokenised := builder.tokenise(chunk), str):
             return
         require_free_disk(builder.store.path)
         self._quick_fit = self._quick_fit or builder.calibrated()
         builder.store.follow_deletions()
-        if builder.store.is_forgotten(chunk, since_ns):
+        if builder.store.is_forgotten(chunk, miss.since_ns):
             return
         builder.store.share_name(chunk)
+        if miss.origin and (origin := miss.origin()) != LIST:
+            builder.store.claim(origin, [ChunkKey.of(chunk.text)], time.time_ns())
         if builder.is_wanted(chunk) and not self._stopped.is_set():
-            builder.build([tokenised], self._quick_fit, since_ns, Priority.MISS)
+            builder.build([tokenised], self._quick_fit, miss.since_ns, Priority.MISS)
