@@ -57,6 +57,8 @@ class Pipeline:
                 yield Wait(room.reservation.granted)
                 report.queued_s = recorder.elapsed()
             retrieved = call.source.retrieved
+            if self.repair_share is None:
+                yield from self.chunks.pass_over_slow(chunks)
             report.note((yield from self.chunks.download(chunks, call.source.is_wrapped)))
             chunks = self.chunks.load(chunks, room.why_plain)
             match = Match.of(
@@ -80,7 +82,7 @@ class Pipeline:
                 return (yield from self._generate(call, context, prefetcher, recorder))
 
     def _encode_and_match(self, call: Call) -> tuple[Prompt, list[ChunkMatch]]:
-        prompt = self.model.encoder.encode(call.request)
+        prompt = self.model.encoder.encode(call.request, known=self.chunks.known_tokens)
         self._check_length(prompt, call)
         chunks = match_chunks(prompt, self.chunks.model_store, call.source.retrieved)
         if isinstance(call.request, str):

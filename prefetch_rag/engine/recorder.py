@@ -23,7 +23,7 @@ class Recorder:
         trace, self._counted = self.report._trace, len(prompt.ids)
         trace.prompt, trace.ends = prompt.text, prompt.ends
         trace.origins = [Origin.COMPUTED] * len(prompt.ids)
-        self._mark([*range(result.restored), *result.staleness.stale], Origin.REUSED)
+        self._mark([*range(result.restored), *result.staleness.stale.tolist()], Origin.REUSED)
         self.repaired(result.repaired)
         self._note(result)
 

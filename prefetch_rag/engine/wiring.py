@@ -36,6 +36,6 @@ def make_prefiller(
     saved = SavedPrefixes(model.encoder, store, segments) if settings.reuse == "exact" else None
     prefixes = PrefixCache(store, 0 if settings.reuse == "off" else half_memory, saved)
 
-    planner = Planner(model.encoder, components.repair_policy)
-    chunks = ChunkCache(store, model_store, why_unused)
+    planner = Planner(model.encoder, components.repair_policy, runtime.backend.rates)
+    chunks = ChunkCache(store, model_store, why_unused, runtime.backend.rates)
     return Prefiller(prefixes, chunks, planner, calibration.note)

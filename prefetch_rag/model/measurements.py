@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 import transformers
+from pydantic import TypeAdapter, ValidationError
 
 from prefetch_rag.chunk import content_hash
 from prefetch_rag.errors import describe
@@ -19,8 +20,6 @@ FORMAT = 2
 
 
 def measured_once(kind: type[M], subject: str, measure: Callable[[], M]) -> M:
-    from pydantic import TypeAdapter, ValidationError  # `benchmarks.gpu` runs without it
-
     name = content_hash(f"{subject} {torch.__version__} {transformers.__version__}")
     path = cache_dir() / f"measured-v{FORMAT}" / f"{kind.__name__.lower()}-{name}.json"
     with suppress(OSError, ValidationError):

@@ -7,8 +7,13 @@ from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
 
+from prefetch_rag.model.backends.base import Rates
+from prefetch_rag.model.backends.cpu import cpu_name
+from prefetch_rag.model.measurements import measured_once
+from prefetch_rag.model.text.splicing import Known
 from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.reuse.matching.spans import ChunkMatch
+from prefetch_rag.reuse.payoff import NOT_IN_MEMORY, ReadingRate
 from prefetch_rag.scheduling.events import Steps, Wait
 from prefetch_rag.store.folder import Store
 from prefetch_rag.store.keys import ChunkKey
@@ -21,8 +26,16 @@ UNPACKING_THREADS = min(8, os.cpu_count() or 1)
 
 
 class ChunkCache:
-    def __init__(self, store: Store, model_store: ModelStore, why_unused: str | None) -> None:
-        """With `why_unused`, every chunk is a miss for that reason."""
+    def __init__(
+        self,
+        store: Store,
+        model_store: ModelStore,
+        why_unused: str | None,
+        rates: Rates | None = None,
+    ) -> None:
+        """With `why_unused`, every chunk is a miss for that reason. `rates` are the device's."""
+        self._rates = rates
+        self._reading_rate: ReadingRate | None = None
         self.store = store
         self.model_store = model_store
         self.why_unused = why_unused
@@ -31,6 +44,43 @@ class ChunkCache:
         self.model_store.refresh()
         self.quick_fit = None if why_unused else self.read_quick_fit()
 
+    def known_tokens(self, text: str) -> list[Known]:
+        """Return the chunks in a text whose entries, and so whose tokens, are in memory."""
+        store = self.model_store
+        found = ((start, key, store.hot.get(key)) for start, key in store.find(text))
+        return [
+            Known(at, at + key.length, hot[1].ids, hot[1].ends) for at, key, hot in found if hot
+        ]
+
+    def pass_over_slow(self, chunks: list[ChunkMatch]) -> Steps[None]:
+        """Make misses of the chunks that the device computes sooner than their files are read.
+
+        They are read in the background, for later calls.
+        """
+        store = self.model_store
+        if not self._rates or self.why_unused:
+            return
+        cold = [it for it in chunks if not store.hot.get(it.key) and store.holds(it.key)]
+        if not (keys := list(dict.fromkeys(each.key for each in cold))):
+            return
+        if not (rate := self._reading_rate):
+            yield Wait(measured := in_background(partial(self._time_reading, keys[0])))
+            rate = self._reading_rate = measured.result()
+        if rate and not rate.pays(self._rates, keys, UNPACKING_THREADS):
+            self.start_preload(keys)
+            for each in cold:
+                each.reason = NOT_IN_MEMORY
+
+    def _time_reading(self, key: ChunkKey) -> ReadingRate | None:
+        def measure() -> ReadingRate:
+            self.read(key)  # this waits for any preload, and reads what all entries share
+            self.model_store.hot.discard(key)
+            return ReadingRate.of(partial(self.read, key))
+
+        with suppress(MissError):
+            return measured_once(ReadingRate, f"{self.model_store.path.name} {cpu_name()}", measure)
+        return None
+
     def download(self, chunks: list[ChunkMatch], has_retriever: bool) -> Steps[str | None]:
         """Bring entries into memory while the model serves other calls.
 
@@ -38,6 +88,7 @@ class ChunkCache:
         """
         if self.why_unused:
             return None
+        chunks = [each for each in chunks if not each.reason]
         store, named = self.model_store, {each.key for each in chunks if each.is_retrieved}
         unnamed = {each.key for each in chunks} - named
         deadline = time.monotonic() + store.timeout_s
@@ -75,7 +126,7 @@ class ChunkCache:
 
     def _look_up(self, chunk: ChunkMatch, why_not: str | None) -> bool:
         """Fill in a chunk's entry or reason, and say whether the store may have a file for it."""
-        chunk.reason = why_not or self.why_unused
+        chunk.reason = why_not or self.why_unused or chunk.reason
         if chunk.reason:
             chunk.entry = None
             return True

@@ -3,9 +3,14 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from prefetch_rag.model.backends.base import Rates
 from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.reuse.matching.match import Match
 from prefetch_rag.reuse.matching.spans import ChunkMatch, StoredRun
+from prefetch_rag.reuse.payoff import TOO_SHORT, reuse_pays
 from prefetch_rag.reuse.repair.look_alikes import look_alike_positions, overlap_positions
 from prefetch_rag.reuse.repair.policy import Candidates, RepairPolicy, choose_repairs
 
@@ -27,7 +32,7 @@ class PrefillPlan(NamedTuple):
     question_first: bool
     repairs: list[int]
     """Positions that are loaded, and then computed again."""
-    stale: list[int]
+    stale: NDArray[np.int64]
     """Positions that are only loaded."""
     rows: list[int]
     """All positions to compute."""
@@ -41,6 +46,7 @@ class PrefillPlan(NamedTuple):
 class Planner:
     encoder: PromptEncoder
     policy: RepairPolicy
+    rates: Rates | None = None
 
     def plan(self, match: Match, ids: list[int], start: int, share: float | None) -> PrefillPlan:
         """Plan the prompt's `ids` and any answer so far, of which the first `start` are in place.
@@ -52,12 +58,17 @@ class Planner:
         stored, note = [run.positions for _, run in placements], None
         if share is None:
             share, shared = DEFAULT_SHARE, overlap_positions(match.prompt, match.chunks)
-            if look_alike_positions(ids, stored, shared):
+            if stored and self.rates and not reuse_pays(self.rates, sum(map(len, stored)), share):
+                placements, stored, note = [], [], TOO_SHORT
+            elif stored and look_alike_positions(ids, stored, shared):
                 placements, stored, note = [], [], LOOK_ALIKES
         candidates = Candidates(self.encoder, ids, stored, match.question.text)
         repairs = choose_repairs(self.policy, candidates, share) if stored else []
-        stale = sorted(set[int]().union(*stored).difference(repairs))
-        rows = sorted(set(range(start, len(ids))).difference(stale))
+        is_stale = np.zeros(len(ids), bool)
+        for run in stored:
+            is_stale[run.start : run.stop] = True
+        is_stale[repairs] = False
+        stale, rows = np.flatnonzero(is_stale), (start + np.flatnonzero(~is_stale[start:])).tolist()
         is_first = match.question.is_first
         return PrefillPlan(ids, placements, is_first, repairs, stale, rows, share, note)
 

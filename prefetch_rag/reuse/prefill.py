@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
 from torch import Tensor
 
 from prefetch_rag.model.plain_sequence import PlainSequence
@@ -54,20 +55,20 @@ class Prefiller:
         start, may_move = len(prefix.ids), not (held or self.chunks.why_unused or share == 1)
         moved = self.prefixes.restore_moved(sequence, match, start) if may_move else []
         between = sorted(set(range(start, end := max(moved, default=start - 1) + 1)) - set(moved))
-        prefix = prefix._replace(staleness=prefix.staleness.extended(moved))
+        prefix = prefix._replace(staleness=prefix.staleness.extended(np.array(moved, np.int64), []))
         plan = self.planner.plan(match, ids, end, share)
-        if plan.stale:
+        if len(plan.stale):
             assert self.chunks.quick_fit
             sequence.place(stored_rows(plan, self.chunks.quick_fit))
         # A prompt that leaves no row stale is exact, and rounding must not take that from it.
-        rough = plan.repairs if plan.stale else []
+        rough = plan.repairs if len(plan.stale) else []
         logits = (yield from sequence.compute(ids, between + plan.rows, keep=1, rough=rough))[0]
 
         if not held and prefix.staleness.is_exact:
             opening = _exact_opening(plan, logits)
             if len(opening.ids) > len(prefix.ids):
                 self.prefixes.keep_exact(sequence, opening, match)
-        staleness = prefix.staleness.extended([*plan.stale, *rough]).without(rough)
+        staleness = prefix.staleness.extended(plan.stale, rough)
         name, note = (None, None) if staleness.is_exact else self._calibration()
         notes = [fault, plan.note, note]
         return PrefillResult(

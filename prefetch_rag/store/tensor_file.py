@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import safetensors.torch
 import torch
+import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -39,8 +40,6 @@ class TensorFile(NamedTuple):
 
 
 def checksum(content: TensorFile) -> str:
-    import xxhash  # `benchmarks.gpu` runs without it
-
     digest = xxhash.xxh3_128(json.dumps(content.metadata, sort_keys=True).encode())
     for name, tensor in sorted(content.tensors.items()):
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())

@@ -5,14 +5,14 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import platformdirs
+
 TEMPORARY_PREFIX = ".writing-"
 # What is stored unasked never takes the last of a disk.
 KEEP_FREE_BYTES = 2**30
 
 
 def cache_dir() -> Path:
-    import platformdirs  # `benchmarks.gpu` runs without it
-
     return Path(os.environ.get("PREFETCH_RAG_CACHE") or platformdirs.user_cache_dir("prefetch-rag"))
 
 

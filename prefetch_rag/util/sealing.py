@@ -1,11 +1,11 @@
 """A checksum at the end of a file that is used as raw memory."""
 
+import xxhash
+
 SEAL_BYTES = 16
 
 
 def seal_of(content: bytes | memoryview) -> bytes:
-    import xxhash  # `benchmarks.gpu` runs without it
-
     return xxhash.xxh3_128_digest(content)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
@@ -15,6 +15,7 @@ from prefetch_rag.chunk import content_hash, well_formed
 from prefetch_rag.errors import ContextWindowError, PrefetchRagError
 from prefetch_rag.model.text.chat import BLANK, Chat, Message, history_keys, render
 from prefetch_rag.model.text.reasoning import reasoning_style
+from prefetch_rag.model.text.splicing import Known, can_splice, spliced
 from prefetch_rag.model.text.tools import ToolStyle, uses_tools
 
 # A Unicode noncharacter. It follows the first character of a special token's text where a user
@@ -25,6 +26,8 @@ LONG_CHARACTERS = 50_000
 
 # A string is taken as already rendered.
 Request: TypeAlias = Chat | Sequence[Message] | str
+# It returns the chunks in a text whose tokens are known.
+FindKnown: TypeAlias = Callable[[str], Iterable[Known]]
 
 
 @dataclass(frozen=True)
@@ -65,10 +68,13 @@ class PromptEncoder:
         self.added = {token.content: id for id, token in added.items()}
         self.reasoning = reasoning_style(tokenizer)
         alternatives = "|".join(map(re.escape, self.special.values())) or "(?!)"
+        self._any_special = re.compile(alternatives)
         self._special_start = re.compile(f"(?={alternatives})(.)", re.DOTALL)
         self._words: dict[int, str] = {}
         self._window = window
-        self._max_characters = window * max(map(len, self.backend.get_vocab()))
+        vocabulary = self.backend.get_vocab()
+        self._max_characters = window * max(map(len, vocabulary))
+        self._can_splice = can_splice(self.backend, vocabulary, self._tokens)
 
     @cached_property
     def _tool_style(self) -> ToolStyle:
@@ -77,10 +83,12 @@ class PromptEncoder:
     def tool_style(self, chat: Chat) -> ToolStyle:
         return ToolStyle.by_prompt() if chat.layout else self._tool_style
 
-    def encode(self, request: Request, today: datetime | None = None) -> Prompt:
+    def encode(
+        self, request: Request, today: datetime | None = None, known: FindKnown | None = None
+    ) -> Prompt:
         if isinstance(request, str):
             text = well_formed(request)
-            return self._encode(text, [], range(len(self._bos(text)), len(text)), adds_bos=True)
+            return self._encode(text, [], range(len(self._bos(text)), len(text)), True, known)
         chat = request if isinstance(request, Chat) else Chat(request)
         if not chat.messages:
             raise PrefetchRagError("there are no messages to answer")
@@ -88,7 +96,7 @@ class PromptEncoder:
         text, literals = _unmark(self._render(chat, today))
         # A chat template writes its own BOS, if the model wants one.
         adds_bos = bool(chat.layout or not self.tokenizer.chat_template)
-        prompt = self._encode(text, literals, self._user_turn(chat, text, today), adds_bos)
+        prompt = self._encode(text, literals, self._user_turn(chat, text, today), adds_bos, known)
         own = [each for each in given.messages if each.role == "assistant"]
         replies = [well_formed(each.content).strip() for each in own]
         results = [well_formed(each.content) for each in given.messages if each.role == "tool"]
@@ -142,6 +150,7 @@ class PromptEncoder:
     def protect(self, prompt: Prompt, spans: Iterable[range]) -> Prompt:
         """The prompt with any special token in these stretches read as ordinary text."""
         search = self._special_start.finditer
+        spans = (it for it in spans if self._any_special.search(prompt.text, it.start, it.stop))
         literals = {
             it.start() for span in spans for it in search(prompt.text, span.start, span.stop)
         }
@@ -170,7 +179,8 @@ class PromptEncoder:
         """A user's text, or JSON that holds some."""
         if isinstance(value, str):
             text = well_formed(value).replace(_LITERAL, "")
-            return self._special_start.sub(rf"\1{_LITERAL}", text)
+            is_plain = not self._any_special.search(text)  # that is far quicker than `sub`
+            return text if is_plain else self._special_start.sub(rf"\1{_LITERAL}", text)
         if isinstance(value, Mapping):
             return {self._mark(key): self._mark(each) for key, each in value.items()}
         return list(map(self._mark, value)) if isinstance(value, list | tuple) else value
@@ -179,18 +189,35 @@ class PromptEncoder:
         bos: str = self.tokenizer.bos_token or ""
         return bos if text.startswith(bos) else ""
 
-    def _encode(self, text: str, literals: list[int], user_turn: range, adds_bos: bool) -> Prompt:
+    def _encode(
+        self,
+        text: str,
+        literals: list[int],
+        user_turn: range,
+        adds_bos: bool,
+        known: FindKnown | None = None,
+    ) -> Prompt:
         if self.cannot_fit(text):
             raise ContextWindowError(
                 f"a prompt of {len(text)} characters cannot fit the model's window of "
                 f"{self._window} tokens"
             )
-        encoding = _encoded(self.backend, text, adds_bos and not self._bos(text))
+        adds_special = adds_bos and not self._bos(text)
+        if known and self._can_splice and not literals:
+            # A chunk on its own is tokenised with any special token in it read as text.
+            plain = (it for it in known(text) if not self._any_special.search(text, *it[:2]))
+            ids, ends = spliced(text, plain, self._tokens, adds_special)
+            return Prompt(text, ids, ends, user_turn, literals, adds_bos)
+        encoding = _encoded(self.backend, text, adds_special)
         tokens = list(zip(encoding.ids, encoding.offsets, strict=True))
         if literals:
             tokens = self._demote(text, tokens, literals)
         ends = list(accumulate((end for _, (_, end) in tokens), max))
         return Prompt(text, [id for id, _ in tokens], ends, user_turn, literals, adds_bos)
+
+    def _tokens(self, text: str, adds_special: bool) -> tuple[list[int], list[int]]:
+        encoding = _encoded(self.backend, text, adds_special)
+        return encoding.ids, [end for _, end in encoding.offsets]
 
     def _demote(
         self, text: str, tokens: list[tuple[int, tuple[int, int]]], literals: list[int]

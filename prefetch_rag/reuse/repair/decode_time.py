@@ -41,12 +41,16 @@ class DecodeRepair:
         Those tokens have had their share, so only a figure may spend more on them.
         """
         self.staleness, self._share = staleness, share
-        self._budget = math.ceil(BUDGET * share * sum(at >= inherited for at in staleness.stale))
+        self._budget = math.ceil(BUDGET * share * (staleness.stale >= inherited).sum())
         self._figure_budget = math.ceil(BUDGET * share * len(staleness.stale))
 
     def before_token(self, decoder: Decoder, remaining: int, is_first: bool) -> Steps[list[int]]:
         """Score the next token again if that is worth a step, and return the repaired positions."""
-        if not self.staleness.stale or self._figure_budget <= 0 or decoder.entropy < MIN_ENTROPY:
+        if (
+            self._figure_budget <= 0
+            or not len(self.staleness.stale)
+            or decoder.entropy < MIN_ENTROPY
+        ):
             return []
         is_figure = self._is_figure(decoder)
         # Any other first token does not wait: its entropy is mostly how to open a sentence.
@@ -63,7 +67,7 @@ class DecodeRepair:
         return any(map(str.isdigit, self._encoder.backend.decode([best_token(decoder.logits)])))
 
     def _choose(self, decoder: Decoder, budget: int) -> list[int]:
-        stale = torch.tensor(sorted(self.staleness.stale))
+        stale = torch.from_numpy(self.staleness.stale)
         worth = decoder.attention_weights().cpu()[stale] ** 2
         worth *= min(decoder.entropy, FULL_ENTROPY) * self._share**2 / PRICE
         best, places = worth.topk(min(budget, len(stale), MAX_ROUND_TOKENS))

@@ -6,10 +6,14 @@ as if it were the first. Text that neighbours share is the same in both, so noth
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from prefetch_rag.model.text.prompt import Prompt
 from prefetch_rag.reuse.matching.spans import ChunkMatch, tokens_of
+from prefetch_rag.reuse.repair.words import first_places
 
 PHRASE_TOKENS = 3
+_TOKEN_BITS = 63 // PHRASE_TOKENS
 # Passages on one subject seldom repeat more than a tenth; reports from one form repeat half.
 MIN_REPEATED = 0.25
 MIN_REPEATED_TOKENS = 8
@@ -19,16 +23,20 @@ MAX_OVERLAP_TRIES = 8
 
 
 def look_alike_positions(ids: list[int], stored: Sequence[range], shared: set[int]) -> set[int]:
-    """The positions of the runs that are look-alikes, apart from what is `shared` with others."""
-    phrases = [tuple(ids[max(0, end - PHRASE_TOKENS) : end]) for end in range(1, len(ids) + 1)]
-    first_seen = {phrase: at for at, phrase in reversed(list(enumerate(phrases)))}
+    """Return the positions of the runs that are look-alikes, but for those that are `shared`."""
+    tokens, phrases = np.array(ids) + 1, np.zeros(len(ids), np.int64)
+    for back in range(min(PHRASE_TOKENS, len(ids))):
+        phrases[back:] |= tokens[: len(ids) - back] << (_TOKEN_BITS * back)
+    first_seen = first_places(np.unique(phrases, return_inverse=True)[1])
+    is_own = np.ones(len(ids), bool)
+    is_own[[at for at in shared if at < len(ids)]] = False
     positions: set[int] = set()
     for run in stored:
-        own = [at for at in run if at not in shared]
+        own = run.start + np.flatnonzero(is_own[run.start : run.stop])
         # A phrase that the chunk repeats, such as a table's rule, is old to it the second time.
-        repeated = len({phrases[at] for at in own if first_seen[phrases[at]] < run.start})
+        repeated = len(set(first_seen[own[first_seen[own] < run.start]].tolist()))
         if repeated >= max(MIN_REPEATED * len(own), MIN_REPEATED_TOKENS):
-            positions.update(own)
+            positions.update(own.tolist())
     return positions
 
 

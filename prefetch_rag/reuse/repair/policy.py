@@ -1,9 +1,11 @@
 """The interface of a repair policy: which stored tokens to compute again before the first token."""
 
-import heapq
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from prefetch_rag.model.text.prompt import PromptEncoder
 
@@ -19,15 +21,25 @@ class Candidates(NamedTuple):
     """The positions that hold stored KV."""
     question: str
 
+    @property
+    def positions(self) -> NDArray[np.int64]:
+        return np.concatenate([np.arange(run.start, run.stop) for run in self.stored])
 
-# Scores every stored position. The highest are repaired.
-RepairPolicy = Callable[[Candidates], Mapping[int, float]]
+
+# A policy scores each of the candidates' `positions`. The highest are repaired.
+RepairPolicy = Callable[[Candidates], NDArray[np.float64]]
 
 
 def choose_repairs(policy: RepairPolicy, candidates: Candidates, share: float) -> list[int]:
-    """Return the share of the stored positions that the policy scores highest."""
+    """Return the share of the stored positions that the policy scores highest, in rising order."""
     scores = policy(candidates)
-    return heapq.nlargest(_budget(share, len(scores)), scores, key=scores.__getitem__)
+    if not (count := _budget(share, len(scores))):
+        return []
+    lowest = np.partition(scores, -count)[-count]
+    is_chosen = scores > lowest
+    is_chosen[np.flatnonzero(scores == lowest)[: count - is_chosen.sum()]] = True
+    chosen: list[int] = candidates.positions[is_chosen].tolist()
+    return chosen
 
 
 def _budget(share: float, stored: int) -> int:
@@ -37,5 +49,6 @@ def _budget(share: float, stored: int) -> int:
     return math.ceil(share * thinning * stored)
 
 
-def token_rarity(id: int) -> float:
-    return min(1.0, math.log(max(id / COMMON_ID, 1), RARE_ID / COMMON_ID))
+def token_rarity(ids: NDArray[np.int64]) -> NDArray[np.float64]:
+    rarity: NDArray[np.float64] = np.log(np.clip(ids, COMMON_ID, RARE_ID) / COMMON_ID)
+    return rarity / math.log(RARE_ID / COMMON_ID)

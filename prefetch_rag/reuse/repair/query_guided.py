@@ -5,12 +5,12 @@ estimated from the words, so the prompt takes one pass. Running the question fir
 attention, costs as much as repairing 6% more and chooses no better.
 """
 
-import math
-from collections import Counter
-from itertools import accumulate
+import numpy as np
+from numpy.typing import NDArray
 
 from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.reuse.repair.policy import Candidates, token_rarity
+from prefetch_rag.reuse.repair.words import first_places, words_of
 
 # Weights of a log-linear score, fitted to attention times squared error, and rounded.
 NEAR_THE_QUESTION = 0.9
@@ -22,56 +22,50 @@ FOLLOWS_AN_ECHO = 0.8
 
 OPENING_TOKENS = 30
 REACH_BEFORE, REACH_AFTER = 8, 12
-_SENTENCE_ENDS = (".", "?", "!", "\u3002")
+# What has faded for this many times its reach no longer counts.
+_REACHES = 16
+_NEARNESS = np.exp(
+    np.r_[
+        np.arange(-_REACHES * REACH_BEFORE, 0) / REACH_BEFORE,
+        -np.arange(0, _REACHES, 1 / REACH_AFTER),
+    ]
+) / (REACH_BEFORE + REACH_AFTER)
+_AFTER_ECHO = np.r_[0, 0.4 * 0.6 ** np.arange(2 * _REACHES)]
 
 
-def query_guided(candidates: Candidates) -> dict[int, float]:
+def query_guided(candidates: Candidates) -> NDArray[np.float64]:
     encoder, ids, stored, question = candidates
-    words = [encoder.word(id) for id in ids]
-    rarity = list(map(token_rarity, ids))
-    relevance = _relevance(words, rarity, _words_of(encoder, question))
-    first_seen = {word: at for at, word in reversed(list(enumerate(words)))}
-
-    scores = {}
+    tokens = np.array(ids + _tokens_of(encoder, question))
+    words, ends_sentence = words_of(encoder, tokens)
+    words, asked = np.split(words, [len(ids)])
+    rarity, first_seen = token_rarity(tokens[: len(ids)]), first_places(words)
+    scores = (
+        NEAR_THE_QUESTION * np.log(_relevance(words, rarity, asked) + 0.02)
+        + ENDS_A_SENTENCE * ends_sentence[: len(ids)]
+        + IS_RARE * rarity
+    )
     for run in stored:
-        in_run: set[str] = set()
-        after_echo = 0.0
-        for at in run:
-            # Read alone, the chunk could not know that this word had come up before.
-            echo = rarity[at] * (first_seen[words[at]] < run.start and words[at] not in in_run)
-            scores[at] = (
-                NEAR_THE_QUESTION * math.log(relevance[at] + 0.02)
-                + OPENS_ITS_CHUNK * math.exp((run.start - at) / OPENING_TOKENS)
-                + ENDS_A_SENTENCE * words[at].endswith(_SENTENCE_ENDS)
-                + IS_RARE * rarity[at]
-                + ECHOES_EARLIER_TEXT * echo
-                + FOLLOWS_AN_ECHO * after_echo
-            )
-            after_echo += 0.4 * (echo - after_echo)
-            in_run.add(words[at])
-    return scores
+        own, offsets = slice(run.start, run.stop), np.arange(len(run))
+        # Read alone, the chunk could not know that this word had come up before.
+        echo = rarity[own] * ((first_seen[own] < run.start) & (first_places(words[own]) == offsets))
+        scores[own] += (
+            OPENS_ITS_CHUNK * np.exp(-offsets / OPENING_TOKENS)
+            + ECHOES_EARLIER_TEXT * echo
+            + FOLLOWS_AN_ECHO * np.convolve(echo, _AFTER_ECHO)[: len(run)]
+        )
+    of_stored: NDArray[np.float64] = scores[candidates.positions]
+    return of_stored
 
 
-def _words_of(encoder: PromptEncoder, question: str) -> set[str]:
+def _tokens_of(encoder: PromptEncoder, question: str) -> list[int]:
     # A name that was typed in lower case is cut into other tokens than in the documents.
     forms = (f" {question}", f" {question.lower()}", f" {question.title()}")
-    return {encoder.word(id) for form in forms for id in encoder.encode_text(form)[0]}
+    return [id for form in forms for id in encoder.encode_text(form)[0]]
 
 
-def _relevance(words: list[str], rarity: list[float], asked: set[str]) -> list[float]:
-    """How densely the question's telling words stand around each position."""
-    counts = Counter(words)
-    matches = [
-        rare * (word in asked) / math.sqrt(counts[word])
-        for word, rare in zip(words, rarity, strict=True)
-    ]
-    after, before = _fading(matches, REACH_AFTER), _fading(matches[::-1], REACH_BEFORE)[::-1]
-    return [
-        (left + right - own) / (REACH_BEFORE + REACH_AFTER)
-        for left, right, own in zip(after, before, matches, strict=True)
-    ]
-
-
-def _fading(values: list[float], reach: int) -> list[float]:
-    decay = math.exp(-1 / reach)
-    return list(accumulate(values, lambda carried, value: carried * decay + value))
+def _relevance(
+    words: NDArray[np.int64], rarity: NDArray[np.float64], asked: NDArray[np.int64]
+) -> NDArray[np.float64]:
+    """Return how densely the question's telling words stand around each position."""
+    matches = rarity * np.isin(words, asked) / np.sqrt(np.bincount(words)[words])
+    return np.convolve(matches, _NEARNESS)[_REACHES * REACH_BEFORE :][: len(words)]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import zstandard
 from torch import Tensor
 
 from prefetch_rag.store.codecs.base import Codec, Tensors
@@ -28,9 +29,13 @@ class TransformCodec(Codec):
 
     def encode(self, kv: Tensor, transform: TensorFile | None) -> Tensors:
         assert transform
-        fit, tokens = transform.tensors, kv.shape[3]
-        step = fit[self.step_name]
-        values = (fit["analysis"] @ kv.cpu().mT).flatten(0, 3)
+        # On CUDA, only the entropy coding is left to the host.
+        kv, tokens = kv if kv.is_cuda else kv.cpu(), kv.shape[3]
+        fit = {
+            name: transform.tensors[name].to(kv.device) for name in ("analysis", "centre", "order")
+        }
+        step = transform.tensors[self.step_name]
+        values = (fit["analysis"] @ kv.mT).flatten(0, 3)
         centre = fit["centre"].flatten()
         means = ((values.mean(1) - centre) / (MEAN_STEP * step)).round().clamp(-_INT16, _INT16)
         values -= (centre + MEAN_STEP * step * means)[:, None]
@@ -94,18 +99,16 @@ def _from_bytes(data: np.ndarray) -> np.ndarray:
 
 
 def _compress(values: Tensor) -> Tensor:
-    import zstandard  # `benchmarks.gpu` runs without it
-
     # Matches would only be chance, so this leaves the work to the Huffman tables. Each serves a
     # block, and that is why components are written in the order of their variance.
     settings = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6)
-    data = zstandard.ZstdCompressor(compression_params=settings).compress(values.numpy().tobytes())
+    data = zstandard.ZstdCompressor(compression_params=settings).compress(
+        values.cpu().numpy().tobytes()
+    )
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 def _decompress(data: Tensor, size: int) -> np.ndarray:
-    import zstandard
-
     try:
         if zstandard.frame_content_size(frame := data.numpy().data) == size:
             return np.frombuffer(zstandard.decompress(frame), np.uint8)

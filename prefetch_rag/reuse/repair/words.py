@@ -1,0 +1,43 @@
+"""A text's tokens as arrays of the words that they stand for."""
+
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prefetch_rag.model.text.prompt import PromptEncoder
+
+_SENTENCE_ENDS = (".", "?", "!", "\u3002")
+
+
+class _Lexicon:
+    """This numbers a tokenizer's words as they come up. Tokens of one word share its number."""
+
+    def __init__(self, size: int) -> None:
+        self.words = np.full(size, -1)
+        self.ends_sentence = np.zeros(size, bool)
+        self.numbers: dict[str, int] = {}
+
+
+_lexicons: WeakKeyDictionary[PromptEncoder, _Lexicon] = WeakKeyDictionary()
+
+
+def words_of(
+    encoder: PromptEncoder, ids: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """Return a number for each token's word, and whether the token ends a sentence."""
+    lexicon = _lexicons.get(encoder)
+    if not lexicon or len(lexicon.words) <= ids.max():
+        lexicon = _lexicons[encoder] = _Lexicon(2 * int(ids.max()) + 1)
+    for id in set(ids[lexicon.words[ids] < 0].tolist()):
+        word = encoder.word(id)
+        lexicon.ends_sentence[id] = word.endswith(_SENTENCE_ENDS)
+        lexicon.words[id] = lexicon.numbers.setdefault(word, len(lexicon.numbers))
+    return lexicon.words[ids], lexicon.ends_sentence[ids]
+
+
+def first_places(words: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return, for each of these small numbers, the place where it first stands."""
+    first = np.full(words.max() + 1, len(words))
+    np.minimum.at(first, words, np.arange(len(words)))
+    return first[words]
