@@ -123,5 +123,5 @@ class Settings(Decoding, Method):
     memory_cap_mb: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     """`None` follows the model's window and the machine's memory."""
     working_kv_mb: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    """`None` is 4096, or on CUDA 70% of the memory that is free once the model is loaded."""
+    """`None` is 4096, or on CUDA 60% of the memory that is free once the model is loaded."""
     max_calls: int = Field(default=1000, gt=0)

@@ -177,7 +177,7 @@ def test_every_step_of_calls_with_drafts_is_a_replay(
     interpreter, monkeypatch, make_llm, components
 ):
     replaying(interpreter, monkeypatch)
-    model, whole = tiny_model(num_key_value_heads=1), foresee(components)
+    model, whole = tiny_model(num_key_value_heads=1, num_hidden_layers=3), foresee(components)
     llm, prompts = make_llm(model, max_new_tokens=5), [rag_prompt(A, B), "Why?", "Who was it?"]
     answers = [stock_ids(model, chat_ids(tiny_tokenizer(), prompt), 5) for prompt in prompts]
     whole += chat_ids(tiny_tokenizer(), prompts[0]) + answers[0]
@@ -198,7 +198,12 @@ def test_every_step_of_calls_with_drafts_is_a_replay(
         )
         model.set_attn_implementation("eager")
         stock = model(torch.tensor([ids]), output_attentions=True, output_hidden_states=True)
-    assert error(weights, stock.attentions[1][0, :, -1].square().mean(0).sqrt()) < 1e-4
+    assert (
+        error(
+            weights, torch.cat(stock.attentions[1:])[:, :, -1].flatten(0, 1).square().mean(0).sqrt()
+        )
+        < 1e-4
+    )
     assert error(state[:64], stock.hidden_states[1][0, -1]) < 1e-4
 
 
@@ -259,7 +264,7 @@ def test_batches_keep_every_row_in_order_and_fit_a_replay(sizes):
     ]
     seen = []
     for batch in batches.batches_of(parts, 256):
-        inputs = batches.Inputs(*batches.packed(batch, 256, lambda _: 8, 0))
+        inputs = batches.Inputs(*batches.packed(batch, 256, 8, 0))
         blocks = list(zip(inputs.starts, inputs.counts, strict=True))[: batches.max_blocks(256, 8)]
         rows = [row for start, count in blocks for row in range(start, start + count)]
         scored = set(inputs.scored[: batches.MAX_SCORED])

@@ -1,16 +1,16 @@
 """Time what the host adds to a GPU's work, on any machine: python -m benchmarks.gpu.host
 
-The model has the KV of Llama 3.1 8B. The public class runs on the Triton back end, whose launches
-are left out: the device would carry them out, and each step answers with a random token.
+The public class runs on the Triton back end, with the KV shape of Llama 3.1 8B. What the device
+would do is left out: its caches hold no memory, and each step answers with a random token. The
+first run builds the chunks, which takes a few minutes.
 """
 
 import random
 import time
-from statistics import median
-from typing import Any, Self
+from statistics import mean, median
+from typing import Any, ClassVar, Self
 
 import torch
-from torch import Tensor
 
 from benchmarks.gpu.models import (
     SHAPES,
@@ -28,30 +28,44 @@ from prefetch_rag.model.backends.cpu import cpu_name
 from prefetch_rag.model.backends.gpu.backend import TritonBackend
 from prefetch_rag.model.backends.gpu.devices import Device
 from prefetch_rag.model.backends.modules import ModuleBackend
+from prefetch_rag.model.kv_cache import KVCache
 from prefetch_rag.util.files import cache_dir
 
 # The rest of the model is narrow, so that a CPU can build the chunks.
 SHAPE = SHAPES["Llama-3.1-8B"]._replace(
     hidden_size=64, intermediate_size=64, num_attention_heads=8, vocab_size=WORDS
 )
-CHUNK_TOKENS, CHUNKS, TOKENS, REPEATS = 500, (2, 10, 30), 200, 15
+CHUNK_TOKENS, CHUNKS, TOKENS, REPEATS = 500, (2, 10, 30), 60, 15
+STEP_S = 0.003
 
-launches: list[float] = []
+
+class Steps:
+    """When each step was launched, and when its result came back after `wait_s`."""
+
+    wait_s = 0.0
+    launched: ClassVar[list[float]] = []
+    returned: ClassVar[list[float]] = []
 
 
 class HostOnly(TritonBackend):
     @classmethod
     def load(cls, request: LoadRequest) -> Self:
+        def download(kept: int) -> list[list[float]]:
+            if Steps.wait_s:
+                time.sleep(Steps.wait_s)
+            Steps.returned.append(time.perf_counter())
+            return [[random.randrange(256, 2000), 0]] * kept
+
         backend = cls(request.model, Device("no device", 0, 0))
         backend.capabilities = ModuleBackend.load(request).capabilities
-        best_tokens = backend.runner.network.summaries.numpy()[:, 0]
-
-        def launch(array: Tensor, rows: int) -> None:
-            launches.append(time.perf_counter())
-            best_tokens[:] = random.randrange(256, 2000)
-
-        vars(backend.runner)["_launch"], backend._place = launch, lambda *_: None
+        backend._place = lambda *_, **__: None
+        vars(backend.runner).update(
+            _launch=lambda *_: Steps.launched.append(time.perf_counter()), _download=download
+        )
         return backend
+
+    def new_cache(self, capacity: int) -> KVCache:
+        return KVCache(self.kv_shapes, capacity, self.model.dtype, torch.device("meta"))
 
 
 class OnHostOnly(PredictivePrefetchLLM):
@@ -70,21 +84,30 @@ def main() -> None:
     PredictivePrefetchLLM(**settings).prebuild(chunks)
     llm, rows = OnHostOnly(**settings), []
     for count in CHUNKS:
-        runs = [_times(llm, chunks[:count]) for _ in range(1 + REPEATS)]
-        first, later = (1000 * median(each) for each in zip(*runs[1:], strict=True))
-        rows.append((count * CHUNK_TOKENS, f"{first:.1f} ms", f"{later:.2f} ms"))
+        first, busy, _ = _medians(llm, chunks[:count], wait_s=0)
+        idle = _medians(llm, chunks[:count], STEP_S)[2]
+        rows.append((count * CHUNK_TOKENS, f"{first:.1f} ms", f"{busy:.2f} ms", f"{idle:.2f} ms"))
     print(f"{cpu_name()}; the median of {REPEATS} calls.")
-    print_table(["Stored tokens", "To the first step", "Each later token"], rows)
+    print_table(["Stored tokens", "To the first step", "Each later token", "Between steps"], rows)
 
 
-def _times(llm: PredictivePrefetchLLM, chunks: list[str]) -> tuple[float, float]:
+def _medians(llm: PredictivePrefetchLLM, chunks: list[str], wait_s: float) -> list[float]:
+    Steps.wait_s = wait_s
+    runs = [_times(llm, chunks) for _ in range(1 + REPEATS)]
+    return [1000 * median(each) for each in zip(*runs[1:], strict=True)]
+
+
+def _times(llm: PredictivePrefetchLLM, chunks: list[str]) -> tuple[float, float, float]:
+    """Return the time to the first launch, from one launch to the next, and from a result to it."""
     prompt = make_prompt(chunks)
-    launches.clear()
+    Steps.launched.clear()
+    Steps.returned.clear()
     began = time.perf_counter()
     report = llm.invoke(prompt, max_new_tokens=TOKENS).response_metadata["prefetch_rag"]
     assert report["reused_tokens"] > len(chunks) * CHUNK_TOKENS / 2, report["notes"]
-    later = launches[-TOKENS // 2 :]
-    return launches[0] - began, (later[-1] - later[0]) / (len(later) - 1)
+    launched, returned = Steps.launched[-TOKENS // 2 :], Steps.returned[-TOKENS // 2 :]
+    gaps = (next_one - back for back, next_one in zip(returned, launched[1:], strict=False))
+    return Steps.launched[0] - began, (launched[-1] - launched[0]) / len(launched[1:]), mean(gaps)
 
 
 if __name__ == "__main__":

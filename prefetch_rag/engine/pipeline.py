@@ -57,7 +57,7 @@ class Pipeline:
                 yield Wait(room.reservation.granted)
                 report.queued_s = recorder.elapsed()
             retrieved = call.source.retrieved
-            if self.repair_share is None:
+            if call.method.repair_share is None:
                 yield from self.chunks.pass_over_slow(chunks)
             report.note((yield from self.chunks.download(chunks, call.source.is_wrapped)))
             chunks = self.chunks.load(chunks, room.why_plain)

@@ -1,5 +1,7 @@
 """A row's attention over the cache, worked out after its step and on demand."""
 
+from itertools import groupby
+
 import torch
 from torch import Tensor
 
@@ -7,10 +9,9 @@ from prefetch_rag.model.attention import Step
 
 
 def attention_of(step: Step, layer: int, position: int) -> Tensor:
-    """`[heads, keys]`, for the keys that the row can see. The last is its own."""
+    """Return a row's weights as `[heads, keys]`, for the keys that it sees. The last is its own."""
     query, window, weigh = step.queries[layer]
-    start = max(0, position + 1 - window) if window else 0
-    keys = step.layers[layer][0][0, :, start : position + 1]
+    keys = step.layers[layer][0][0, :, _seen(position, window)]
     stacked = query[:, step.row_of(position)].reshape(len(keys), -1, keys.shape[-1])
     return weigh(stacked, keys).float().flatten(0, 1)
 
@@ -22,7 +23,20 @@ def attention_weights(step: Step, position: int) -> Tensor:
     """
     layers = range(len(step.queries) // 2, len(step.queries))
     squares = torch.zeros(position + 1, device=step.cache.device)
-    for layer in layers:
-        weights = attention_of(step, layer, position)
-        squares[-weights.shape[1] :] += weights.square().mean(0)
+    for _, alike in groupby(layers, lambda layer: step.queries[layer][1:]):
+        run = list(alike)
+        weights = _of_layers(step, run, position) if run[1:] else attention_of(step, *run, position)
+        squares[-weights.shape[1] :] += weights.square().mean(0) * len(run)
     return (squares / len(layers)).sqrt()
+
+
+def _of_layers(step: Step, layers: list[int], position: int) -> Tensor:
+    """Weigh in one product for neighbours that share a `weigh`, which saves a GPU many launches."""
+    _, window, weigh = step.queries[layers[0]]
+    keys = step.cache.blocks[0][layers[0] : layers[-1] + 1, 0, :, _seen(position, window)]
+    queries = torch.stack([step.queries[each].rows for each in layers])[:, :, step.row_of(position)]
+    return weigh(queries.reshape(*keys.shape[:2], -1, keys.shape[-1]), keys).float().flatten(0, 2)
+
+
+def _seen(position: int, window: int | None) -> slice:
+    return slice(max(0, position + 1 - window) if window else 0, position + 1)

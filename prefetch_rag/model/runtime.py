@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_KV_MB = 4096
 # The rest of a GPU's free memory is for hot chunks, kept prefixes, and the user's other models.
-KV_SHARE = 0.7
+KV_SHARE = 0.6
 
 
 def _step(batch: list[Rows]) -> list[list[Tensor]]:

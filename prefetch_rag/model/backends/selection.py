@@ -36,7 +36,5 @@ def why_slower(request: LoadRequest, backend: Backend) -> str | None:
     if request.dtype == torch.float32 or not isinstance(backend, ModuleBackend):
         return None
     if request.device.type == "cuda":
-        return (
-            gpu.why_not(request) or f"they need 16-bit weights, and it runs in {backend.dtype_name}"
-        )
+        return gpu.why_not(request) or 'they need dtype="bfloat16" or "float16"'
     return why_not(request) if request.device.type == "cpu" else None

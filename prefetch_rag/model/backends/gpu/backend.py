@@ -1,7 +1,7 @@
 """The Triton kernels as a back end."""
 
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Self
 
@@ -65,10 +65,10 @@ class TritonBackend(Backend):
         if not (reason := why_unserved(request.device)):
             try:
                 return cls._checked(request, dtype)
-            except PrefetchRagError:
-                raise
             except CheckError as error:
                 reason = f"they failed their self-check: {error}"
+            except PrefetchRagError:  # the modules would raise it too
+                raise
             except Exception as error:  # whatever it was, the modules can still answer
                 reason = f"their self-check raised {describe(error)}"
         raise BackendError(f"this call ran without the GPU kernels, because {reason}")
@@ -100,6 +100,9 @@ class TritonBackend(Backend):
     def _record(self, sample: list[int]) -> None:
         self.runner.warm_up()
         try:
+            # A recording that fails may leave torch's CUDA state in disorder, so avoid a known one.
+            if getattr(self.model, "is_loaded_in_8bit", False):
+                raise CheckError("the 8-bit linears of bitsandbytes read values on the host")
             self.runner.record()
             check_steps(self, sample)
             return
@@ -160,9 +163,14 @@ class TritonBackend(Backend):
     def _fill_signals(self, outputs: "Outputs", rows: slice, step: Step) -> None:
         network, queries = self.runner.network, outputs.queries[:, rows].transpose(1, 2)
         for number, (layer, own) in enumerate(zip(network.layers, queries, strict=True)):
-            weigh = partial(key_weights, mask=None, scaling=layer.scaling, softcap=None, sinks=None)
-            step.queries[number] = Queries(own, layer.window, weigh)
+            step.queries[number] = Queries(own, layer.window, _weigher(layer.scaling))
         step.hidden = dict(zip(network.band, outputs.hidden[:, rows], strict=True))
+
+
+@lru_cache
+def _weigher(scaling: float) -> Callable[[Tensor, Tensor], Tensor]:
+    """Layers that share this function are weighed together."""
+    return partial(key_weights, mask=None, scaling=scaling, softcap=None, sinks=None)
 
 
 def why_not(request: LoadRequest) -> str | None:

@@ -1,7 +1,7 @@
 """The rows of any requests as one array, which is all that a step uploads."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -29,6 +29,9 @@ class Inputs(NamedTuple, Generic[T]):
     """The first row of each block. A block's rows share a cache, and attend together."""
     counts: T
     """The number of rows in each block, and then 0."""
+
+
+_PADDING = Inputs(0, 0, 0, 0, 0, slots=-1, scored=-1, starts=0, counts=0)
 
 
 class Part(NamedTuple):
@@ -74,23 +77,23 @@ def max_blocks(rows: int, block_rows: int) -> int:
     return min(rows, rows // block_rows + MAX_REQUESTS)
 
 
-def packed(
-    batch: list[Part], rows: int, block_rows: Callable[[int], int], shift: int
-) -> np.ndarray:
-    # An even length aligns every line alike, so that Triton compiles each kernel once.
-    array = np.zeros((len(Inputs._fields), rows + rows % 2), np.int64)
-    inputs, size = Inputs(*array), block_rows(rows)
-    inputs.slots[:] = inputs.scored[:] = -1
-    row = block = slot = 0
+def packed(batch: list[Part], rows: int, block_rows: int, shift: int) -> np.ndarray:
+    """Lay a batch out as the lines of `Inputs`. Lists are quicker than arrays for a short step."""
+    lines: Inputs[list[int]] = Inputs([], [], [], [], [], [], [], [], [])
     for address, capacity, tokens, positions, keep in batch:
-        end = row + len(tokens)
-        inputs.tokens[row:end], inputs.positions[row:end] = tokens, positions
-        inputs.caches[row:end], inputs.capacities[row:end] = address, capacity
-        inputs.slots[end - keep : end] = np.arange(slot, slot + keep)
-        inputs.scored[slot : slot + keep] = np.arange(end - keep, end)
-        for start in range(row, end, size):
-            inputs.starts[block], inputs.counts[block] = start, min(size, end - start)
-            block += 1
-        row, slot = end, slot + keep
-    inputs.turns[:] = inputs.positions + shift
-    return array
+        row, count, slot = len(lines.tokens), len(tokens), len(lines.scored)
+        end = row + count
+        lines.tokens.extend(tokens)
+        lines.positions.extend(positions)
+        lines.turns.extend([at + shift for at in positions] if shift else positions)
+        lines.caches.extend([address] * count)
+        lines.capacities.extend([capacity] * count)
+        lines.slots.extend([*[-1] * (count - keep), *range(slot, slot + keep)])
+        lines.scored.extend(range(end - keep, end))
+        lines.starts.extend(starts := range(row, end, block_rows))
+        lines.counts.extend(min(block_rows, end - start) for start in starts)
+    # An even length aligns every line alike, so that Triton compiles each kernel once.
+    length, values = rows + rows % 2, list[int]()
+    for line, padding in zip(lines, _PADDING, strict=True):
+        values += line + [padding] * (length - len(line))
+    return np.array(values, np.int64).reshape(-1, length)

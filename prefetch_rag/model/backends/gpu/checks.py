@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.model.backends.base import Rates
 from prefetch_rag.model.backends.selfcheck import agree, error_of
 from prefetch_rag.model.kv_transfer import StoredRows, place_by_torch
@@ -24,7 +25,7 @@ PLACING_TOLERANCE, ENTROPY_TOLERANCE = 0.02, 0.01
 TIMED_ROWS = 1024
 
 
-class CheckError(Exception):
+class CheckError(PrefetchRagError):
     """The kernels gave another result than transformers or torch."""
 
 

@@ -16,6 +16,7 @@ class Runner:
         self.network = network
         self.buckets = buckets
         self._device = network.summaries.device
+        self._block_rows = {rows: network.heads.block_rows(rows) for rows in buckets}
         self._graphs: dict[int, tuple[Tensor, Replay]] = {}
 
     def warm_up(self) -> None:
@@ -47,15 +48,13 @@ class Runner:
         for batch in batches_of(parts, self.buckets[-1]):
             before_each()
             rows, kept = bucket_of(batch, self.buckets), sum(part.keep for part in batch)
-            array = packed(batch, rows, self.network.heads.block_rows, shift)
+            array = packed(batch, rows, self._block_rows[rows], shift)
             self._launch(torch.from_numpy(array), rows)
             logits, queries, hidden = (each[:, :kept] for each in self.network.outputs)
             pieces.append(
                 Outputs(logits.to(torch.float32, copy=True), queries.clone(), hidden.clone())
             )
-            # This is the step's one wait. It waits even without a scored row, so that a call
-            # that arrives now does not find many steps queued before its own.
-            summaries += self.network.summaries[: max(1, kept)].tolist()[:kept]
+            summaries += self._download(kept)
         if len(pieces) == 1:
             return pieces[0], summaries
         return Outputs(*(torch.cat(each, 1) for each in zip(*pieces, strict=True))), summaries
@@ -68,6 +67,14 @@ class Runner:
         else:
             self.network.forward(array.to(self._device), rows)
 
+    def _download(self, kept: int) -> list[list[float]]:
+        """This is the step's one wait for the device.
+
+        It waits even without a scored row, so that a new call never finds many steps queued.
+        """
+        summaries: list[list[float]] = self.network.summaries[: max(1, kept)].tolist()
+        return summaries[:kept]
+
     def _blank(self, rows: int) -> Tensor:
-        array = packed([], rows, self.network.heads.block_rows, 0)
+        array = packed([], rows, self._block_rows[rows], 0)
         return torch.from_numpy(array).to(self._device)
