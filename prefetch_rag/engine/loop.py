@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 
 from prefetch_rag.engine.context import Context
+from prefetch_rag.engine.joining import Joiner
 from prefetch_rag.engine.recorder import Recorder
 from prefetch_rag.model.decoder import Decoder, Drafting
 from prefetch_rag.model.sampling import Sampler
@@ -17,6 +18,7 @@ from prefetch_rag.scheduling.events import Steps
 @dataclass
 class Loop:
     context: Context
+    joiner: Joiner
     prefetcher: Prefetcher | None
     sampler: Sampler
     drafting: Drafting
@@ -64,8 +66,10 @@ class Loop:
         return joined
 
     def _join(self, decoder: Decoder, fetched: Fetched | None) -> Steps[Decoder]:
-        began = time.perf_counter()
-        if fetched and (joined := (yield from self.context.join(fetched.chunks, decoder.ids))):
+        began, match = time.perf_counter(), self.context.match
+        written = len(decoder.ids) - len(match.prompt.ids)
+        if fetched and (joined := (yield from self.joiner.join(match, fetched.chunks, written))):
+            replayed = yield from self.context.replay(joined, decoder.ids)
             fetched.record.join_s = time.perf_counter() - began
-            return Decoder(self.context.sequence, *joined, self.drafting)
+            return Decoder(self.context.sequence, *replayed, self.drafting)
         return decoder

@@ -6,6 +6,7 @@ from functools import partial
 from prefetch_rag.engine.components import Components
 from prefetch_rag.engine.context import Context
 from prefetch_rag.engine.fetching import Fetching
+from prefetch_rag.engine.joining import Joiner
 from prefetch_rag.engine.loop import Loop
 from prefetch_rag.engine.output import conclude, output_of
 from prefetch_rag.engine.recorder import Recorder
@@ -14,7 +15,7 @@ from prefetch_rag.errors import ContextWindowError, PrefetchRagError
 from prefetch_rag.model.decoder import Drafting
 from prefetch_rag.model.generation_config import unsupported_note
 from prefetch_rag.model.loaded import LoadedModel
-from prefetch_rag.model.room import room_for
+from prefetch_rag.model.room import Room, room_for
 from prefetch_rag.model.text.chat import reply_key
 from prefetch_rag.model.text.prompt import Prompt, is_long
 from prefetch_rag.prefetch.prefetcher import Prefetcher
@@ -25,6 +26,7 @@ from prefetch_rag.reuse.matching.match import Lease, Match
 from prefetch_rag.reuse.matching.matcher import match_chunks
 from prefetch_rag.reuse.matching.spans import ChunkMatch
 from prefetch_rag.reuse.prefill import Prefiller
+from prefetch_rag.reuse.prefixes.recent import Turn
 from prefetch_rag.scheduling.events import Called, Steps, Wait
 from prefetch_rag.util.threads import in_background
 
@@ -73,13 +75,12 @@ class Pipeline:
                     sequence,
                     self.prefiller,
                     recorder,
-                    room.grow,
                     call.request,
                     call.method.repair_share,
                 )
                 is_tuned = not sequence.fallback_reason
                 prefetcher = self.fetching.prefetcher(prefetchers, call, match, is_tuned, report)
-                return (yield from self._generate(call, context, prefetcher, recorder))
+                return (yield from self._generate(call, context, room, prefetcher, recorder))
 
     def _encode_and_match(self, call: Call) -> tuple[Prompt, list[ChunkMatch]]:
         prompt = self.model.encoder.encode(call.request, known=self.chunks.known_tokens)
@@ -92,13 +93,19 @@ class Pipeline:
         return prompt, chunks
 
     def _generate(
-        self, call: Call, context: Context, prefetcher: Prefetcher | None, recorder: Recorder
+        self,
+        call: Call,
+        context: Context,
+        room: Room,
+        prefetcher: Prefetcher | None,
+        recorder: Recorder,
     ) -> Steps[FinishReason]:
         model, decoding, report = self.model, call.decoding, recorder.report
         reader, constraint, end_tokens = output_of(call, context.match.prompt, model, report)
         report.note(unsupported_note(model.generation_config, decoding))
         loop = Loop(
             context,
+            Joiner(model.encoder, self.chunks, room, recorder),
             prefetcher,
             self.components.sampler(
                 decoding, model.generation_config, constraint, model.runtime.device
@@ -108,8 +115,10 @@ class Pipeline:
             end_tokens,
             recorder,
         )
-        ids = yield from loop.run(decoding.max_new_tokens)
-        context.keep(ids, reply_key(reader.text, reader.calls))
+        asked = context.match.prompt
+        whole = context.as_prefix((yield from loop.run(decoding.max_new_tokens)))
+        turn = Turn.of(asked, reply_key(reader.text, reader.calls))
+        report.note(self.prefiller.prefixes.keep_turn(context.sequence, whole, turn, context.match))
         report.note(context.sequence.note)
         if self.builder and not context.sequence.fallback_reason:
             report.note(self.builder.add(context.match, call.source.origin))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable
 
+from prefetch_rag.chunk import Chunk
 from prefetch_rag.model.text.prompt import Prompt
 from prefetch_rag.reporting.report import ChunkReport, Report
 from prefetch_rag.reporting.trace import Origin, Token
@@ -50,8 +51,11 @@ class Recorder:
     def token(self, token: Token) -> None:
         self.report._trace.tokens.append(token)
 
-    def joined(self, originals: list[object]) -> None:
+    def joined(self, chunks: list[Chunk], token: int) -> Steps[None]:
+        originals = [each.original for each in chunks]
         self.report._trace.joined += originals
+        ids = [each.id for each in chunks]
+        yield Notice("join", {"token": token, "ids": ids, "documents": originals})
 
     def _note(self, result: PrefillResult) -> None:
         if not result.staleness.is_exact:

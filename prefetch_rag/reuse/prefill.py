@@ -1,4 +1,4 @@
-"""Carrying out a prefill: restore a prefix, plan, load stored KV, correct it, compute the rest."""
+"""A prefill restores a prefix, plans, places stored KV, and computes the remaining rows."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,12 +8,16 @@ from torch import Tensor
 
 from prefetch_rag.model.plain_sequence import PlainSequence
 from prefetch_rag.model.sequence import TunedSequence
+from prefetch_rag.model.text.chat import Chat
+from prefetch_rag.model.text.prompt import Request
 from prefetch_rag.reuse.assemble import stored_rows
 from prefetch_rag.reuse.chunk_cache import ChunkCache
 from prefetch_rag.reuse.matching.match import Match
+from prefetch_rag.reuse.matching.spans import tokens_of
 from prefetch_rag.reuse.planning import Planner, PrefillPlan
 from prefetch_rag.reuse.prefixes.cache import PrefixCache
 from prefetch_rag.reuse.prefixes.recent import Prefix
+from prefetch_rag.reuse.prefixes.states import boundaries_of
 from prefetch_rag.reuse.repair.staleness import Staleness
 from prefetch_rag.scheduling.events import Steps
 
@@ -28,6 +32,8 @@ class PrefillResult:
     share: float = 0
     calibration: Literal["fitted"] | None = None
     notes: list[str | None] = field(default_factory=list)
+    misses: list[str | None] = field(default_factory=list)
+    """For each chunk of the match, why it was a miss, or None for a hit."""
 
 
 @dataclass(frozen=True)
@@ -45,12 +51,14 @@ class Prefiller:
         share: float | None,
         held: Prefix | None = None,
     ) -> Steps[PrefillResult]:
-        """Of the prompt and the answer so far. After a join, the sequence has `held` in place."""
+        """Compute the prompt and the answer so far. After a join, `held` is already in place."""
         ids = match.prompt.ids + answer
         sequence.reserve(len(ids))
         prefix, fault = (held, None) if held else self.prefixes.restore(sequence, match, ids)
         if prefix.logits is not None:
-            return PrefillResult(prefix.logits, len(ids))
+            return PrefillResult(
+                prefix.logits, len(ids), misses=self.prefixes.misses(match, len(ids))
+            )
         prefix = prefix.cut(len(ids) - 1)
         start, may_move = len(prefix.ids), not (held or self.chunks.why_unused or share == 1)
         moved = self.prefixes.restore_moved(sequence, match, start) if may_move else []
@@ -70,15 +78,18 @@ class Prefiller:
                 self.prefixes.keep_exact(sequence, opening, match)
         staleness = prefix.staleness.extended(plan.stale, rough)
         name, note = (None, None) if staleness.is_exact else self._calibration()
-        notes = [fault, plan.note, note]
+        notes, misses = [fault, plan.note, note], self.prefixes.misses(match, len(prefix.ids))
         return PrefillResult(
-            logits, len(prefix.ids), plan.repairs, staleness, plan.share, name, notes
+            logits, len(prefix.ids), plan.repairs, staleness, plan.share, name, notes, misses
         )
 
     def prefill_plainly(
-        self, sequence: PlainSequence, match: Match, ids: list[int], boundaries: list[int]
+        self, sequence: PlainSequence, match: Match, answer: list[int], request: Request
     ) -> Steps[PrefillResult]:
-        """From the longest kept state on, keeping the state at each boundary that it passes."""
+        """Compute from the longest kept state on, and keep the state at each boundary."""
+        prompt, encoder, why = match.prompt, self.planner.encoder, sequence.fallback_reason
+        closed = encoder.closed_length(request) if isinstance(request, Chat) else len(prompt.text)
+        ids, boundaries = prompt.ids + answer, [] if answer else boundaries_of(match, closed)
         restored = done = self.prefixes.restore_state(sequence, match, ids)
         for boundary in boundaries if self.prefixes.keeps_states(sequence) else ():
             if done < boundary < len(ids):
@@ -86,7 +97,9 @@ class Prefiller:
                 done = boundary
                 self.prefixes.keep_state(sequence, match)
         logits = yield from sequence.compute(ids, range(done, len(ids)), keep=1)
-        return PrefillResult(logits[0], restored)
+        ends = (tokens_of(prompt, chunk.start, chunk.stop).stop for chunk in match.chunks)
+        misses = [None if end <= restored else why for end in ends]
+        return PrefillResult(logits[0], restored, notes=[why], misses=misses)
 
     def _calibration(self) -> tuple[Literal["fitted"] | None, str | None]:
         quick_fit = self.chunks.quick_fit

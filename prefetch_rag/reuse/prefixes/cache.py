@@ -2,6 +2,7 @@
 
 import math
 
+from prefetch_rag.errors import describe
 from prefetch_rag.model.plain_sequence import PlainSequence
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.model.text.prompt import Prompt
@@ -27,7 +28,7 @@ class PrefixCache:
         self._saved = saved
         self._mark = store.deletions.mark()
 
-    def has_lapsed(self, match: Match) -> bool:
+    def _has_lapsed(self, match: Match) -> bool:
         """Say whether any process has deleted anything since a call began."""
         self._follow_deletions()
         return match.lease.mark != self._mark
@@ -70,16 +71,25 @@ class PrefixCache:
 
     def keep_exact(self, sequence: TunedSequence, prefix: Prefix, match: Match) -> None:
         """Keep exact KV for any later prompt in the same scope."""
-        if not self.has_lapsed(match):
+        if not self._has_lapsed(match):
             self._recent.keep(match.lease.scope, sequence, prefix)
 
     def keep_turn(
+        self, sequence: TunedSequence | PlainSequence, whole: Prefix, turn: Turn, match: Match
+    ) -> str | None:
+        """Keep a prompt with its answer for the conversation's next turn, or say why not."""
+        if self._has_lapsed(match):
+            return "nothing of this call was stored, because `forget` ran during it"
+        if isinstance(sequence, PlainSequence):
+            return self.keep_state(sequence, match)
+        try:
+            return self._keep_tuned(sequence, whole, turn, match)
+        except OSError as error:
+            return f"this prompt's KV was not saved: {describe(error)}"
+
+    def _keep_tuned(
         self, sequence: TunedSequence, whole: Prefix, turn: Turn, match: Match
     ) -> str | None:
-        """Keep a prompt with its answer for the conversation's next turn, or say why not.
-
-        Raises `OSError`.
-        """
         length, too_large = len(match.prompt.ids), 0
         if len(whole.ids) > length or not whole.staleness.is_exact or match.prompt.has_results:
             too_large = self._recent.keep(match.lease.scope, sequence, whole, turn, length)
@@ -97,7 +107,7 @@ class PrefixCache:
 
     def keep_state(self, sequence: PlainSequence, match: Match) -> str | None:
         """Keep the state of a sequence on the plain path, or say why it is too large."""
-        if self.has_lapsed(match):
+        if self._has_lapsed(match):
             return None
         return self._note_on(self._states.keep(match.lease.scope, sequence))
 
@@ -109,7 +119,11 @@ class PrefixCache:
             f"memory_cap_mb={math.ceil(2 * too_large / 2**20)} or more"
         )
 
-    def why_missed(self, prompt: Prompt, chunk: ChunkMatch, restored: int) -> str | None:
+    def misses(self, match: Match, restored: int) -> list[str | None]:
+        """Say why each chunk is a miss behind a restored prefix of this length, or None."""
+        return [self._why_missed(match.prompt, chunk, restored) for chunk in match.chunks]
+
+    def _why_missed(self, prompt: Prompt, chunk: ChunkMatch, restored: int) -> str | None:
         """With `reuse="exact"`, a chunk is a hit where it lay in the restored prefix."""
         if not self._saved:
             return chunk.reason
