@@ -41,6 +41,8 @@ class Recording:
         self._seeds = count()
 
         class Forcing(Sampler):
+            is_greedy = False  # it needs the true logit of every token
+
             def __init__(self, decoding: Decoding, *others: Any) -> None:
                 super().__init__(decoding, *others)
                 self._call = calls[decoding.seed]

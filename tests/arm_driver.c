@@ -40,7 +40,7 @@ static void show(const float *values, int count) {
 }
 
 static void run_format(int format) {
-    Layer layer = {.scaling = 0.5f, .branch_scale = 0.7f, .width = WIDTH, .window = 35, .activation = format % 2};
+    Layer layer = {.scaling = 0.5f, .branch_scale = 0.7f, .width = WIDTH, .window = 35, .activation = format % 2, .is_fp16 = format == FP16};
     Matrix *matrices[] = {&layer.query, &layer.key, &layer.value, &layer.output, &layer.gate, &layer.up, &layer.down};
     int outputs[] = {4 * WIDTH, HEADS * WIDTH, HEADS * WIDTH, SIZE, INNER, INNER, SIZE};
     int inputs[] = {SIZE, SIZE, SIZE, 4 * WIDTH, SIZE, SIZE, INNER};
@@ -69,8 +69,8 @@ static void run_format(int format) {
     for (unsigned at = 0; at < sizeof codes; at++) codes[at] = 127 + 127 * noise();
     bf16 ranges[2 * HEADS * WIDTH];
     for (int at = 0; at < 2 * HEADS * WIDTH; at++) ranges[at] = as_bf16(noise() / 100);
-    place(&(Placing){codes, ranges, ranges, NULL, NULL, rows.cos, rows.sin, cache, 0, 1, HEADS, WIDTH, PAIRS, 0, COUNT, COUNT, COUNT, THREADS});
-    score_keys(&(Scoring){rows.queries, cache, rows.first, COUNT * WIDTH, HEADS, 2, COUNT, WIDTH, THREADS});
+    place(&(Placing){codes, ranges, ranges, NULL, NULL, rows.cos, rows.sin, cache, 0, 1, HEADS, WIDTH, PAIRS, 0, COUNT, COUNT, COUNT, THREADS, .is_fp16 = layer.is_fp16});
+    score_keys(&(Scoring){rows.queries, cache, rows.first, COUNT * WIDTH, HEADS, 2, COUNT, WIDTH, THREADS, layer.is_fp16});
     show(rows.first, HEADS * 2 * COUNT);
 }
 

@@ -16,7 +16,11 @@ from prefetch_rag.model.backends.compiled.binding import Format, Kernels, load_k
 from prefetch_rag.model.backends.compiled.families import Linear
 from prefetch_rag.model.backends.compiled.instruction_sets import AMX
 from prefetch_rag.model.backends.compiled.model import CompiledModel
-from prefetch_rag.model.backends.compiled.weights import own_matrix, quantised_matrices
+from prefetch_rag.model.backends.compiled.weights import (
+    MIN_VOCABULARY,
+    own_matrix,
+    quantised_matrices,
+)
 from prefetch_rag.model.backends.modules import ModuleBackend
 from prefetch_rag.model.backends.probe import ComputeConfig
 from prefetch_rag.model.kv_cache import KVCache
@@ -302,6 +306,58 @@ def test_only_the_repairs_of_an_approximate_prompt_are_rough(make_llm, component
     assert 0 < len(rough) == report.repaired_tokens
 
 
+def test_a_shortlist_holds_the_true_logits_of_the_best_tokens(every_kernels):
+    torch.manual_seed(0)
+    head = torch.nn.Linear(256, 3001).bfloat16()
+    head.weight[2000:] = head.weight[2000] + 0.001 * torch.randn(1001, 256)  # 4 bits blur these
+    rows = torch.randn(6, 256) + 30 * head.weight[[0, 7, 1999, 500, 2000, 3000]]
+    full = every_kernels.multiply(matrix := as_matrix(head, Format.BF16), rows)
+    short = every_kernels.multiply(matrix, rows, coarse=as_matrix(head, Format.INT4))
+    assert torch.equal(short.topk(3).values, full.topk(3).values)
+    assert (short[:4] == full[:4]).sum(1).max() < 60
+    assert error(short[:4], full[:4]) < 0.15
+    assert torch.equal(short[4:], full[4:])
+
+
+def test_only_a_greedy_call_with_drafts_gets_a_shortlist(make_llm, components):
+    greedy, model = [], bf16_model(vocab_size=MIN_VOCABULARY)
+
+    class Watched(unprobed(CompiledBackend)):
+        def forward(self, tokens, steps, shift):
+            greedy.append(steps[0].is_greedy)
+            return super().forward(tokens, steps, shift)
+
+    components.backends = [Watched]
+    model.lm_head.weight[VOCABULARY:] = 0
+    llm = make_llm(model, dtype=None, reuse="off")
+    whole = ask(llm, PROMPT, drafts=False)[0]
+    for options in ({"temperature": 1}, {"repetition_penalty": 1.2}):
+        ask(llm, PROMPT, **options)
+    assert not any(greedy)
+    assert (ask(llm, PROMPT)[0], greedy[-1]) == (whole, True)
+
+
+def test_a_greedy_row_does_not_change_those_beside_it():
+    backend = sequence_on(bf16_model(vocab_size=MIN_VOCABULARY)).backend
+
+    def logits(*kinds):
+        asked = (TunedSequence(backend).compute(TOKENS, range(9), 9, (), each) for each in kinds)
+        return [torch.stack(each) for each in backend.step([next(each).rows for each in asked])]
+
+    short, full = logits(True, False)
+    assert torch.equal(short, *logits(True))
+    assert torch.equal(full, *logits(False))
+    assert not torch.equal(short, full)
+
+
+def test_an_fp16_model_with_large_key_biases_is_as_precise_as_stock():
+    model = bf16_model("qwen2").half()
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.bias[15::16] = 300
+    exact, stock = (each(torch.tensor([TOKENS])).logits[0] for each in (in_fp32(model), model))
+    assert error(step(sequence_on(model), range(150)), exact) < error(stock, exact)
+
+
 def test_texts_that_share_a_step_get_the_kv_that_they_get_alone():
     sequence, texts = sequence_on(bf16_model()), [TOKENS[20:60], TOKENS[60:61], TOKENS[70:150]]
     step(sequence, range(20))
@@ -315,6 +371,7 @@ def test_texts_that_share_a_step_get_the_kv_that_they_get_alone():
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen3"])
 def test_the_signals_are_those_of_the_modules(name):
     model = bf16_model(name, num_hidden_layers=10, initializer_range=0.05)
+    model.to(torch.float16 if name == "qwen3" else torch.bfloat16)
     modules = ModuleBackend(in_fp32(model))
     modules.tune(ComputeConfig(dtype="float32"))
     ours, theirs = sequence_on(model), TunedSequence(modules)
@@ -342,7 +399,8 @@ def test_stored_kv_is_placed_as_torch_places_it(make_llm, components, name, code
             return True
 
     components.backends = [BothWays]
-    llm = make_llm(bf16_model(name), dtype=None, codec=codec)
+    model = bf16_model(name).to(torch.float16 if name == "phi3" else torch.bfloat16)
+    llm = make_llm(model, dtype=None, codec=codec)
     llm.prebuild([A, B])
     assert not ask(llm, PROMPT)[1].exact
     assert len(moves) == 4

@@ -26,6 +26,9 @@ class Loop:
     end_tokens: frozenset[int]
     recorder: Recorder
 
+    def __post_init__(self) -> None:
+        self.drafting = self.drafting._replace(is_greedy=self.sampler.is_greedy)
+
     def run(self, max_new_tokens: int) -> Steps[list[int]]:
         """Yields the answer's text. Returns the tokens whose KV the sequence holds."""
         context, report, reader = self.context, self.recorder.report, self.reader

@@ -55,6 +55,8 @@ class Step:
         self.scored = scored
         self.rough: frozenset[int] = frozenset()
         """A back end may compute these positions with less precision, unless they are scored."""
+        self.is_greedy = False
+        """A back end may then give the logits of unlikely tokens with less precision."""
         self.windows: set[int | None] = set()
         self.queries: dict[int, Queries] = {}
         self.hidden: dict[int, Tensor] = {}

@@ -1,7 +1,8 @@
-"""Next-token scores, one token at a time, from steps that check several at once."""
+"""This module gives next-token scores one at a time, from steps that check several at once."""
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,10 +19,12 @@ class Drafting(NamedTuple):
     is_on: bool = True
     row_cost: Callable[[], float] = lambda: Backend.row_cost
     drafter: Callable[[list[int]], Drafter] = Drafter
+    is_greedy: bool = False
+    """The caller always picks the best token, so a shortlist of the vocabulary is enough."""
 
 
 class Decoder:
-    """Continues a text that has been read. `logits` always scores the token after `ids`.
+    """A decoder continues a text that has been read. `logits` always scores the token after `ids`.
 
     The caller picks every token from true scores, so drafts change the speed and nothing else.
     """
@@ -43,13 +46,13 @@ class Decoder:
 
     @property
     def entropy(self) -> float:
-        """Of `logits`, in nats."""
+        """This is the entropy of `logits`, in nats."""
         if not self._entropy or self._entropy[0] is not self.logits:
             self._entropy = self.logits, entropy(self.logits)
         return self._entropy[1]
 
     def advance(self, token: int, remaining: int) -> Steps[bool]:
-        """Append a token, with `remaining` more to come at most. Says whether it was drafted."""
+        """Append a token, with `remaining` more to come at most, and say whether it was drafted."""
         self.ids.append(token)
         if self._checked and self._checked[0][0] == token:
             self.logits = self._checked.popleft()[1]
@@ -66,7 +69,10 @@ class Decoder:
         # A wrong draft's KV needs no undoing: the next step overwrites those positions.
         ids = self.ids + draft
         positions = [*earlier, *range(len(self.ids) - 1, len(ids))]
-        self.logits, *later = yield from self._sequence.compute(ids, positions, 1 + len(draft))
+        compute = self._sequence.compute
+        if self._drafting.is_on and isinstance(self._sequence, TunedSequence):
+            compute = partial(self._sequence.compute, is_greedy=self._drafting.is_greedy)
+        self.logits, *later = yield from compute(ids, positions, 1 + len(draft))
         self._checked = deque(zip(draft, later, strict=True))
 
     def draft(self, limit: int, likely: list[int]) -> list[int]:
@@ -75,12 +81,12 @@ class Decoder:
         return self.drafter.draft(limit, likely, self._drafting.row_cost())
 
     def attention_weights(self) -> Tensor:
-        """How much the row that gave `logits` attends to each token of `ids`."""
+        """Return how much the row that gave `logits` attends to each token of `ids`."""
         assert isinstance(self._sequence, TunedSequence)
         return self._sequence.attention_weights(len(self.ids) - 1)
 
     def inner_state(self) -> Tensor:
-        """Of the row that gave `logits`."""
+        """Return what the predictor reads of the row that gave `logits`."""
         assert isinstance(self._sequence, TunedSequence)
         return self._sequence.inner_state(len(self.ids) - 1)
 
@@ -93,9 +99,9 @@ def decode_greedily(
     watch: Callable[[Decoder], None],
     start: int = 0,
 ) -> Steps[list[int]]:
-    """An answer after a full prefill, with the token that ends it. `watch` sees each choice.
+    """Return the answer after a full prefill, with the token that ends it.
 
-    The sequence already holds the prompt up to `start`.
+    `watch` sees each choice. The sequence already holds the prompt up to `start`.
     """
     logits = yield from sequence.compute(prompt, range(start, len(prompt)), keep=1)
     decoder, answer = Decoder(sequence, prompt, logits[0], Drafting()), []

@@ -61,6 +61,11 @@ class Sampler:
         else:
             self._random.manual_seed(decoding.seed)
 
+    @property
+    def is_greedy(self) -> bool:
+        """Say whether it always picks the token with the highest of the model's own logits."""
+        return not (self._constraint or self._processors)
+
     def pick(self, logits: Tensor, ids: list[int]) -> int:
         if not self._constraint:
             return self._choose(logits, ids)

@@ -124,17 +124,23 @@ class TunedSequence:
         return step
 
     def compute(
-        self, ids: list[int], positions: Iterable[int], keep: int = 0, rough: Iterable[int] = ()
+        self,
+        ids: list[int],
+        positions: Iterable[int],
+        keep: int = 0,
+        rough: Iterable[int] = (),
+        is_greedy: bool = False,
     ) -> Steps[list[Tensor]]:
         """Compute any of the positions of `ids`, in steps that the scheduler makes.
 
         Returns the logits of each of the last `keep` rows. The back end may compute the positions
-        in `rough` with less precision, if that is quicker.
+        in `rough` with less precision, if that is quicker. It may do so for the logits of unlikely
+        tokens if the caller `is_greedy`.
         """
         if not (positions := list(positions)):
             return []
         tokens = [ids[at] for at in positions]
-        yield (asked := Compute(Rows(self, tokens, positions, keep, frozenset(rough))))
+        yield (asked := Compute(Rows(self, tokens, positions, keep, frozenset(rough), is_greedy)))
         logits: list[Tensor] = asked.logits.result(timeout=0)
         return logits
 

@@ -56,6 +56,8 @@ class Rows(NamedTuple):
     """How many of the last need logits."""
     rough: frozenset[int] = frozenset()
     """These positions may be computed with less precision."""
+    is_greedy: bool = False
+    """Only the best token will be picked, so the logits of unlikely ones may be less precise."""
 
     def head(self, count: int) -> "Rows":
         """The first rows, or all where that would split those that need logits."""

@@ -169,7 +169,7 @@ class Backend(ABC):
         """Compute the rows of several requests in one pass. Returns each one's rows of logits."""
         steps = [rows.sequence.begin(rows.positions, rows.keep) for rows in batch]
         for step, rows in zip(steps, batch, strict=True):
-            step.rough = rows.rough
+            step.rough, step.is_greedy = rows.rough, rows.is_greedy
         scores = iter(self.score([token for rows in batch for token in rows.tokens], steps))
         return [list(islice(scores, rows.keep)) for rows in batch]
 

@@ -1,8 +1,8 @@
-"""The C structs and functions, as Python sees them."""
+"""This module mirrors the kernels' C structs and functions."""
 
 import logging
 from contextlib import suppress
-from ctypes import CDLL, Structure, byref, c_float, c_int, c_long, c_void_p
+from ctypes import CDLL, Structure, addressof, byref, c_float, c_int, c_long, c_void_p
 from enum import IntEnum
 from functools import cache
 from typing import Any
@@ -41,7 +41,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class Struct(Structure):
-    """Takes tensors for its pointers, and keeps them alive."""
+    """A struct takes tensors for its pointers, and keeps them alive."""
 
     def __init__(self, **values: Any) -> None:
         self.held = values
@@ -66,7 +66,7 @@ class Layer(Struct):
         *_fields(Matrix, "query key value output gate up down"),
         *_fields(Norm, "attention_norm mlp_norm query_norm key_norm after_attention after_mlp"),
         *_fields(c_float, "scaling branch_scale"),
-        *_fields(c_int, "number width window activation table is_parallel"),
+        *_fields(c_int, "number width window activation table is_fp16 is_parallel"),
     )
 
 
@@ -84,6 +84,7 @@ class Product(Struct):
         ("norm", Norm),
         *_fields(c_void_p, "values packed out"),
         *_fields(c_int, "count threads rough"),
+        ("coarse", c_void_p),
     )
 
 
@@ -91,7 +92,7 @@ class Scoring(Struct):
     _fields_ = (
         *_fields(c_void_p, "queries keys out"),
         ("head_stride", c_long),
-        *_fields(c_int, "heads group count width threads"),
+        *_fields(c_int, "heads group count width threads is_fp16"),
     )
 
 
@@ -101,6 +102,7 @@ class Placing(Struct):
         ("table_stride", c_long),
         *_fields(c_int, "layers heads width pairs terms stored capacity count threads"),
         *_fields(c_void_p, "basis steps means"),
+        ("is_fp16", c_int),
     )
 
 
@@ -132,7 +134,7 @@ _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 
 class Kernels:
-    """Raises `KernelError`."""
+    """This is one build of the kernels. Making it raises `KernelError` if it cannot be loaded."""
 
     def __init__(self, instruction_set: InstructionSet, compiler: str) -> None:
         self.instruction_set = instruction_set.name
@@ -147,18 +149,23 @@ class Kernels:
         getattr(self._library, _FUNCTIONS[type(job)])(byref(job))
 
     def multiply(
-        self, matrix: Matrix, rows: Tensor, norm: Norm | None = None, rough: int = 0
+        self,
+        matrix: Matrix,
+        rows: Tensor,
+        norm: Norm | None = None,
+        rough: int = 0,
+        coarse: Matrix | None = None,
     ) -> Tensor:
         """Take fp32 `[rows, inputs]` through the norm, if any, and the matrix to `[rows, outputs]`.
 
-        The first `rough` rows may be computed in 8 bits.
+        The first `rough` rows may be computed in 8 bits. With a `coarse` copy of a 16-bit matrix,
+        only each row's highest outputs are the matrix's own.
         """
         packed = rows.new_empty(packed_floats(len(rows), matrix.inputs))
         out = rows.new_empty(len(rows), matrix.outputs)
         tensors = {"values": rows, "packed": packed, "out": out}
-        self.run(
-            Product(matrix=matrix, norm=norm or Norm(), count=len(rows), rough=rough, **tensors)
-        )
+        matrices = {"matrix": matrix, "coarse": coarse and addressof(coarse)}
+        self.run(Product(norm=norm or Norm(), count=len(rows), rough=rough, **tensors, **matrices))
         return out
 
     def gains_by_rough_rows(self, formats: set[Format]) -> bool:
@@ -166,12 +173,16 @@ class Kernels:
         return any(formats <= each for each in _ROUGH_FORMATS.get(self.instruction_set, ()))
 
     def weigh_keys(self, scaling: float, queries: Tensor, keys: Tensor) -> Tensor:
-        """The attention of fp32 `[heads, group, width]` over a run of one layer's keys."""
+        """Return the attention of fp32 `[heads, group, width]` over a run of one layer's keys."""
         (heads, group, width), count = queries.shape, keys.shape[1]
         out = queries.new_empty(heads, group, count)
         sizes = {"heads": heads, "group": group, "count": count, "width": width}
         tensors = {"queries": queries * scaling, "keys": keys, "out": out}
-        self.run(Scoring(head_stride=keys.stride(0), **tensors, **sizes))
+        self.run(
+            Scoring(
+                head_stride=keys.stride(0), is_fp16=keys.dtype == torch.float16, **tensors, **sizes
+            )
+        )
         return out.softmax(-1)
 
 

@@ -1,4 +1,4 @@
-"""A model's forward pass on the kernels."""
+"""This module runs a model's forward pass on the kernels."""
 
 import copy
 from ctypes import addressof
@@ -28,7 +28,13 @@ from prefetch_rag.model.backends.compiled.families import (
     multiplier_of,
     window_of,
 )
-from prefetch_rag.model.backends.compiled.weights import format_of, own_matrix, quantised_matrices
+from prefetch_rag.model.backends.compiled.stand_ins import KernelLinear
+from prefetch_rag.model.backends.compiled.weights import (
+    coarse_head,
+    format_of,
+    own_matrix,
+    quantised_matrices,
+)
 from prefetch_rag.model.copying import without_peft_wrapper
 from prefetch_rag.model.hidden_states import band
 from prefetch_rag.scheduling.events import Preempted
@@ -38,8 +44,6 @@ UNBROKEN_ROWS = 16
 
 
 class CompiledModel(nn.Module):
-    dtype = torch.bfloat16
-
     def __init__(
         self, model: Any, kernels: Kernels, format: Format | None = None, kept: Path | None = None
     ) -> None:
@@ -47,6 +51,9 @@ class CompiledModel(nn.Module):
         super().__init__()
         model = without_peft_wrapper(model)
         self.kernels = kernels
+        # The KV has this dtype. For a GGUF file it is fp16, as in llama.cpp.
+        is_fp16 = model.dtype == torch.float16 or isinstance(model.lm_head, KernelLinear)
+        self.dtype = torch.float16 if is_fp16 else torch.bfloat16
         self.config = copy.deepcopy(model.config)
         self.rotary = copy.deepcopy(model.model.rotary_emb)
         self._family = FAMILIES[self.config.model_type]
@@ -62,6 +69,7 @@ class CompiledModel(nn.Module):
             [*parts, {"head": Linear(model.lm_head)}], kernels, format, kept
         )
         self._head = last["head"]
+        self._coarse_head = None if format else coarse_head(model, kernels, kept)
         self.formats = {Format(it.format) for each in matrices for it in each.values()}
         self.has_rough_rows = kernels.gains_by_rough_rows(self.formats)
         self._layers = list(map(self._as_layer, range(len(parts)), model.model.layers, matrices))
@@ -95,11 +103,12 @@ class CompiledModel(nn.Module):
             window=window_of(attention, self.config) or 0,
             activation=ACTIVATIONS[activation_of(self.config)],
             table=table if getattr(attention, "use_rope", True) else -1,
+            is_fp16=self.dtype == torch.float16,
             is_parallel=family.is_parallel,
         )
 
     def forward(self, tokens: list[int], steps: list[Step], shift: int) -> Tensor:
-        """The logits of the steps' scored rows."""
+        """Compute the rows, and return the logits of the steps' scored rows."""
         rows = self._rows(tokens, steps, shift)
         stride = rows.depth if rows.count <= UNBROKEN_ROWS else 1
         for start in range(0, rows.depth, stride):
@@ -110,7 +119,18 @@ class CompiledModel(nn.Module):
         self._leave_signals(steps, rows.held["queries"], states := rows.held["states"])
         if not rows.watched:
             return torch.empty(0)
-        return self.kernels.multiply(self._head, states[-1], self._norm)
+        return self._logits(states[-1], [it.is_greedy for it in steps for _ in range(it.scored)])
+
+    def _logits(self, states: Tensor, are_greedy: list[bool]) -> Tensor:
+        score = partial(self.kernels.multiply, self._head, norm=self._norm)
+        if not (self._coarse_head and any(are_greedy)):
+            return score(states)
+        if all(are_greedy):
+            return score(states, coarse=self._coarse_head)
+        logits, greedy = states.new_empty(len(states), self._head.outputs), torch.tensor(are_greedy)
+        logits[greedy] = score(states[greedy], coarse=self._coarse_head)
+        logits[~greedy] = score(states[~greedy])
+        return logits
 
     def _leave_signals(self, steps: list[Step], queries: Tensor, states: Tensor) -> None:
         start = 0
@@ -162,7 +182,7 @@ class CompiledModel(nn.Module):
         )
 
     def _tables(self, hidden: Tensor, positions: Tensor) -> Tensor:
-        """cos and sin, each `[tables, rows, pairs]`."""
+        """Return cos and sin, each `[tables, rows, pairs]`."""
         kinds = [[kind] for kind in self._layer_types] or [[]]
         tables = torch.stack([torch.cat(self.rotary(hidden, positions, *it)) for it in kinds], 1)
         return tables[..., : tables.shape[-1] // 2].contiguous()

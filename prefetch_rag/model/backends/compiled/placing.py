@@ -1,4 +1,4 @@
-"""Stored KV, decoded, corrected and rotated in one pass."""
+"""This module decodes, corrects and rotates stored KV in one pass."""
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ def _token_axis(run: StoredRows) -> int:
 
 
 def _tensors(run: StoredRows) -> dict[str, Tensor]:
-    """Under the names of the kernel's fields, with the codes of the rows that are meant."""
+    """Return a run's tensors under the names of the kernel's fields, cut to its own rows."""
     tensors = {name: it for name, it in run.stored.items() if name not in ("ids", "ends")}
     return tensors | {"codes": tensors["codes"][(slice(None),) * _token_axis(run) + (run.rows,)]}
 
@@ -63,5 +63,6 @@ def by_kernel(run: StoredRows, target: Tensor, rotation: Rotation, kernels: Kern
         stored=run.stored["codes"].shape[_token_axis(run)],
         capacity=target.stride(2) // width,
         count=count,
+        is_fp16=target.dtype == torch.float16,
     )
     kernels.run(placing)

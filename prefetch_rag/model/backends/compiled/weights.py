@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,8 @@ VERSION = 1
 MAX_OUTPUT_NORM = 32_000
 # At 4 bits these stay at 8, because they cost the most accuracy for their size.
 SENSITIVE = ("key", "value", "head")
+# A smaller vocabulary is scored whole.
+MIN_VOCABULARY = 16_384
 
 
 def wide_matrix(weights: Tensor, bias: Tensor | None = None) -> Matrix:
@@ -44,6 +47,15 @@ def own_matrix(linear: Linear) -> Matrix:
     if isinstance(linear.module, KernelLinear):
         return linear.module.part(linear.outputs)
     return wide_matrix(linear.weight(), linear.bias())
+
+
+def coarse_head(model: Any, kernels: Kernels, kept: Path | None) -> Matrix | None:
+    """Return a 4-bit copy of a 16-bit output layer, to shortlist the tokens of greedy calls."""
+    head = Linear(model.lm_head)
+    if isinstance(head.module, KernelLinear) or head.shape[0] < MIN_VOCABULARY:
+        return None
+    path = kept and kept.with_name(f"{kept.name}-head")
+    return next(quantised_matrices([(head, Format.INT4)], kernels, path))
 
 
 def format_of(part: str, narrowest: Format) -> Format:

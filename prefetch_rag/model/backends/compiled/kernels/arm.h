@@ -13,6 +13,7 @@ INLINE ivec rounded(vec values) { return vcvtnq_s32_f32(values); }
 INLINE float largest(vec values) { return vmaxvq_f32(values); }
 INLINE vec load_bf16(const bf16 *from) { return (vec)vshll_n_u16(vld1_u16(from), 16); }
 INLINE vec load_fp16(const void *from) { return vcvt_f32_f16((float16x4_t)vld1_u16(from)); }
+INLINE void store_fp16(void *to, vec values) { vst1_u16(to, (uint16x4_t)vcvt_f16_f32(values)); }
 
 INLINE vec load_bytes(const uint8_t *from) {
     return as_floats((ivec){from[0], from[1], from[2], from[3]});

@@ -1,4 +1,4 @@
-// Attention in one pass over bf16 keys and values, with a running softmax.
+// Attention in one pass over 16-bit keys and values, with a running softmax.
 // Each lane holds one query: a row of one of the heads that share a KV head.
 #pragma once
 #include "vectors.h"
@@ -15,7 +15,7 @@
 
 typedef struct {
     const bf16 *keys, *values;  // [positions, width]
-    int width, window;
+    int width, window, is_fp16;
     float scaling;
     int count;
     float *queries[TILE_QUERIES];  // each is overwritten with its result
@@ -65,40 +65,48 @@ INLINE void mix_few(float *out, int queries, int width, vec kept, const vec *wei
 }
 
 // What lies behind the last key was never written, and may hold anything.
-INLINE void widen_block(const bf16 *from, int keys, int width, float *block) {
-    for (int at = 0; at < keys * width; at += WIDTH_UNIT) {
-        EACH(part, WIDTH_UNIT / LANES)
-            store(block + at + part * LANES, load_bf16(from + at + part * LANES));
-    }
+INLINE void widen_block(const Tile *tile, const bf16 *from, int keys, float *block) {
+    int width = tile->width;
+    EACH(is_fp16, 2)
+        if (is_fp16 == tile->is_fp16)
+            for (int at = 0; at < keys * width; at += WIDTH_UNIT)
+                EACH(part, WIDTH_UNIT / LANES)
+                    store(block + at + part * LANES, load_kv(is_fp16, from + at + part * LANES));
     memset(block + keys * width, 0, (BLOCK_KEYS - keys) * width * sizeof(float));
 }
 
-// `weights[BLOCK_KEYS, vectors]`, of which `count` keys exist. `block` is scratch.
-INLINE void score_block(const int vectors, const bf16 *keys, int count, int width,
-                        const vec *queries, vec *weights, float *block) {
 #ifdef __AMX_BF16__
-    if (width % AMX_TERMS == 0) {
+INLINE int suits_amx(const Tile *tile) { return tile->width % AMX_TERMS == 0 && !tile->is_fp16; }
+#endif
+
+// `weights[BLOCK_KEYS, vectors]`, of which `count` keys exist. `block` is scratch.
+INLINE void score_block(const int vectors, const Tile *tile, const bf16 *keys, int count,
+                        const vec *queries, vec *weights, float *block) {
+    int width = tile->width;
+#ifdef __AMX_BF16__
+    if (suits_amx(tile)) {
         keys = whole_block(keys, count, width, (bf16 *)block);
         amx_scores(vectors, keys, width, queries, weights);
         return;
     }
 #endif
-    widen_block(keys, count, width, block);
+    widen_block(tile, keys, count, block);
     mix(vectors, weights, BLOCK_KEYS, NULL, block, width, 1, queries, width,
         keys + BLOCK_KEYS * width);
 }
 
-INLINE void mix_block(const int vectors, const bf16 *values, int count, int width, vec *weights,
-                      const vec *kept, vec *sums, float *block) {
+INLINE void mix_block(const int vectors, const Tile *tile, const bf16 *values, int count,
+                      vec *weights, const vec *kept, vec *sums, float *block) {
+    int width = tile->width;
 #ifdef __AMX_BF16__
-    if (width % AMX_TERMS == 0) {
+    if (suits_amx(tile)) {
         vec scratch[MAX_WIDTH * (1 + TILE_VECTORS)];
         values = whole_block(values, count, width, (bf16 *)block);
         amx_mix(vectors, values, width, weights, kept, sums, scratch);
         return;
     }
 #endif
-    widen_block(values, count, width, block);
+    widen_block(tile, values, count, block);
     mix(vectors, sums, width, kept, block, 1, width, weights, BLOCK_KEYS,
         values + BLOCK_KEYS * width);
 }
@@ -122,7 +130,7 @@ INLINE void attend_with(const int vectors, const Tile *tile) {
 
     int is_few = vectors == 1 && tile->count <= LANES / 2 && width % (FEW_VECTORS * LANES) == 0;
 #ifdef __AMX_BF16__
-    if (width % AMX_TERMS == 0) pair_terms(vectors, queries, width, queries), is_few = 0;
+    if (suits_amx(tile)) pair_terms(vectors, queries, width, queries), is_few = 0;
 #endif
     int lowest = tile->positions[0], highest = tile->positions[tile->count - 1];
     // Blocks begin at fixed positions, so that a query's result does not depend on the others.
@@ -130,7 +138,7 @@ INLINE void attend_with(const int vectors, const Tile *tile) {
          first += BLOCK_KEYS) {
         int keys = MIN(BLOCK_KEYS, highest + 1 - first);
         long offset = (long)first * width;
-        score_block(vectors, tile->keys + offset, keys, width, queries, weights, block);
+        score_block(vectors, tile, tile->keys + offset, keys, queries, weights, block);
         if (first + BLOCK_KEYS - 1 > lowest || highest - first >= window)
             for (int key = 0; key < BLOCK_KEYS; key++)
                 EACH(v, vectors) {
@@ -151,11 +159,11 @@ INLINE void attend_with(const int vectors, const Tile *tile) {
         }
         const bf16 *values = tile->values + offset;
         if (is_few) {
-            widen_block(values, keys, width, block);
+            widen_block(tile, values, keys, block);
             mix_few((float *)sums, tile->count, width, kept[0], weights, block,
                     values + BLOCK_KEYS * width);
         } else {
-            mix_block(vectors, values, keys, width, weights, kept, sums, block);
+            mix_block(vectors, tile, values, keys, weights, kept, sums, block);
         }
     }
     if (is_few) {

@@ -1,6 +1,6 @@
 // Decoder layers and the output layer. Sums are fp32; `binding.py` mirrors the structs.
 #include "attention.h"
-#include "linear.h"
+#include "shortlist.h"
 
 enum { SILU, GELU_TANH };
 
@@ -11,6 +11,7 @@ typedef struct {
     float scaling, branch_scale;  // of the attention scores, and of what joins the hidden states
     int number, width, window, activation;
     int table;        // of the rotary tables; -1 for none
+    int is_fp16;      // the KV is; else it is bf16
     int is_parallel;  // the MLP reads the layer's input, and not the attention's result
 } Layer;
 
@@ -48,7 +49,8 @@ static void write_kv(const Layer *layer, const Rows *rows, long row, bf16 *cache
         long part = plane * width / size, head = plane * width % size;
         const float *from = rows->second + (part * rows->count + row) * size + head;
         for (int at = 0; at < width; at += LANES)
-            store_bf16(kv + (plane * capacity + position) * width + at, load(from + at));
+            store_kv(layer->is_fp16, kv + (plane * capacity + position) * width + at,
+                     load(from + at));
     }
 }
 
@@ -66,6 +68,7 @@ static void attend_rows(Thread *thread, const Layer *layer, const Rows *rows, in
                      .values = kv + (heads + head) * plane,
                      .width = width,
                      .window = layer->window,
+                     .is_fp16 = layer->is_fp16,
                      .scaling = layer->scaling,
                      .count = MIN(TILE_QUERIES, queries - first)};
         for (int query = 0; query < tile.count; query++) {
@@ -198,13 +201,21 @@ typedef struct {
     const float *values;
     float *packed, *out;
     int count, threads, rough;
+    const Matrix *coarse;  // if given, it scores all outputs but the best few
 } Product;
 
 static void product_share(Thread *thread, const void *shared) {
     const Product *job = shared;
     Inputs inputs = {job->packed, job->count, job->rough};
-    pack_rows(thread, &job->matrix, &job->norm, job->values, inputs);
-    multiply(thread, &job->matrix, inputs, job->out, 0);
+    const Matrix *matrix = job->coarse ? job->coarse : &job->matrix;
+    pack_rows(thread, matrix, &job->norm, job->values, inputs);
+    multiply(thread, matrix, inputs, job->out, 0);
+    if (!job->coarse) return;
+    barrier(thread);
+    _Alignas(64) float packed[16 * (matrix->inputs / 2 + 16)];
+    SHARE(row, job->count)
+        rescore(&job->matrix, &job->norm, job->values + row * matrix->inputs, packed,
+                job->out + row * matrix->outputs);
 }
 
 void run_linear(const Product *job) { in_parallel(product_share, job, job->threads); }

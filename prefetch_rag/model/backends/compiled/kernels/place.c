@@ -13,6 +13,7 @@ typedef struct {
     int layers, heads, width, pairs, terms, stored, capacity, count, threads;
     const bf16 *basis;           // [planes, width, width], a component in each row
     const float *steps, *means;  // [planes, width], of the components
+    int is_fp16;
 } Placing;
 
 // The sums of a tile of rows and channels fill half of the registers.
@@ -33,7 +34,8 @@ static void finish_row(const Placing *job, long plane, long row, float *values) 
     long table = plane / (2 * job->heads) * job->table_stride + row * job->pairs;
     if (plane / job->heads % 2 == 0) rotate(values, job->pairs, job->cos + table, job->sin + table);
     for (int at = 0; at < width; at += LANES)
-        store_bf16(job->kv + (plane * job->capacity + row) * width + at, load(values + at));
+        store_kv(job->is_fp16, job->kv + (plane * job->capacity + row) * width + at,
+                 load(values + at));
 }
 
 static void place_ranged(const Placing *job, long plane) {

@@ -6,7 +6,7 @@ typedef struct {
     const bf16 *keys;      // [heads, count, width], `head_stride` between heads
     float *out;            // [heads, group, count]
     long head_stride;
-    int heads, group, count, width, threads;
+    int heads, group, count, width, threads, is_fp16;
 } Scoring;
 
 static void score_share(Thread *thread, const void *shared) {
@@ -17,7 +17,7 @@ static void score_share(Thread *thread, const void *shared) {
         for (long query = head * job->group; query < (head + 1) * job->group; query++) {
             vec sums = splat(0);
             for (int at = 0; at < job->width; at += LANES)
-                sums = multiply_add(load_bf16(own + at),
+                sums = multiply_add(load_kv(job->is_fp16, own + at),
                                     load(job->queries + query * job->width + at), sums);
             job->out[query * job->count + key] = total(sums);
         }

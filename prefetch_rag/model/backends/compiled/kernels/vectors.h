@@ -76,6 +76,15 @@ INLINE uvec bf16_bits(vec values) {
 
 INLINE void store_bf16(bf16 *to, vec values) { store_low_halves(to, bf16_bits(values)); }
 
+// KV has the 16 bits of either kind.
+INLINE vec load_kv(int is_fp16, const bf16 *from) {
+    return is_fp16 ? load_fp16(from) : load_bf16(from);
+}
+
+INLINE void store_kv(int is_fp16, bf16 *to, vec values) {
+    is_fp16 ? store_fp16(to, values) : store_bf16(to, values);
+}
+
 INLINE four folded(vec values) {
     four sums = {0};
     EACH(part, LANES / 4) sums += ((const four *)&values)[part];

@@ -40,6 +40,11 @@ INLINE vec load_bf16(const bf16 *from) {
 
 INLINE vec load_fp16(const void *from) { return SIMD(cvtph_ps)(load_half(from)); }
 
+INLINE void store_fp16(void *to, vec values) {
+    half_bits bits = SIMD(cvtps_ph)(values, _MM_FROUND_TO_NEAREST_INT);
+    memcpy(to, &bits, sizeof bits);
+}
+
 INLINE vec load_bytes(const uint8_t *from) {
 #if LANES == 16
     return as_floats((ivec)SIMD(cvtepu8_epi32)(_mm_loadu_si128((const void *)from)));
