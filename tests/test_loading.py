@@ -15,9 +15,11 @@ from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.model.copying import copy_modules
 from prefetch_rag.model.fingerprint import fingerprint
+from prefetch_rag.model.loading import parse_device
 from tests.helpers import ask, documents, faults, hits, rag_prompt, retriever_of
 from tests.test_families import MOVABLE, PROMPT
-from tests.tiny import A, B, C, stock_ids, stock_text, tiny_model, tiny_tokenizer
+from tests.test_kernels import error, needs_kernels
+from tests.tiny import A, B, C, chat_ids, stock_ids, stock_text, tiny_model, tiny_tokenizer
 
 VISION = {
     "hidden_size": 32,
@@ -82,6 +84,43 @@ def test_a_hybrid_goes_on_from_its_kept_states_as_stock_does(make_llm, family):
     assert other.prompt_tokens - other.reused_tokens < 8
     llm.forget([])
     assert turn(("system", A), ("user", "Who?"))[1].reused_tokens == 0
+
+
+@needs_kernels
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_a_hybrid_gets_the_kernels_linears_and_stays_as_it_was(make_llm, scores, family):
+    model = tiny_model(family, initializer_range=0.05, **HYBRIDS[family]).bfloat16()
+    ids = torch.tensor([chat_ids(tiny_tokenizer(), PROMPT)])
+    with torch.no_grad():
+        expected = copy.deepcopy(model).float()(ids).logits[0, -1]
+    llm = make_llm(model, dtype=None, max_new_tokens=2)
+    ask(llm, PROMPT)
+    assert "compiled linears" in llm._engine.backend_description
+    assert error(scores[0], expected) < 0.03
+    assert (type(model.lm_head), model.dtype) == (torch.nn.Linear, torch.bfloat16)
+
+
+def test_a_quantised_checkpoint_is_loaded_on_its_device_and_never_moved(
+    make_llm, tiny_folder, tmp_path, monkeypatch
+):
+    config = BitsAndBytesConfig(load_in_8bit=True)
+    load = AutoModelForCausalLM.from_pretrained
+    load(tiny_folder, quantization_config=config, device_map="cpu").save_pretrained(tmp_path / "8")
+    places = []
+
+    def noting(*names, **options):
+        places.append(options["device_map"])
+        return load(*names, **options)
+
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", noting)
+    assert ask(make_llm(tmp_path / "8", dtype=None, max_new_tokens=2), "Why?")[1].notes == []
+    assert places == [{"": torch.device("cpu")}]
+
+
+def test_on_a_mac_a_named_model_runs_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("mps"))
+    assert parse_device(None, "a/name") == torch.device("cpu")
 
 
 def test_a_hybrid_keeps_its_state_behind_each_chunk(make_llm):

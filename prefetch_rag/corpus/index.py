@@ -65,9 +65,12 @@ class Index:
 
     @cached_property
     def _embedder(self) -> Any:
+        import torch
         from sentence_transformers import SentenceTransformer  # The import takes seconds.
 
-        return SentenceTransformer(self.manifest.embedder)
+        # It runs on other threads than a model does, and two threads on MPS kill the process.
+        device = "cpu" if torch.backends.mps.is_available() else None
+        return SentenceTransformer(self.manifest.embedder, device=device)
 
     def _embed(self, texts: list[str]) -> Any:
         with self._embedding:  # Its tokenizer serves one thread at a time.

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -52,7 +53,11 @@ def parse_device(device: Any, model: Any) -> torch.device:
     if device is None or device == "auto":
         if not is_name(model):
             return device_of(checked_model(model))
-        device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else -1
+        found = (
+            torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+        )
+        # Two threads on MPS kill the process, and a pipeline's embedder is usually there too.
+        device = found if found and found.type != "mps" else -1
     try:
         # That gives it an index: the one that this thread has set.
         return torch.empty(0, device="cpu" if device == -1 else device).device
@@ -73,7 +78,7 @@ def load_checkpoint(
         given = None if tokenizer is None else load_tokenizer(tokenizer, source)
         return load_gguf(path, given, dtype, device.type == "cpu")
     stamp = checkpoint_stamp(source) if is_name(source) else None
-    model = _load_model(source, dtype)
+    model = _load_model(source, dtype, device)
     is_unchanged = stamp and stamp == checkpoint_stamp(source)
     identity = identity_of(model, stamp if is_unchanged else None)
     return Checkpoint(model, load_tokenizer(tokenizer, source), identity, [])
@@ -85,15 +90,21 @@ def load_stock(name: str, dtype: torch.dtype | None) -> Checkpoint:
     return load_checkpoint(name, None, None, wide, torch.device("cpu"))
 
 
-def _load_model(source: Any, dtype: torch.dtype | None) -> Any:
+def _load_model(source: Any, dtype: torch.dtype | None, device: torch.device) -> Any:
     if not is_name(source):
         return checked_model(source)
     auto_class: Any = AutoModelForCausalLM
-    with suppress(PrefetchRagError):  # an adapter's folder has no config
-        if load_pretrained(AutoConfig, source, trust_remote_code=False).model_type in MULTIMODAL:
-            auto_class = AutoModelForImageTextToText
     # Never narrower than the checkpoint here: the fingerprint must see its true weights.
-    return load_pretrained(auto_class, source, dtype=dtype if dtype == torch.float32 else "auto")
+    options: dict[str, Any] = {"dtype": dtype if dtype == torch.float32 else "auto"}
+    with suppress(PrefetchRagError):  # an adapter's folder has no config
+        config = load_pretrained(AutoConfig, source, trust_remote_code=False)
+        if config.model_type in MULTIMODAL:
+            auto_class = AutoModelForImageTextToText
+        if any(
+            getattr(it, "quantization_config", None) for it in (config, config.get_text_config())
+        ):
+            options["device_map"] = {"": device}  # a quantised model cannot be moved afterwards
+    return load_pretrained(auto_class, source, **options)
 
 
 def checked_model(source: Any) -> Any:
@@ -112,7 +123,9 @@ def load_tokenizer(source: Any, model: Any) -> Any:
         source = model if is_name(model) else model.name_or_path
     if is_name(source) and not os.fspath(source):
         raise PrefetchRagError("this model was not loaded from a name: pass its tokenizer= too")
-    tokenizer = load_pretrained(AutoTokenizer, source) if is_name(source) else source
+    # With `mistral-common` installed, transformers would pick its tokenizer, which has no offsets.
+    load = partial(load_pretrained, AutoTokenizer, mistral_format=False)
+    tokenizer = load(source) if is_name(source) else source
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise PrefetchRagError(
             f"{type(tokenizer).__name__} gives no character offsets: pass a tokenizer that is "
@@ -124,7 +137,7 @@ def load_tokenizer(source: Any, model: Any) -> Any:
 def load_pretrained(auto_class: Any, name: Any, **options: Any) -> Any:
     try:
         return auto_class.from_pretrained(os.fspath(name), **options)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         raise PrefetchRagError(f"cannot load {os.fspath(name)!r}: {describe(error)}") from error
 
 

@@ -11,6 +11,7 @@ from transformers import AttentionInterface
 from prefetch_rag.errors import describe
 from prefetch_rag.model.attention import KERNELS, Step, attend, scored_indices
 from prefetch_rag.model.backends.base import Backend, Capabilities, LoadRequest
+from prefetch_rag.model.backends.compiled.lending import with_kernel_linears
 from prefetch_rag.model.backends.cpu import cpu_identity
 from prefetch_rag.model.backends.graphs import MAX_ROWS, Graphs, can_record
 from prefetch_rag.model.backends.linears import pack_linears
@@ -58,7 +59,8 @@ class ModuleBackend(Backend):
         if backend.capabilities.plain_reason:
             resuming = partial(check_resuming, plain, request.sample)
             backend.capabilities.can_resume = measured_once(Resuming, subject, resuming).is_right
-            backend.model = plain
+            backend.model = (lent := with_kernel_linears(request, plain)) or plain
+            backend.description = f"{config.dtype}, {'compiled' if lent else 'torch'} linears"
         return backend
 
     @classmethod

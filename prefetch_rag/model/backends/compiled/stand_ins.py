@@ -18,6 +18,14 @@ class KernelLinear(nn.Module):
         self.matrix = matrix
         self._kernels = kernels
 
+    @property
+    def weight(self) -> Tensor:
+        """Some models ask this for its device or dtype. Quantised weights have no such tensor."""
+        if self.matrix.format >= Format.INT8:
+            raise AttributeError("weight")
+        weights: Tensor = self.matrix.held["weights"]
+        return weights
+
     def __deepcopy__(self, _: object) -> Self:
         return self
 
