@@ -1,7 +1,11 @@
 """What the quality benchmarks compare with, and the GPU check."""
 
+import pytest
+import typer
+
 from benchmarks import cases
 from benchmarks.data import Question
+from benchmarks.gpu import __main__ as gpu_benchmark
 from prefetch_rag.chunk import Chunk
 from tests.tiny import A, stock_text, tiny_model, tiny_tokenizer
 
@@ -16,3 +20,10 @@ def test_a_reference_is_stocks_answer_and_is_kept(make_llm, monkeypatch, tmp_pat
     computed.clear()
     assert cases.reference(engine, case).text.rstrip("\ufffd") == expected
     assert not computed
+
+
+def test_the_gpu_benchmark_checks_and_times_the_public_class(capsys):
+    with pytest.raises(typer.Exit) as end:
+        gpu_benchmark.main(shape="tiny", device="cpu")
+    said = capsys.readouterr().out
+    assert (end.value.exit_code, said.count("\nok "), said.count("x)")) == (0, 3, 3), said

@@ -1,6 +1,6 @@
 """Check and time the GPU back end: python -m benchmarks.gpu [--shape Qwen3-1.7B]
 
-Without a GPU, `TRITON_INTERPRET=1 python -m benchmarks.gpu --shape tiny` shows that it runs.
+Without a GPU, `--shape tiny` shows that it runs, on the CPU's own back end.
 """
 
 import time

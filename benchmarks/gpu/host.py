@@ -78,10 +78,11 @@ def main() -> None:
         "model": make_model(SHAPE, torch.device("cpu")),
         "tokenizer": make_tokenizer(),
         "store": cache_dir() / "benchmarks" / "host",
-        "memory_cap_mb": 2400,
+        "memory_cap_mb": 4096,
     }
     chunks = make_chunks(max(CHUNKS), CHUNK_TOKENS)
     PredictivePrefetchLLM(**settings).prebuild(chunks)
+    torch.set_num_threads(1)  # the few tensors that stand in for the device's need no more
     llm, rows = OnHostOnly(**settings), []
     for count in CHUNKS:
         first, busy, _ = _medians(llm, chunks[:count], wait_s=0)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 LONGEST_MATCH = 12
 # A match that is one token longer has this many times the vote.
-VOTE_GROWTH = 5.0
+VOTE_GROWTH = 5
 # By a match's length, this is how often the token behind it comes next if no other has a vote.
 _LENGTHS = np.arange(LONGEST_MATCH + 1)
 MATCH_CHANCES = 0.97 * _LENGTHS / (_LENGTHS + 0.7)
@@ -19,7 +19,7 @@ MATCH_CHANCES = 0.97 * _LENGTHS / (_LENGTHS + 0.7)
 LIKELY_CHANCE = 0.85
 # A right draft saves this share of a step: without it, the next step would have drafted too.
 SAVING = 0.6
-MAX_DRAFT = 8  # with its token, the most rows that a CUDA graph takes
+MAX_DRAFT = 8  # with its token, the most rows that the modules replay as a graph
 # The prefetch predictor was trained on matches of at most this length.
 TOLD_MATCH = 4
 
@@ -61,15 +61,19 @@ class Drafter:
         ends, lengths = self._matches(draft)
         if not len(ends):
             return 0, 0
-        tokens, voted_for = np.unique(self._text[ends], return_inverse=True)
-        votes = np.bincount(voted_for, VOTE_GROWTH**lengths - 1)
-        return MATCH_CHANCES[lengths.max()] * votes.max() / votes.sum(), int(tokens[votes.argmax()])
+        votes: dict[int, int] = {}
+        for token, length in zip(self._text[ends].tolist(), sizes := lengths.tolist(), strict=True):
+            votes[token] = votes.get(token, 0) + VOTE_GROWTH**length - 1
+        best = max(sorted(votes), key=votes.__getitem__)
+        return float(MATCH_CHANCES[max(sizes)]) * votes[best] / sum(votes.values()), best
 
     def _matches(self, draft: Sequence[int]) -> tuple[Integers, Integers]:
         """Return where each earlier match of the last tokens ends in `_text`, and its length."""
         if new := self._ids[len(self._text) - LONGEST_MATCH :]:
-            self._text = np.append(self._text, new)
+            self._text = np.concatenate([self._text, new])
         backwards = [*self._text[-LONGEST_MATCH:].tolist(), *draft][: -LONGEST_MATCH - 1 : -1]
-        ends = np.flatnonzero(self._text[:-1] == backwards[0]) + 1
+        ends = (self._text[:-1] == backwards[0]).nonzero()[0] + 1
+        if not len(ends):
+            return ends, ends
         is_same = self._text[ends[:, None] - _LENGTHS[1:]] == backwards
         return ends, is_same.cumprod(1).sum(1)

@@ -1,9 +1,18 @@
 """Turning a plan's placements into what a back end needs in order to place them."""
 
+from functools import cache
+
+from torch import Tensor
+
 from prefetch_rag.model.kv_transfer import StoredRows
 from prefetch_rag.reuse.calibration.quick_fit import QuickFit, offset_features
 from prefetch_rag.reuse.planning import PrefillPlan
 from prefetch_rag.store.codecs import CODECS
+
+
+@cache
+def _features(tokens: int) -> Tensor:
+    return offset_features(range(tokens))
 
 
 def stored_rows(plan: PrefillPlan, quick_fit: QuickFit) -> list[StoredRows]:
@@ -15,7 +24,7 @@ def stored_rows(plan: PrefillPlan, quick_fit: QuickFit) -> list[StoredRows]:
             CODECS[chunk.entry.codec].decode,
             slice(row, row + length),
             at,
-            offset_features(range(row, row + length)),
+            _features(1 << (row + length).bit_length())[row : row + length],
             quick_fit.shifts(order, plan.question_first),
             chunk.entry.codec,
         )
