@@ -151,7 +151,7 @@ def test_the_student_scores_as_stock_does_once_nothing_is_stale(make_llm, name):
     expected = torch.cat(rows).gather(1, example.top_ids)
     stale, repaired = (
         student.log_probabilities(it, list(example.kv))[:, :-1]
-        for it in (example, example._replace(stale=[]))
+        for it in (example, example._replace(stored=example.stored._replace(stale=[])))
     )
     assert (repaired - expected).abs().max() < 1e-3 < (stale - expected).abs().max()
 

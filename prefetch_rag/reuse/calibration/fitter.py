@@ -1,4 +1,4 @@
-"""A model's quick fit for a new store: remembered, shipped, or fitted a topic at a time."""
+"""The fitter finds a new store's quick fit in the cache or in a folder, or else makes it."""
 
 import logging
 import math
@@ -11,6 +11,7 @@ from prefetch_rag.reuse.calibration import regression
 from prefetch_rag.reuse.calibration.folder import CalibrationFolder
 from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.reuse.calibration.quick_transform import quick_transform
+from prefetch_rag.reuse.calibration.rehearsal import Rehearsal
 from prefetch_rag.reuse.preamble import Preamble, model_id
 from prefetch_rag.store.model_store import read_calibration, write_calibration
 from prefetch_rag.store.tensor_file import MissError, TensorFile
@@ -35,7 +36,7 @@ class QuickFitter:
         self._name = f"{self._model_id}-{regression.TOPICS}.safetensors"
 
     def result(self, deadline: float = math.inf) -> QuickFit:
-        """A remembered one comes first, since entries may have been built with it."""
+        """Return the quick fit. A remembered one comes first, as entries may have been built with it."""
         if content := self._read(self._name):
             return QuickFit(content)
         if self.given:
@@ -46,7 +47,7 @@ class QuickFitter:
         return self._fit(deadline)
 
     def transform(self, quick_fit: QuickFit) -> TensorFile:
-        """The codec's, for a model that has no learned one."""
+        """Return the codec's transform for a model that has no learned one."""
         name = f"transform-{self._model_id}-{quick_fit.name}.safetensors"
         if not (transform := self._read(name)):
             transform = self._runtime.worker.run(quick_transform(self._model, quick_fit))
@@ -69,6 +70,9 @@ class QuickFitter:
                         f"the quick fit has read {seen.topics} of {regression.TOPICS} topics"
                     )
             quick_fit = runtime.worker.run(regression.solve(runtime, seen))
+            quick_fit = quick_fit.with_noise(
+                runtime.worker.run(Rehearsal(self._model, quick_fit).noise())
+            )
             advance()
         self._write(self._name, quick_fit.content)
         with suppress(OSError):

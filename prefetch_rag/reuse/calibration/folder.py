@@ -51,10 +51,11 @@ class CalibrationFolder:
 
     def quick_fit(self) -> QuickFit:
         tensors, metadata = self._read(QUICK_FIT)
-        if "absent" in metadata:
-            return QuickFit(TensorFile({}, {"absent": metadata["absent"]}))
-        own = (tensors["codes"] * tensors["scales"]).half()
-        return QuickFit(TensorFile({"own": own, "place": tensors["place"].float()}, {}))
+        if tensors:
+            own = (tensors["codes"] * tensors["scales"]).half()
+            tensors = {"own": own, "place": tensors["place"].float()}
+        kept = {name: metadata[name] for name in ("absent", "noise") if name in metadata}
+        return QuickFit(TensorFile(tensors, kept))
 
     def transform(self) -> TensorFile:
         return TensorFile(self._read(TRANSFORM).tensors, {"kind": "learned"})

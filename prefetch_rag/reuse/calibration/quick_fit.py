@@ -20,7 +20,7 @@ MAX_ORDER = 6
 
 
 def place_features(offsets: range, order: int, question_first: bool) -> Tensor:
-    """`[tokens, features]` for the tokens at `offsets` in the prompt's chunk number `order`."""
+    """Return `[tokens, features]` for the tokens at `offsets` in the prompt's chunk number `order`."""
     in_chunk, in_prompt = offset_features(offsets), _order_features(order, question_first)
     return (in_chunk[:, :, None] * in_prompt).flatten(1)
 
@@ -41,7 +41,7 @@ def head_groups(kv: Tensor) -> int:
 
 
 def as_rows(kv: Tensor) -> Tensor:
-    """`[layers, 2, heads, tokens, width]` as `[layers, groups, tokens, values of a group]`."""
+    """Turn `[layers, 2, heads, tokens, width]` into `[layers, groups, tokens, values]`."""
     return torch.unflatten(kv, 2, (head_groups(kv), -1)).permute(0, 2, 4, 1, 3, 5).flatten(3)
 
 
@@ -64,6 +64,15 @@ class QuickFit:
     def absent_reason(self) -> str | None:
         return self.content.metadata.get("absent")
 
+    @property
+    def noise(self) -> float | None:
+        """Return the model's error that remains after the fit, if `Rehearsal.noise` measured it."""
+        return float(self.content.metadata["noise"]) if "noise" in self.content.metadata else None
+
+    def with_noise(self, noise: float | None) -> "QuickFit":
+        measured = {} if noise is None else {"noise": f"{noise:.3g}"}
+        return QuickFit(TensorFile(self.content.tensors, self.content.metadata | measured))
+
     def fold(self, kv: Tensor) -> Tensor:
         if self.absent_reason:
             return kv
@@ -74,7 +83,7 @@ class QuickFit:
         return as_kv(rows, kv.shape[-1])
 
     def shifts(self, order: int, question_first: bool) -> Tensor | None:
-        """`[layers, 2, heads, offset features, width]`: what a chunk's place adds to its KV."""
+        """Return what a chunk's place adds, as `[layers, 2, heads, offset features, width]`."""
         if self.absent_reason:
             return None
         if (key := (min(order, MAX_ORDER), question_first)) not in self._shifts:

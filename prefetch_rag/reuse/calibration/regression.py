@@ -1,4 +1,4 @@
-"""Fitting the quick fit, once per model, on the package's own text."""
+"""The quick fit is a ridge regression, made once for a model on the package's own text."""
 
 import random
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ VERSION = 1
 TOPICS = 16
 HELD_OUT_TOPICS = 2
 RIDGES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0)
-# (system message, user message). Every topic is asked in two of them, in turn.
+# Each template is a system message and a user message. Every topic is asked in two.
 TEMPLATES = (
     ("", "Use these notes to answer.\n\n{context}\n\nQuestion: {question}"),
     (
@@ -43,7 +43,7 @@ _PARTS = ("fitted", "held_out")
 
 @dataclass
 class Moments:
-    """Sums from which a ridge regression is solved and scored without keeping its samples."""
+    """From these sums, a ridge regression is solved and scored without its samples."""
 
     xx: Any = 0
     xy: Any = 0
@@ -59,7 +59,7 @@ class Moments:
 
 @dataclass
 class Observations:
-    """Of the first `topics`."""
+    """These are the sums over the first `topics` topics."""
 
     topics: int = 0
     fitted: Moments = field(default_factory=Moments)
@@ -122,18 +122,13 @@ def _observe(
     assert runtime.rotation
     alone: dict[str, Tensor] = {}
     for turn, question in enumerate(topic["questions"], start=2 * number):
-        template = TEMPLATES[turn % len(TEMPLATES)]
-        passages = [passage.strip() for passage in topic["passages"]]
-        random.Random(turn).shuffle(passages)
-        passages, prompt = _fit_window(encoder, template, question, passages, preamble)
-        if not prompt:
+        if not (sample := sample_prompt(encoder, preamble, turn, question, topic["passages"])):
             continue
+        prompt, passages, question_first = sample
         with runtime.tuned_sequence() as sequence:
             yield from sequence.compute(prompt.ids, range(len(prompt.ids)))
             true = runtime.rotation.unrotated(sequence.read(0, len(prompt.ids)), 0)
 
-        whole = "".join(template)
-        question_first = whole.index("{question}") < whole.index("{context}")
         for order, passage in enumerate(passages):
             ids, ends = encoder.encode_text(passage)
             if passage not in alone:
@@ -147,25 +142,27 @@ def _observe(
             yield None
 
 
-def _fit_window(
-    encoder: PromptEncoder,
-    template: tuple[str, str],
-    question: str,
-    passages: list[str],
-    preamble: Preamble,
-) -> tuple[list[str], Prompt | None]:
-    """The prompt with as many of the passages as the model has room for, if that is two."""
+def sample_prompt(
+    encoder: PromptEncoder, preamble: Preamble, turn: int, question: str, passages: list[str]
+) -> tuple[Prompt, list[str], bool] | None:
+    """Return a prompt with as many passages as the model has room for, if that is two or more.
+
+    The passages follow in their order, and then whether the question stands before them.
+    """
+    template, passages = TEMPLATES[turn % len(TEMPLATES)], [each.strip() for each in passages]
+    random.Random(turn).shuffle(passages)
+    is_first = "".join(template).index("{question}") < "".join(template).index("{context}")
     for count in range(len(passages), 1, -1):
         context = "\n\n".join(passages[:count])
         texts = [text.format(context=context, question=question) for text in template]
         if len(encoder.encode_text("".join(texts))[0]) < preamble.max_chunk_tokens:
-            messages = map(Message, ("system", "user"), texts)
-            return passages[:count], encoder.encode([m for m in messages if m.content], FIXED_DAY)
-    return [], None
+            messages = [it for it in map(Message, ("system", "user"), texts) if it.content]
+            return encoder.encode(messages, FIXED_DAY), passages[:count], is_first
+    return None
 
 
 def _fit(fitted: Moments, held_out: Moments, layer: int) -> Tensor:
-    """One layer's weights, at the ridge that does best on the held-out prompts; else zero."""
+    """Return a layer's weights at the ridge that does best on held-out prompts, or zeros."""
     xx, xy = fitted.xx[layer].double(), fitted.xy[layer].double()
     test_xx, test_xy = held_out.xx[layer].double(), held_out.xy[layer].double()
 

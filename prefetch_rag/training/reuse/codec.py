@@ -50,7 +50,9 @@ class Sensitivity:
         return counts | {"sums": spread.sums, "squares": spread.squares, "fisher": self._fisher}
 
     def add(self, example: Example) -> None:
-        self._spread.add(example.kv[..., [at for run in example.runs for at in run.positions], :])
+        self._spread.add(
+            example.kv[..., [at for run in example.stored.runs for at in run.positions], :]
+        )
         kv = [each.float().clone().requires_grad_() for each in example.kv]
         logs = self._student.log_probabilities(example, kv)
         # With random signs, this gradient's outer product is the Fisher information in the mean.
@@ -59,7 +61,7 @@ class Sensitivity:
         gradients = torch.autograd.grad(
             logs, kv, (logs.detach() / 2).exp() * signs, materialize_grads=True
         )
-        stale = torch.stack(gradients)[..., example.stale, :]
+        stale = torch.stack(gradients)[..., example.stored.stale, :]
         self._fisher = self._fisher + (stale.mT @ stale).cpu().double() / len(logs)
         self.count += 1
 
@@ -86,7 +88,7 @@ def score_codec(student: Student, transform: TensorFile, examples: Iterable[Exam
     kls, size, tokens = [], 0, 0
     for example in examples:
         decoded = example.kv.float().clone()
-        for run in example.runs:
+        for run in example.stored.runs:
             own = decoded[..., run.position : run.position + run.length, :]
             stored = codec.encode(own, transform)
             own[:] = codec.decode(codec.unpack(stored, transform), slice(None))

@@ -88,7 +88,7 @@ class Student:
 
         The context's rows that are not stale are computed over the others, as repair does.
         """
-        computed = example.computed()
+        computed = example.stored.computed(len(example.ids))
         ids, positions = [example.ids[at] for at in computed], list(computed)
         tails = [_NO_TAIL] * len(computed)
         scored: list[int] = []
