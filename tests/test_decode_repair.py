@@ -21,7 +21,6 @@ from tests.tiny import (
     ids_of,
     scripted_model,
     stock_ids,
-    stock_text,
     tiny_model,
     tiny_tokenizer,
 )
@@ -79,15 +78,6 @@ def test_drafts_change_no_token_of_it(make_llm, chunks, components, picked):
     text, report = ask(llm, rag_prompt(*chunks))
     assert report.drafted_tokens > 0
     assert (text, report.repaired_tokens) == (plain, undrafted.repaired_tokens)
-
-
-def test_look_alikes_get_a_full_prefill_and_the_report_says_so(make_llm):
-    llm = make_llm(model := tiny_model(), repair_share=None)
-    llm.prebuild([A, LIKE_A])
-    text, report = ask(llm, rag_prompt(A, LIKE_A))
-    assert text == stock_text(model, tiny_tokenizer(), rag_prompt(A, LIKE_A), 12)
-    assert (report.exact, report.reused_tokens) == (True, 0)
-    assert "look-alikes" in report.notes[0]
 
 
 def test_a_share_of_zero_repairs_nothing(make_llm):

@@ -33,14 +33,12 @@ class Context:
         self._request = request
         self._repair_share = repair_share
         self._repair = DecodeRepair(prefiller.planner.encoder)
-        self._inherited = 0
 
     def prefill(self) -> Steps[tuple[list[int], Tensor]]:
         """Return the tokens that the sequence now holds, and the scores of the next."""
         prompt = self.match.prompt
         result = yield from self._prefill([], held=0)
-        self._inherited = result.restored
-        self._repair.begin(result.staleness, self._inherited, result.share)
+        self._repair.begin(result.staleness, result.share)
         self._recorder.prefilled(prompt, result)
         for chunk, why_missed in zip(self.match.chunks, result.misses, strict=True):
             yield from self._recorder.chunk(chunk.id, why_missed)
@@ -61,8 +59,7 @@ class Context:
         answer = ids[len(before.ids) :]
         held = min(shared_length(before.ids, prompt.ids), len(prompt.ids) - 1)
         result = yield from self._prefill(answer, held)
-        self._inherited = min(self._inherited, held)
-        self._repair.begin(result.staleness, self._inherited, result.share)
+        self._repair.begin(result.staleness, result.share)
         self._recorder.replayed(result, held)
         return prompt.ids + answer, result.logits
 

@@ -1,4 +1,4 @@
-"""The plan stage: which stored KV to load, and which rows to compute. It handles no tensor."""
+"""The plan stage chooses which stored KV to load and which rows to compute, without tensors."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,12 +9,16 @@ from numpy.typing import NDArray
 from prefetch_rag.model.backends.base import Rates
 from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.reuse.matching.match import Match
-from prefetch_rag.reuse.matching.spans import ChunkMatch, StoredRun
+from prefetch_rag.reuse.matching.spans import ChunkMatch, StoredRun, tokens_of
 from prefetch_rag.reuse.payoff import TOO_SHORT, reuse_pays
+from prefetch_rag.reuse.repair.budget import commonality, saves_enough, share_within_budget
 from prefetch_rag.reuse.repair.look_alikes import look_alike_positions, overlap_positions
 from prefetch_rag.reuse.repair.policy import Candidates, RepairPolicy, choose_repairs
 
-DEFAULT_SHARE = 0.15
+SAVES_LITTLE = (
+    "the chunks were computed in full, because stored KV would have saved little time after the "
+    "repair that this prompt needs"
+)
 LOOK_ALIKES = (
     "the chunks were computed in full, because some repeat the wording before them, and stored "
     "KV confuses such look-alikes"
@@ -31,11 +35,11 @@ class PrefillPlan(NamedTuple):
     placements: list[Placement]
     question_first: bool
     repairs: list[int]
-    """Positions that are loaded, and then computed again."""
+    """These positions are loaded, and then computed again."""
     stale: NDArray[np.int64]
-    """Positions that are only loaded."""
+    """These positions are only loaded."""
     rows: list[int]
-    """All positions to compute."""
+    """These are all the positions to compute."""
     share: float
     """This is the repair share that the prompt got. Decode-time repair spends by it too."""
     note: str | None = None
@@ -48,20 +52,20 @@ class Planner:
     policy: RepairPolicy
     rates: Rates | None = None
 
-    def plan(self, match: Match, ids: list[int], start: int, share: float | None) -> PrefillPlan:
+    def plan(
+        self, match: Match, ids: list[int], start: int, share: float | None, noise: float | None
+    ) -> PrefillPlan:
         """Plan the prompt's `ids` and any answer so far, of which the first `start` are in place.
 
-        A `share` of `None` leaves the choice to the planner.
+        A `share` of `None` is chosen by the error budget, from the quick fit's `noise`.
         """
         # The last token is always computed, because its scores are not stored.
         placements = _place(match, range(start, len(ids) - 1))
         stored, note = [run.positions for _, run in placements], None
         if share is None:
-            share, shared = DEFAULT_SHARE, overlap_positions(match.prompt, match.chunks)
-            if stored and self.rates and not reuse_pays(self.rates, sum(map(len, stored)), share):
-                placements, stored, note = [], [], TOO_SHORT
-            elif stored and look_alike_positions(ids, stored, shared):
-                placements, stored, note = [], [], LOOK_ALIKES
+            share = share_within_budget(noise, _commonality(match, ids, stored))
+            if stored and (note := self._why_in_full(match, ids, start, stored, share)):
+                placements, stored = [], []
         candidates = Candidates(self.encoder, ids, stored, match.question.text)
         repairs = choose_repairs(self.policy, candidates, share) if stored else []
         is_stale = np.zeros(len(ids), bool)
@@ -71,6 +75,24 @@ class Planner:
         stale, rows = np.flatnonzero(is_stale), (start + np.flatnonzero(~is_stale[start:])).tolist()
         is_first = match.question.is_first
         return PrefillPlan(ids, placements, is_first, repairs, stale, rows, share, note)
+
+    def _why_in_full(
+        self, match: Match, ids: list[int], start: int, stored: list[range], share: float
+    ) -> str | None:
+        count = sum(map(len, stored))
+        if look_alike_positions(ids, stored, overlap_positions(match.prompt, match.chunks)):
+            return LOOK_ALIKES
+        if self.rates and not reuse_pays(self.rates, count, share):
+            return TOO_SHORT
+        return None if saves_enough(count, len(ids) - start, share) else SAVES_LITTLE
+
+
+def _commonality(match: Match, ids: list[int], stored: list[range]) -> float:
+    """The instructions and a question before the first chunk do not count."""
+    if not stored:
+        return 0
+    opening = tokens_of(match.prompt, match.chunks[0].start, match.chunks[0].stop).start
+    return commonality(ids, stored, min(opening, stored[0].start))
 
 
 def _place(match: Match, allowed: range) -> list[Placement]:

@@ -64,7 +64,8 @@ class Prefiller:
         moved = self.prefixes.restore_moved(sequence, match, start) if may_move else []
         between = sorted(set(range(start, end := max(moved, default=start - 1) + 1)) - set(moved))
         prefix = prefix._replace(staleness=prefix.staleness.extended(np.array(moved, np.int64), []))
-        plan = self.planner.plan(match, ids, end, share)
+        noise = self.chunks.quick_fit.noise if self.chunks.quick_fit else None
+        plan = self.planner.plan(match, ids, end, share, noise)
         if len(plan.stale):
             assert self.chunks.quick_fit
             sequence.place(stored_rows(plan, self.chunks.quick_fit))

@@ -36,7 +36,7 @@ class QuickFitter:
         self._name = f"{self._model_id}-{regression.TOPICS}.safetensors"
 
     def result(self, deadline: float = math.inf) -> QuickFit:
-        """Return the quick fit. A remembered one comes first, as entries may have been built with it."""
+        """Return the quick fit. A remembered one comes first: entries may be built with it."""
         if content := self._read(self._name):
             return QuickFit(content)
         if self.given:

@@ -20,7 +20,7 @@ MAX_ORDER = 6
 
 
 def place_features(offsets: range, order: int, question_first: bool) -> Tensor:
-    """Return `[tokens, features]` for the tokens at `offsets` in the prompt's chunk number `order`."""
+    """Return `[tokens, features]` for the tokens at `offsets` in chunk number `order`."""
     in_chunk, in_prompt = offset_features(offsets), _order_features(order, question_first)
     return (in_chunk[:, :, None] * in_prompt).flatten(1)
 

@@ -23,7 +23,7 @@ from prefetch_rag.scheduling.events import Steps
 REPAIR_SHARE = 0.15
 # The noise is measured on so many topics, with two questions each.
 TOPICS, PASSAGES, ANSWER_TOKENS = 3, 4, 24
-# It is the spread of the changes in the scores of so many of the best tokens.
+# It is the standard deviation of the changes in the scores of so many of the best tokens.
 TOP_TOKENS = 8
 
 
@@ -70,9 +70,9 @@ class Rehearsal:
         return Stored(runs, sorted(set[int]().union(*places).difference(repairs)))
 
     def noise(self) -> Steps[float | None]:
-        """Return the variance that stored KV adds to the best tokens' scores, in squared nats.
+        """Return how far stored KV moves the best tokens' scores against each other, in nats.
 
-        The KL is about proportional to it, and would take many more prompts to measure as well.
+        This predicts the model's KL, which would take many more prompts to measure directly.
         """
         found = []
         for number, topic in enumerate(sample_topics()[:TOPICS]):
@@ -80,10 +80,10 @@ class Rehearsal:
                 passages = topic["passages"][:PASSAGES]
                 sample = sample_prompt(self._model.encoder, self.preamble, turn, question, passages)
                 if sample and len(sample[0].ids) + ANSWER_TOKENS < self.preamble.max_chunk_tokens:
-                    found += yield from self._variances(*sample, question)
+                    found += yield from self._deviations(*sample, question)
         return fmean(found) if found else None
 
-    def _variances(
+    def _deviations(
         self, prompt: Prompt, passages: list[str], is_first: bool, question: str
     ) -> Steps[list[float]]:
         runtime, length, rows = self._model.runtime, len(prompt.ids), list[Tensor]()
@@ -106,5 +106,5 @@ class Rehearsal:
             again = yield from sequence.compute(ids, stored.computed(len(ids)), keep=len(answer))
         best = torch.stack(rows).float().topk(TOP_TOKENS)
         changes = torch.stack(list(again)).float().gather(1, best.indices) - best.values
-        variances: list[float] = changes.var(1).tolist()
-        return variances
+        deviations: list[float] = changes.std(1).tolist()
+        return deviations

@@ -1,4 +1,4 @@
-"""Decode-time repair: compute again the stored tokens that an uncertain token attends to.
+"""Decode-time repair computes again the stored tokens that an uncertain token attends to.
 
 Stored KV moves the scores almost only where entropy is high, and the first token says little
 about where the answer will look. So this half of the repair waits until it can see both.
@@ -14,7 +14,7 @@ from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.reuse.repair.staleness import Staleness
 from prefetch_rag.scheduling.events import Steps
 
-# Entropy in nats. Rows that are surer than the first carry next to none of the divergence.
+# These entropies are in nats. Rows that are surer than the first carry hardly any divergence.
 MIN_ENTROPY, FULL_ENTROPY = 0.2, 1.5
 # A token is worth its row where its squared attention times the entropy comes to more than this,
 # over the share squared.
@@ -22,8 +22,12 @@ PRICE = 0.0007**2
 # A step reads all the weights, which costs as much as this many more rows.
 STEP_ROWS = 30
 MAX_ROUND_TOKENS = 48
-# Of the stale tokens, at most this many times the repair share.
+# An answer may spend this many times the repair share of the stale tokens, counted in rows.
 BUDGET = 2
+# It never spends more than this share of them, so it cannot use up the time that reuse saved.
+MAX_BUDGET = 0.6
+# Reading a row's attention costs about so many rows, and so do the drafts that a repair discards.
+LOOK_ROWS, ROUND_ROWS = 1, 8
 
 
 class DecodeRepair:
@@ -33,32 +37,24 @@ class DecodeRepair:
         self.staleness = Staleness()
         self._encoder = encoder
         self._share = 0.0
-        self._budget = self._figure_budget = 0
+        self._budget = 0
 
-    def begin(self, staleness: Staleness, inherited: int, share: float) -> None:
-        """Start on a prefill whose first `inherited` tokens came from the chat's last turn.
-
-        Those tokens have had their share, so only a figure may spend more on them.
-        """
+    def begin(self, staleness: Staleness, share: float) -> None:
+        """Start on a prefill. Stale tokens from the chat's earlier turns count like new ones."""
         self.staleness, self._share = staleness, share
-        self._budget = math.ceil(BUDGET * share * (staleness.stale >= inherited).sum())
-        self._figure_budget = math.ceil(BUDGET * share * len(staleness.stale))
+        self._budget = math.ceil(min(BUDGET * share, MAX_BUDGET) * len(staleness.stale))
 
     def before_token(self, decoder: Decoder, remaining: int, is_first: bool) -> Steps[list[int]]:
         """Score the next token again if that is worth a step, and return the repaired positions."""
-        if (
-            self._figure_budget <= 0
-            or not len(self.staleness.stale)
-            or decoder.entropy < MIN_ENTROPY
-        ):
+        if self._budget <= 0 or decoder.entropy < MIN_ENTROPY:
             return []
-        is_figure = self._is_figure(decoder)
         # Any other first token does not wait: its entropy is mostly how to open a sentence.
-        if not is_figure and (is_first or self._budget <= 0):
+        if is_first and not self._is_figure(decoder):
             return []
-        if repairs := self._choose(decoder, self._figure_budget if is_figure else self._budget):
-            self._budget -= len(repairs)
-            self._figure_budget -= len(repairs)
+        repairs = self._choose(decoder)
+        self._budget -= LOOK_ROWS
+        if repairs:
+            self._budget -= len(repairs) + ROUND_ROWS
             yield from decoder.redo(repairs, remaining)
             self.staleness = self.staleness.without(repairs)
         return repairs
@@ -66,11 +62,11 @@ class DecodeRepair:
     def _is_figure(self, decoder: Decoder) -> bool:
         return any(map(str.isdigit, self._encoder.backend.decode([best_token(decoder.logits)])))
 
-    def _choose(self, decoder: Decoder, budget: int) -> list[int]:
+    def _choose(self, decoder: Decoder) -> list[int]:
         stale = torch.from_numpy(self.staleness.stale)
         worth = decoder.attention_weights().cpu()[stale] ** 2
         worth *= min(decoder.entropy, FULL_ENTROPY) * self._share**2 / PRICE
-        best, places = worth.topk(min(budget, len(stale), MAX_ROUND_TOKENS))
+        best, places = worth.topk(min(self._budget, MAX_ROUND_TOKENS))
         if (best - 1).clamp_min(0).sum() < STEP_ROWS:
             return []
         return sorted(stale[places[best > 1]].tolist())

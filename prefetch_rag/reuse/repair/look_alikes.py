@@ -1,4 +1,4 @@
-"""Chunks that repeat the wording before them with other facts in it, as forms and reports do.
+"""Look-alikes repeat the wording before them with other facts in it, as forms and reports do.
 
 A model tells such copies apart by having read one behind the other, and a stored chunk was read
 as if it were the first. Text that neighbours share is the same in both, so nothing can be confused.
@@ -41,7 +41,7 @@ def look_alike_positions(ids: list[int], stored: Sequence[range], shared: set[in
 
 
 def overlap_positions(prompt: Prompt, chunks: Sequence[ChunkMatch]) -> set[int]:
-    """Where a chunk goes on from an earlier one's end, leads into its start, or is a copy of it."""
+    """Return where a chunk continues an earlier one, leads into its start, or copies it."""
     texts = [prompt.text[chunk.start : chunk.stop] for chunk in chunks]
     positions: set[int] = set()
     for number, (chunk, text) in enumerate(zip(chunks, texts, strict=True)):
@@ -54,7 +54,7 @@ def overlap_positions(prompt: Prompt, chunks: Sequence[ChunkMatch]) -> set[int]:
 
 
 def overlap(first: str, second: str) -> int:
-    """How many characters end the first text and begin the second. Few are a coincidence."""
+    """Return how many characters end the first text and begin the second, unless they are few."""
     opening, at = second[:MIN_OVERLAP_CHARACTERS], -1
     for _ in range(MAX_OVERLAP_TRIES):
         if (at := first.find(opening, max(at + 1, len(first) - len(second)))) < 0:

@@ -1,0 +1,52 @@
+"""The error budget sets each prompt's repair share, and says when stored KV is not worth using.
+
+The KL from a full prefill is about `noise * (APART + IN_COMMON * commonality) * (1 - share)**2`.
+The quick fit measures the model's noise. The two weights were fitted on SmolLM2-360M.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from prefetch_rag.reuse.repair.policy import token_rarity
+from prefetch_rag.reuse.repair.words import first_places
+
+# The budget is a KL, in nats a token.
+BUDGET = 0.0045
+APART, IN_COMMON = 0.015, 0.25
+# A quick fit that has no measure of its noise is taken to be a rather noisy one.
+USUAL_NOISE = 0.4
+# The law was not measured below this share, where the openings of chunks would stay stale.
+MIN_SHARE = 0.15
+# Loading and decode-time repair usually cost as much as this share of the stored tokens.
+LATER_SHARE = 0.15
+# Reuse must save so many rows, and such a share of those that a full prefill would compute.
+MIN_SAVED_ROWS, MIN_SAVED_SHARE = 48, 0.15
+
+
+def commonality(ids: list[int], stored: Sequence[range], first: int) -> float:
+    """Return the share of the runs' rare tokens that stand between `first` and their own run.
+
+    A chunk that was read alone took each of them for new. Unrelated passages score about 0.05,
+    and neighbours from one document about 0.25.
+    """
+    tokens = np.array(ids[first:])
+    rarity, first_seen = token_rarity(tokens), first + first_places(tokens)
+    common = total = 0.0
+    for run in stored:
+        own = slice(run.start - first, run.stop - first)
+        common += rarity[own] @ (first_seen[own] < run.start)
+        total += rarity[own].sum()
+    return float(common / total) if total else 0.0
+
+
+def share_within_budget(noise: float | None, in_common: float) -> float:
+    unrepaired = (USUAL_NOISE if noise is None else noise) * (APART + IN_COMMON * in_common)
+    return max(MIN_SHARE, 1 - math.sqrt(BUDGET / max(unrepaired, BUDGET)))
+
+
+def saves_enough(stored_tokens: int, rows: int, share: float) -> bool:
+    """Say whether reuse at this share is worth its error, where a full prefill has `rows` rows."""
+    saved = stored_tokens * (1 - share - LATER_SHARE)
+    return saved >= max(MIN_SAVED_ROWS, MIN_SAVED_SHARE * rows)

@@ -1,0 +1,87 @@
+"""Unless the user sets a repair share, each prompt gets the one that keeps its error small."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from prefetch_rag.reuse import planning
+from prefetch_rag.reuse.calibration.rehearsal import Rehearsal
+from prefetch_rag.reuse.repair.budget import commonality
+from prefetch_rag.reuse.repair.policy import RARE_ID
+from tests.helpers import ask, rag_prompt
+from tests.tiny import ROWS, A, B, C, stock_text, tiny_model, tiny_tokenizer
+
+LIKE_A = A.replace("847", "312").replace("Verrin", "Halden")
+NEIGHBOURS = [ROWS[0]["text"][at : at + 260].strip() for at in (0, 130, 260)]
+
+
+@pytest.fixture
+def with_noise(make_llm, monkeypatch, tmp_path):
+    """Make an LLM whose quick fit has measured this noise, and which holds these chunks."""
+
+    def make(noise, chunks, **options):
+        def measure(_):
+            yield None
+            return noise
+
+        monkeypatch.setattr(Rehearsal, "noise", measure)
+        monkeypatch.setenv("PREFETCH_RAG_CACHE", str(tmp_path / f"cache-{noise}"))
+        options = {"repair_share": None, "codec": "int8", "memory_cap_mb": 0} | options
+        llm = make_llm(store=tmp_path / f"kv-{noise}", **options)
+        llm.prebuild(chunks)
+        return llm
+
+    return make
+
+
+def share_of(llm, *chunks):
+    report = ask(llm, rag_prompt(*chunks), max_new_tokens=1)[1]
+    return report.repaired_tokens / (report.repaired_tokens + report.reused_tokens)
+
+
+def test_a_noisier_model_and_related_chunks_get_more_repair(with_noise):
+    quiet, noisy = (with_noise(it, [A, B, C, *NEIGHBOURS]) for it in (0.001, 0.15))
+    assert share_of(quiet, A, B, C) == pytest.approx(0.15, abs=0.01)
+    assert share_of(quiet, A, B, C) + 0.05 < share_of(noisy, A, B, C) < share_of(noisy, *NEIGHBOURS)
+
+
+@pytest.mark.parametrize(
+    ("noise", "chunks", "why"),
+    [
+        (0.001, [A, LIKE_A], planning.LOOK_ALIKES),
+        (0.001, [A[:60].strip()], planning.SAVES_LITTLE),
+        (30, [A, B, C], planning.SAVES_LITTLE),
+    ],
+    ids=["look-alikes", "a short chunk", "a noisy model"],
+)
+def test_where_reuse_does_not_pay_the_answer_is_stocks(with_noise, noise, chunks, why):
+    llm, prompt = with_noise(noise, chunks), rag_prompt(*chunks)
+    text, report = ask(llm, prompt)
+    assert text == stock_text(tiny_model(), tiny_tokenizer(), prompt, 12)
+    assert (report.exact, report.reused_tokens, report.notes) == (True, 0, [why])
+    assert share_of(with_noise(noise, chunks, repair_share=0.5), *chunks) == pytest.approx(
+        0.5, abs=0.03
+    )
+
+
+def test_a_long_answer_cannot_use_up_what_reuse_saved(with_noise):
+    llm = with_noise(0.15, [A, B, C], max_new_tokens=200, repair_share=0.5)
+    early = ask(llm, rag_prompt(A, B, C), max_new_tokens=1)[1].reused_tokens
+    assert 0.4 * early <= ask(llm, rag_prompt(A, B, C))[1].reused_tokens < early
+
+
+def test_the_measured_noise_grows_with_the_error_of_the_stored_kv(make_llm, monkeypatch):
+    (llm := make_llm()).prebuild([A])
+    quick_fit = llm._engine._chunks.read_quick_fit()
+    rehearsal = Rehearsal(model := llm._engine._model, quick_fit)
+    monkeypatch.setattr("prefetch_rag.reuse.calibration.rehearsal.REPAIR_SHARE", 1)
+    assert model.runtime.worker.run(rehearsal.noise()) < 1e-4 < quick_fit.noise
+
+
+@given(st.lists(st.integers(RARE_ID, 2 * RARE_ID), min_size=2, max_size=40, unique=True), st.data())
+def test_commonality_is_the_share_of_tokens_that_an_earlier_chunk_has(text, data):
+    size, repeated = len(text), data.draw(st.integers(0, len(text)))
+    second = text[:repeated] + [it + 2 * RARE_ID for it in text[repeated:]]
+    runs = [range(size, 2 * size), range(2 * size, 3 * size)]
+    found = commonality(second + text + second, runs, first=size)
+    assert found == pytest.approx(repeated / (2 * size))
