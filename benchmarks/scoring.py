@@ -18,11 +18,9 @@ def ratio_text(above: Sequence[float], below: Sequence[float]) -> str:
     return f"{sum(above) / sum(below):.2f}x ({interval})"
 
 
-def mean_text(values: Sequence[float]) -> str:
-    if not values:
-        return "-"
-    low, high = np.percentile(np.array(values)[_draws(len(values))].mean(1), [2.5, 97.5])
-    return f"{np.mean(values):.4f} ({low:.4f} to {high:.4f})"
+def mean_text(values: Sequence[float], weights: Sequence[float]) -> str:
+    low, high = _ratio_interval(np.multiply(values, weights).tolist(), weights)
+    return f"{np.average(values, weights=weights):.4f} ({low:.4f}-{high:.4f})"
 
 
 def difference_text(first: Sequence[float], second: Sequence[float]) -> str:

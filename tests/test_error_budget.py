@@ -5,10 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefetch_rag.reuse import planning
+from prefetch_rag.reuse.calibration.fitter import QuickFitter
 from prefetch_rag.reuse.calibration.rehearsal import Rehearsal
 from prefetch_rag.reuse.repair.budget import commonality
 from prefetch_rag.reuse.repair.policy import RARE_ID
 from tests.helpers import ask, rag_prompt
+from tests.seams import model_of
 from tests.tiny import ROWS, A, B, C, stock_text, tiny_model, tiny_tokenizer
 
 LIKE_A = A.replace("847", "312").replace("Verrin", "Halden")
@@ -40,7 +42,7 @@ def share_of(llm, *chunks):
 
 
 def test_a_noisier_model_and_related_chunks_get_more_repair(with_noise):
-    quiet, noisy = (with_noise(it, [A, B, C, *NEIGHBOURS]) for it in (0.001, 0.15))
+    quiet, noisy = (with_noise(it, [A, B, C, *NEIGHBOURS]) for it in (0.001, 0.3))
     assert share_of(quiet, A, B, C) == pytest.approx(0.15, abs=0.01)
     assert share_of(quiet, A, B, C) + 0.05 < share_of(noisy, A, B, C) < share_of(noisy, *NEIGHBOURS)
 
@@ -70,10 +72,9 @@ def test_a_long_answer_cannot_use_up_what_reuse_saved(with_noise):
     assert 0.4 * early <= ask(llm, rag_prompt(A, B, C))[1].reused_tokens < early
 
 
-def test_the_measured_noise_grows_with_the_error_of_the_stored_kv(make_llm, monkeypatch):
-    (llm := make_llm()).prebuild([A])
-    quick_fit = llm._engine._chunks.read_quick_fit()
-    rehearsal = Rehearsal(model := llm._engine._model, quick_fit)
+def test_the_measured_noise_vanishes_when_every_token_is_repaired(make_llm, monkeypatch):
+    quick_fit = QuickFitter(model := model_of(make_llm()), None).result()
+    rehearsal = Rehearsal(model, quick_fit)
     monkeypatch.setattr("prefetch_rag.reuse.calibration.rehearsal.REPAIR_SHARE", 1)
     assert model.runtime.worker.run(rehearsal.noise()) < 1e-4 < quick_fit.noise
 

@@ -44,7 +44,7 @@ def main(
         ours, references = ScoringArm(model, **json.loads(settings)), References(model)
         print_setup(ours.llm._engine)
         for name, number, group in groups:
-            _append(out, name, number, judge(group, ours, references))
+            _append(out, name, number, list(judge(group, ours, references)))
     elif rounds:
         _time(Timer(model, stock, **json.loads(settings)), groups, out)
     (_print_answers if what == "answers" else _print_times)(out)
@@ -78,14 +78,13 @@ def _print_answers(out: Path) -> None:
     parts = _by_workload(out, Judged)
     if first := [it for it in parts.get("all", []) if it.template == "question first"]:
         parts["question first"] = first
-    headings = ["Workload", "Prompts", "Full prefills", "Computed", "KL (prompts)", "Gold loss"]
+    headings = ["Workload", "Prompts", "Full prefills", "Computed", "KL"]
     headings += ["Same text", "Right: full, ours", "Lost, won", "Kept"]
     print_table(headings, ([name, *_judged_cells(some)] for name, some in parts.items()))
 
 
 def _judged_cells(judged: list[Judged]) -> list[object]:
-    kls = [it.kl for it in judged if it.kl is not None]
-    losses = [it.gold_loss for it in judged if it.gold_loss is not None]
+    tokens = [it.compared_tokens for it in judged]
     verdicts = [(bool(it.is_full_right), it.is_right) for it in judged if it.is_right is not None]
     full, ours = ([float(it[side]) for it in verdicts] for side in (0, 1))
     tally = Tally.of(verdicts)
@@ -93,8 +92,7 @@ def _judged_cells(judged: list[Judged]) -> list[object]:
         len(judged),
         sum(it.is_exact for it in judged),
         f"{sum(it.computed_tokens for it in judged) / sum(it.prompt_tokens for it in judged):.0%}",
-        f"{mean_text(kls)} ({len(kls)})",
-        mean_text(losses),
+        mean_text([it.kl for it in judged], tokens),
         f"{mean(it.text == it.full_text for it in judged):.0%}",
         f"{sum(full):.0f}, {sum(ours):.0f} of {len(verdicts)}",
         f"{tally.lost}, {tally.won}",

@@ -1,6 +1,5 @@
 """An arm is our LangChain chat model at some settings, with a retriever that we hand the chunks."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from langchain_core.documents import Document
@@ -52,10 +51,7 @@ class ScoringArm(Arm):
 
         super().__init__(model, Recorded, **settings)
 
-    def scored(
-        self, prompt: Prompt, messages: Messages, forced: Sequence[int] = ()
-    ) -> tuple[Reply, Tensor]:
-        """Answer greedily, or give the `forced` answer. Only free answers may run at once."""
-        with self._recording.call(forced) as call:
+    def scored(self, prompt: Prompt, messages: Messages) -> tuple[Reply, Tensor]:
+        with self._recording.call() as call:
             reply = self.ask(prompt, messages, seed=call.seed)
         return reply, call.logits()

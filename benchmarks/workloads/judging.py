@@ -15,6 +15,7 @@ from benchmarks.workloads.arm import MAX_NEW_TOKENS, Reply, ScoringArm
 from benchmarks.workloads.prompts import CHAT_SYSTEM, Group, Messages, Prompt
 from prefetch_rag.chunk import content_hash
 from prefetch_rag.reporting.scoring import contains_gold
+from prefetch_rag.reuse.prefixes.recent import shared_length
 from prefetch_rag.store.tensor_file import (
     MissError,
     TensorFile,
@@ -31,9 +32,9 @@ class Judged(BaseModel):
     is_right: bool | None
     is_full_right: bool | None
     """Both are None where the question has no short gold answer."""
-    kl: float | None
-    gold_loss: float | None
-    """The gold answer's log-probability fell by so much, within a right reference answer."""
+    kl: float
+    compared_tokens: int
+    """The KL is the mean over so many tokens: up to the first at which the answers part."""
     prompt_tokens: int
     computed_tokens: int
     is_exact: bool
@@ -73,38 +74,31 @@ class References:
             list(pool.map(lambda it: self.of(it, it.messages()), prompts[1:]))
 
 
-def judge(group: Group, ours: ScoringArm, references: References) -> list[Judged]:
-    """The KL is taken on each group's first prompt, and on every turn of a chat."""
+def judge(group: Group, ours: ScoringArm, references: References) -> Iterator[Judged]:
     ours.llm.prebuild([chunk for prompt in group.prompts for chunk in prompt.chunks])
     if group.is_chat:
-        return list(_judge_chat(group, ours, references))
+        yield from _judge_chat(group, ours, references)
+        return
     references.prepare(group.prompts)
     with ThreadPoolExecutor(len(group.prompts)) as pool:
         replies = list(pool.map(lambda it: ours.scored(it, it.messages()), group.prompts))
-    judged: list[Judged] = []
     for prompt, (reply, logits) in zip(group.prompts, replies, strict=True):
-        reference = references.of(prompt, prompt.messages())
-        if not judged and logits.argmax(-1).tolist() != reference.tokens:
-            logits = ours.scored(prompt, prompt.messages(), reference.tokens)[1]
-        judged.append(_judged(ours, prompt, reply, reference, None if judged else logits))
-    return judged
+        yield _judged(prompt, reply, logits, references.of(prompt, prompt.messages()))
 
 
 def _judge_chat(group: Group, ours: ScoringArm, references: References) -> Iterator[Judged]:
-    """The chat goes on from the reference's answers, which our arm is made to give."""
+    """The chat goes on from our answers, and each reference reads the same history in full."""
     history = [{"role": "system", "content": CHAT_SYSTEM}]
     for prompt in group.prompts:
-        reference = references.of(prompt, history := history + prompt.messages())
-        reply, logits = ours.scored(prompt, history, reference.tokens)
-        judged = _judged(ours, prompt, reply, reference, logits)
-        yield judged.model_copy(update={"is_right": None, "is_full_right": None})
-        history = [*history, {"role": "assistant", "content": reference.text}]
+        reply, logits = ours.scored(prompt, history := history + prompt.messages())
+        yield _judged(prompt, reply, logits, references.of(prompt, history))
+        history = [*history, {"role": "assistant", "content": reply.text}]
 
 
-def _judged(
-    ours: ScoringArm, prompt: Prompt, reply: Reply, reference: Reference, logits: Tensor | None
-) -> Judged:
+def _judged(prompt: Prompt, reply: Reply, logits: Tensor, reference: Reference) -> Judged:
     golds, report = prompt.question.answers, reply.report
+    shared = shared_length(logits.argmax(-1).tolist(), reference.tokens)
+    compared = min(shared + 1, len(reference.tokens))
     return Judged(
         question=prompt.question.text,
         template=prompt.template,
@@ -112,22 +106,9 @@ def _judged(
         full_text=reference.text,
         is_right=contains_gold(reply.text, golds) if golds else None,
         is_full_right=contains_gold(reference.text, golds) if golds else None,
-        kl=None if logits is None else kl(reference.logs, logits),
-        gold_loss=None if logits is None else gold_loss(ours, golds, reference, logits),
+        kl=kl(reference.logs[:compared], logits[:compared]),
+        compared_tokens=compared,
         prompt_tokens=report.prompt_tokens,
         computed_tokens=report.prompt_tokens - report.reused_tokens,
         is_exact=report.exact,
     )
-
-
-def gold_loss(
-    ours: ScoringArm, golds: list[str], reference: Reference, logits: Tensor
-) -> float | None:
-    """Return None if the reference's answer does not hold the gold answer."""
-    tokens, decode = reference.tokens, ours.llm._engine.tokenizer.decode
-    stops = (at for at in range(len(tokens) + 1) if contains_gold(decode(tokens[:at]), golds))
-    if (stop := next(stops, None)) is None:
-        return None
-    start = max(at for at in range(stop) if contains_gold(decode(tokens[at:stop]), golds))
-    losses = reference.logs - logits.log_softmax(-1)
-    return sum(float(losses[at, tokens[at]]) for at in range(start, stop))
