@@ -80,10 +80,10 @@ class Planner:
         self, match: Match, ids: list[int], start: int, stored: list[range], share: float
     ) -> str | None:
         count = sum(map(len, stored))
-        if look_alike_positions(ids, stored, overlap_positions(match.prompt, match.chunks)):
-            return LOOK_ALIKES
         if self.rates and not reuse_pays(self.rates, count, share):
             return TOO_SHORT
+        if look_alike_positions(ids, stored, overlap_positions(match.prompt, match.chunks)):
+            return LOOK_ALIKES
         return None if saves_enough(count, len(ids) - start, share) else SAVES_LITTLE
 
 
