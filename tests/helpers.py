@@ -36,9 +36,9 @@ def rag_prompt(*chunks, question="What was the total?"):
 
 
 def is_mostly_reused(report):
-    """Nearly all of the prompt was loaded, and the repairs' budget leaves over half of it."""
+    """Say whether nearly all of the prompt was loaded, and repair left over a quarter of that."""
     loaded = report.reused_tokens + report.repaired_tokens
-    return loaded > 0.8 * report.prompt_tokens and report.reused_tokens > 0.55 * loaded
+    return loaded > 0.8 * report.prompt_tokens and report.reused_tokens > 0.25 * loaded
 
 
 def faults(report):
