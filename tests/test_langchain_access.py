@@ -15,15 +15,17 @@ from langchain_chroma import Chroma
 from langchain_classic.chains import create_retrieval_chain
 from langchain_classic.chains.combine_documents import create_stuff_documents_chain
 from langchain_classic.retrievers import ContextualCompressionRetriever
+from langchain_classic.retrievers.document_compressors import DocumentCompressorPipeline
 from langchain_core.caches import InMemoryCache
 from langchain_core.documents import BaseDocumentCompressor, Document
 from langchain_core.prompts import PromptTemplate
 from langchain_core.retrievers import BaseRetriever
-from langchain_core.runnables import RunnableLambda, RunnableParallel
+from langchain_core.runnables import ConfigurableField, RunnableLambda, RunnableParallel
 from langgraph.checkpoint.memory import InMemorySaver
 
 from langchain_prefetch_rag import AsyncPrefetchRetriever, PredictivePrefetchTextLLM
 from prefetch_rag import PrefetchConfig, collect_reports
+from tests.helpers import retriever_of
 from tests.tenants import AHEAD, FETCHING, FILM, LATER, QUESTION, TENANTS, Reads, own, search
 
 TENANT = ContextVar("tenant")
@@ -36,7 +38,7 @@ def found(query, tenant=None):
 
 
 class Filtering(BaseRetriever):
-    def _get_relevant_documents(self, query, *, run_manager, filter=None):
+    def _get_relevant_documents(self, query, *, run_manager, filter=None, k=None):
         return found(query, filter)
 
 
@@ -248,10 +250,48 @@ class Best(BaseDocumentCompressor):
 
 def test_a_reranker_that_keeps_one_gives_one_source(make):
     inside = make(
-        ContextualCompressionRetriever(base_compressor=Best(), base_retriever=Filtering())
+        ContextualCompressionRetriever(
+            base_compressor=DocumentCompressorPipeline(transformers=[Best()]),
+            base_retriever=Filtering(),
+        )
     )
     outside = ContextualCompressionRetriever(base_compressor=Best(), base_retriever=make()[0])
     assert [len(it.invoke(QUESTION)) for it in (inside[0], outside)] == [1, 1]
+
+
+WRAPPERS = {
+    "retry": lambda it: it.with_retry(),
+    "fallbacks": lambda it: it.with_fallbacks([Filtering()]),
+    "configurable": lambda it: it.configurable_fields(k=ConfigurableField("k")),
+    "compression": lambda it: ContextualCompressionRetriever(
+        base_compressor=Best(top_n=9), base_retriever=it
+    ),
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_inside_a_wrapper_it_still_fetches_with_the_calls_filter(make_llm, reads, wrap):
+    outer = wrap(AsyncPrefetchRetriever(retriever=Filtering()))
+    llm = make_llm(retriever=outer, prefetch=FETCHING, max_new_tokens=3)
+    ask = RunnableLambda(lambda it: prompt(it, outer.invoke(QUESTION, filter=it)))
+    assert read_by(reads, ask | llm, RUNS["batch"]) == own("ahead", "later")
+    assert len(outer.invoke(QUESTION, {"configurable": {"k": 9}})) == 3
+
+
+def test_a_named_way_is_not_taken_with_another_retrievals_context_variables(make, reads):
+    def both(_):
+        found = [in_context(tenant, retriever) for tenant in TENANTS]
+        return llm.invoke(prompt("acme", found[0]))
+
+    inner = IN_THE_CALL["a context variable"][0]
+    retriever, llm = make(inner, prefetch=FETCHING | {"look_ahead": False})
+    RunnableLambda(both).invoke(None)
+    assert reads.by_tenant() == [("acme", [])]
+
+
+def test_another_pipelines_lazy_results_are_left_unread(make):
+    make()
+    assert len(list(retriever_of(lambda query: iter(found(query))).invoke(QUESTION))) == 1
 
 
 def test_an_input_that_is_no_string_is_not_reworded(make):

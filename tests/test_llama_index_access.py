@@ -4,6 +4,7 @@ import asyncio
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import chromadb
 import pytest
@@ -13,10 +14,11 @@ from llama_index.core import MockEmbedding, PromptTemplate, Settings, VectorStor
 from llama_index.core.chat_engine import CondensePlusContextChatEngine, ContextChatEngine
 from llama_index.core.evaluation import FaithfulnessEvaluator
 from llama_index.core.extractors import KeywordExtractor
-from llama_index.core.llms import ChatMessage
+from llama_index.core.llms import ChatMessage, MockLLM
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
+from llama_index.core.prompts import RichPromptTemplate
 from llama_index.core.query_engine import CitationQueryEngine, RetrieverQueryEngine
-from llama_index.core.retrievers import BaseRetriever
+from llama_index.core.retrievers import BaseRetriever, QueryFusionRetriever, VectorIndexRetriever
 from llama_index.core.schema import NodeWithScore, QueryBundle, TextNode
 from llama_index.core.vector_stores import MetadataFilter, MetadataFilters
 from llama_index.vector_stores.chroma import ChromaVectorStore
@@ -221,16 +223,52 @@ def by_hand(retriever, llm):
     return engine.synthesize(query, allowed("acme", engine.retrieve(query)))
 
 
-def in_the_template(retriever, llm):
-    hide = {"context_str": lambda **it: it["context_str"].replace("globex", "")}
-    own = template("acme", function_mappings=hide)
-    return RetrieverQueryEngine.from_args(retriever, llm, text_qa_template=own).query(QUESTION)
+def with_template(template):
+    def run(retriever, llm):
+        RetrieverQueryEngine.from_args(retriever, llm, text_qa_template=template).query(QUESTION)
+
+    return run
 
 
+class OwnTemplate(PromptTemplate):
+    pass
+
+
+class Guard(MockLLM):
+    llm: Any = None
+
+    def complete(self, prompt, formatted=False, **options):
+        return self.llm.complete(prompt.replace("globex", ""))
+
+
+def with_llm(change):
+    return lambda it, llm: RetrieverQueryEngine.from_args(it, change(llm)).query(QUESTION)
+
+
+def guarded(llm):
+    (guard := Guard()).llm = llm
+    return guard
+
+
+def overriding_chat(llm):
+    class Own(type(llm)):
+        def chat(self, messages, **options):
+            return super().chat(messages, **options)
+
+    return Own(**{name: getattr(llm, name) for name in llm.model_fields_set})
+
+
+HIDE = {"context_str": lambda **it: it["context_str"].replace("globex", "")}
+OWN_WRITER = {"messages_to_prompt": lambda turns: turns[-1].content}
 UNKNOWN_WAYS = {
     "a subclass": lambda it, llm: ChecksInQuery.from_args(it, llm).query(QUESTION),
     "by hand": by_hand,
-    "a template's function": in_the_template,
+    "a template's function": with_template(template("acme", function_mappings=HIDE)),
+    "a template's class": with_template(OwnTemplate("{context_str} {query_str}")),
+    "a Jinja filter": with_template(RichPromptTemplate("{{ context_str | trim }} {{ query_str }}")),
+    "a wrapper of the LLM": with_llm(guarded),
+    "a subclass of the LLM": with_llm(overriding_chat),
+    "a prompt writer": with_llm(lambda llm: llm.model_copy(update=OWN_WRITER)),
     "citations": lambda it, llm: CitationQueryEngine(it, llm).query(QUESTION),
 }
 
@@ -267,6 +305,38 @@ def test_a_subclass_that_checks_only_when_async_is_fetched_through_that_method(m
         lambda it: TenantsQuery(QUESTION, tenant=it),
     )
     assert read_by(reads, querying(False, True, Checking), *arguments) == own("ahead", "later")
+
+
+def test_a_stock_chat_engine_fetches_by_default(make, monkeypatch):
+    monkeypatch.setattr("prefetch_rag.prefetch.factory.MIN_LACKING", 0)
+    retriever, llm = make(max_new_tokens=12)
+    for kind in (ContextChatEngine, CondensePlusContextChatEngine):
+        response = kind.from_defaults(retriever, llm=llm).chat(QUESTION)
+        assert "acme-ahead" in [each.node_id for each in response.source_nodes]
+        assert retriever.retriever.asked[-1].startswith(QUESTION)
+
+
+async def test_an_async_check_in_a_chroma_retriever_is_not_skipped(tmp_path):
+    class Checking(VectorIndexRetriever):
+        async def _aretrieve(self, query_bundle):
+            return allowed("acme", await super()._aretrieve(query_bundle))
+
+    chroma = ChromaVectorStore(chromadb.PersistentClient(tmp_path).create_collection("docs"))
+    index = VectorStoreIndex.from_vector_store(chroma, MockEmbedding(embed_dim=2))
+    index.insert_nodes([TextNode(id_=it.id, text=it.text) for it in AHEAD])
+    found = await AsyncPrefetchRetriever(Checking(index)).aretrieve(QUESTION)
+    assert [each.node_id for each in found] == ["acme-ahead"]
+
+
+def test_inside_a_fusion_it_looks_ahead_and_added_nodes_rank_last(make):
+    class Scoring(Store):
+        def _retrieve(self, query_bundle):
+            nodes, score = super()._retrieve(query_bundle), 0.5 if "?" in str(query_bundle) else 0.9
+            return [NodeWithScore(node=each.node, score=score) for each in nodes]
+
+    llm, ours = make()[1], AsyncPrefetchRetriever(Scoring("acme"))
+    llm.retriever = fusion = QueryFusionRetriever([ours], llm, num_queries=1, use_async=False)
+    assert [each.node_id for each in fusion.retrieve(QUESTION)] == ["film", "acme-ahead"]
 
 
 def test_a_prompt_that_no_retrieval_led_to_fetches_nothing(make, reads):

@@ -21,7 +21,7 @@ from langchain_core.runnables import (
     patch_config,
 )
 from langchain_core.runnables.config import var_child_runnable_config
-from pydantic import ConfigDict, Field, PrivateAttr
+from pydantic import ConfigDict, Field, InstanceOf
 
 from langchain_prefetch_rag.documents import as_chunk
 from langchain_prefetch_rag.runs import RUNS
@@ -70,7 +70,10 @@ class AsyncPrefetchRetriever(BaseRetriever):
     """The most documents to return. It is passed on, so a vector store finds that many."""
     look_ahead: bool | None = None
     """`None` looks ahead once one of our LLMs that does so has been given this retriever."""
-    _state: RetrieverState = PrivateAttr(default_factory=RetrieverState)
+    # This is internal. It is a field so that the copies which `configurable_fields` makes share it.
+    state: InstanceOf[RetrieverState] = Field(
+        default_factory=RetrieverState, exclude=True, repr=False
+    )
 
     # A retriever is not handed its call's config, which may hold the inner one's filters.
     def invoke(
@@ -90,7 +93,7 @@ class AsyncPrefetchRetriever(BaseRetriever):
         first = call.begin(call.search(query))
         if not call.looks_ahead:
             return call.end(Found(first, []))
-        return call.end(self._state.ahead.run(query, first, call.search, call.most))
+        return call.end(self.state.ahead.run(query, first, call.search, call.most))
 
     async def _aget_relevant_documents(
         self, query: str, *, run_manager: AsyncCallbackManagerForRetrieverRun, **kwargs: Any
@@ -99,7 +102,7 @@ class AsyncPrefetchRetriever(BaseRetriever):
         first = call.begin(await call.asearch(query))
         if not call.looks_ahead:
             return call.end(Found(first, []))
-        return call.end(await self._state.ahead.arun(query, first, call.asearch, call.most))
+        return call.end(await self.state.ahead.arun(query, first, call.asearch, call.most))
 
 
 class _Call:
@@ -113,23 +116,22 @@ class _Call:
         options: dict[str, Any],
         is_async: bool,
     ) -> None:
-        self._inner, self._state, self._query = owner.retriever, owner._state, query
+        self._inner, self._state, self._query = owner.retriever, owner.state, query
         self._run_manager, self._began_ns = run_manager, time.time_ns()
         self._config = ensure_config(options.pop("own_config", None))
         request = Request(self._config, dict(options))
         self._retrieval: Retrieval | None = RUNS.retrieval_around(run_manager.run_id)
         self._state.note_arguments(arguments := request.arguments())
-        if self._retrieval and self._retrieval.run == run_manager.run_id:
+        if self._retrieval and self._retrieval.retriever is None:
             self._retrieval.show(owner, request, arguments, is_async, copy_context())
+            self._retrieval.is_nested = self._retrieval.run != run_manager.run_id
 
         # Many retrievers take `k` and ignore it, and a function or a chain may not take it.
         self._k: int | None = options.pop("k", owner.k)
         takes_k = self._k is not None and not isinstance(self._inner, _TAKE_NO_OPTIONS)
         self._options = options | {"k": self._k} if takes_k else options
-        reranker = getattr(self._inner, "base_compressor", None)
-        self.most: int | None = min(
-            filter(None, (self._k, getattr(reranker, "top_n", None))), default=None
-        )
+        limits = self._k, *_top_ns(getattr(self._inner, "base_compressor", None))
+        self.most: int | None = min(filter(None, limits), default=None)
         # An input that is no string may hold a filter, which a new query would lack.
         self.looks_ahead = isinstance(query, str) and self._state.looks_ahead(owner.look_ahead)
 
@@ -164,3 +166,10 @@ class _Call:
 
     def _chunks(self, documents: list[Document]) -> list[Chunk]:
         return [as_chunk(each) for each in documents[: self._k]]
+
+
+def _top_ns(compressor: Any) -> Iterator[int | None]:
+    """Yield how many documents a reranker keeps, or each one in a pipeline of compressors."""
+    yield getattr(compressor, "top_n", None)
+    for step in getattr(compressor, "transformers", ()):
+        yield from _top_ns(step)

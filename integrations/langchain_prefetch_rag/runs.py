@@ -41,7 +41,8 @@ class _Handler(BaseCallbackHandler):
             RUNS.start(run_id, parent_run_id, Retrieval(run_id))
 
     def on_retriever_end(self, documents: Sequence[Document], *, run_id: UUID, **_: Any) -> None:
-        chunks = [as_chunk(each) for each in documents if isinstance(each, Document)]
+        listed = documents if isinstance(documents, Sequence) else ()  # an iterator is not ours
+        chunks = [as_chunk(each) for each in listed if isinstance(each, Document)]
         RUNS.end(run_id, chunks)
         if is_heard():
             overhear(chunks)

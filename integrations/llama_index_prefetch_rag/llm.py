@@ -1,5 +1,6 @@
 """The engine as a LlamaIndex LLM."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,9 +41,10 @@ from prefetch_rag.model.text.shape import Shape
 from prefetch_rag.plugin.base import PluginBase
 from prefetch_rag.plugin.collection import is_collection
 from prefetch_rag.plugin.runs import Retrieval
-from prefetch_rag.plugin.ways import Given
+from prefetch_rag.plugin.ways import Given, Lead
 
 _SCHEMA = "json_schema"
+_CALLS = re.compile("(?:chat|complete|predict|stream|prompt|messages)$")
 
 
 class _ByTemplate:
@@ -242,12 +244,22 @@ class PredictivePrefetchLLM(PluginBase, FunctionCallingLLM):
         assert self.messages_to_prompt
         return self.messages_to_prompt([ChatMessage(it.content, role=it.role) for it in turns])
 
+    def _lead(self) -> Lead:
+        """A prompt writer of the user's own, or a subclass's method, may redact the context."""
+        kinds = set(type(self).__mro__).difference(PredictivePrefetchLLM.__mro__)
+        is_overridden = any(_CALLS.search(name) for kind in kinds for name in vars(kind))
+        has_own_writer = not isinstance(self.messages_to_prompt, _ByTemplate) or (
+            self.completion_to_prompt not in (None, default_completion_to_prompt)
+        )
+        lead = current_lead()
+        return lead._replace(is_whole=False) if is_overridden or has_own_writer else lead
+
     def _respond(self, request: Request, options: dict[str, Any]) -> Responses:
         overrides = {name: value for name, value in options.items() if name != _SCHEMA}
         if isinstance(request, Chat) and (options.get("tools") or not options.get(_SCHEMA)):
-            return Responses(self._chat_answer(request, overrides, current_lead()))
+            return Responses(self._chat_answer(request, overrides, self._lead()))
         shape = Shape(schema=options.get(_SCHEMA))
-        return Responses(self._answer(request, overrides, current_lead(), shape))
+        return Responses(self._answer(request, overrides, self._lead(), shape))
 
 
 def _with_schema(output_cls: Any, options: dict[str, Any] | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The LlamaIndex retriever that looks ahead, and starts loading the KV of what it returns."""
 
 import asyncio
+import math
 import time
 from collections.abc import Sequence
 from contextvars import copy_context
@@ -39,7 +40,7 @@ class AsyncPrefetchRetriever(BaseRetriever):
         super().__init__()
         self.look_ahead = look_ahead
         self._postprocessors = list(node_postprocessors or [])
-        self._state = RetrieverState()
+        self.state = RetrieverState()
 
     def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
         def search(query: str) -> list[Chunk]:
@@ -47,7 +48,7 @@ class AsyncPrefetchRetriever(BaseRetriever):
 
         began_ns, nodes = time.time_ns(), self.retriever.retrieve(query_bundle)
         if first := self._to_look_past(query_bundle, nodes, began_ns):
-            nodes = _nodes_of(self._state.ahead.run(query_bundle.query_str, first, search))
+            nodes = _behind(nodes, self.state.ahead.run(query_bundle.query_str, first, search))
         for postprocessor in self._postprocessors:
             nodes = postprocessor.postprocess_nodes(nodes, query_bundle)
         return self._announce(query_bundle, nodes, began_ns)
@@ -58,7 +59,8 @@ class AsyncPrefetchRetriever(BaseRetriever):
 
         began_ns, nodes = time.time_ns(), await self._afind(query_bundle)
         if first := self._to_look_past(query_bundle, nodes, began_ns):
-            nodes = _nodes_of(await self._state.ahead.arun(query_bundle.query_str, first, search))
+            found = await self.state.ahead.arun(query_bundle.query_str, first, search)
+            nodes = _behind(nodes, found)
         for postprocessor in self._postprocessors:
             nodes = await postprocessor.apostprocess_nodes(nodes, query_bundle)
         return self._announce(query_bundle, nodes, began_ns)
@@ -74,8 +76,8 @@ class AsyncPrefetchRetriever(BaseRetriever):
         self, query: QueryBundle, nodes: list[NodeWithScore], began_ns: int
     ) -> list[Chunk]:
         """Return the first results if it is to look ahead. Their KV loads meanwhile."""
-        self._state.note_arguments(arguments_of(query))
-        if not self._state.looks_ahead(self.look_ahead):
+        self.state.note_arguments(arguments_of(query))
+        if not self.state.looks_ahead(self.look_ahead):
             return []
         if not self._postprocessors:
             self._announce(query, nodes, began_ns)
@@ -84,21 +86,29 @@ class AsyncPrefetchRetriever(BaseRetriever):
     def _announce(
         self, query: QueryBundle, nodes: list[NodeWithScore], began_ns: int
     ) -> list[NodeWithScore]:
-        self._state.announce(query.query_str, list(map(as_chunk, nodes)), began_ns)
+        self.state.announce(query.query_str, list(map(as_chunk, nodes)), began_ns)
         return nodes
 
 
-def _nodes_of(found: Found) -> list[NodeWithScore]:
+def _behind(first: list[NodeWithScore], found: Found) -> list[NodeWithScore]:
+    """An added node was scored for another query, and must not outrank the first ones by that."""
     if retrieval := current_retrieval():
         retrieval.fetches += found.fetches
-    return [each.original for each in found.chunks]
+    lowest = min((each.score for each in first if each.score is not None), default=math.inf)
+    added = (each.original for each in found.chunks[len(first) :])
+    return first + [
+        NodeWithScore(node=it.node, score=it.score and min(it.score, lowest)) for it in added
+    ]
 
 
 def _blocks_the_loop(retriever: BaseRetriever) -> bool:
     """LlamaIndex's default async methods just call the sync ones; Chroma's store keeps them."""
-    store = type(getattr(retriever, "_vector_store", None))
+    kind, store = type(retriever), type(getattr(retriever, "_vector_store", None))
+    for name in ("aretrieve", "_aretrieve", "_aget_nodes_with_embeddings"):
+        if not getattr(kind, name, BaseRetriever).__module__.startswith("llama_index."):
+            return False  # an async method of the user's own may hold a check
     return (
-        type(retriever)._aretrieve is BaseRetriever._aretrieve
+        kind._aretrieve is BaseRetriever._aretrieve
         or getattr(store, "aquery", None) is BasePydanticVectorStore.aquery
     )
 

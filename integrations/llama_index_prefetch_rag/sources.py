@@ -19,7 +19,7 @@ from llama_index.core.response_synthesizers import BaseSynthesizer
 from llama_index.core.schema import NodeWithScore
 
 from llama_index_prefetch_rag.spans import method_of, retrievals_before
-from llama_index_prefetch_rag.ways import way_of_engine
+from llama_index_prefetch_rag.ways import way_of_engine, writes_plainly
 from prefetch_rag.plugin.base import PluginBase
 from prefetch_rag.plugin.ways import Lead
 
@@ -116,8 +116,8 @@ class _Watcher(NullSpanHandler):
         sources.lead = Lead(retrievals_before())
         if outer and outer.span_id == parent_id and method in ("synthesize", "asynthesize"):
             is_async = method == "asynthesize"
-            way = way_of_engine(outer.owner, instance, bound_args.arguments, is_async)
-            sources.lead = sources.lead._replace(way=way)
+            way = way_of_engine(outer.owner, bound_args.arguments, is_async)
+            sources.lead = sources.lead._replace(way=way, is_whole=writes_plainly(instance))
 
     def span_exit(
         self, id_: str, bound_args: Any, instance: Any = None, result: Any = None, **_: Any

@@ -1,5 +1,6 @@
 """The ways by which an answer may fetch: an engine's own retrieval, or the LLM's retriever."""
 
+import re
 import threading
 from contextvars import copy_context
 from functools import partial
@@ -7,6 +8,13 @@ from typing import Any
 
 from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.chat_engine import CondensePlusContextChatEngine, ContextChatEngine
+from llama_index.core.llms.structured_llm import StructuredLLM
+from llama_index.core.prompts import (
+    ChatPromptTemplate,
+    PromptTemplate,
+    RichPromptTemplate,
+    SelectorPromptTemplate,
+)
 from llama_index.core.query_engine import RetrieverQueryEngine
 from llama_index.core.retrievers import (
     AutoMergingRetriever,
@@ -19,6 +27,7 @@ from llama_index_prefetch_rag.nodes import as_bundle, as_chunk, reworded
 from llama_index_prefetch_rag.retriever import AsyncPrefetchRetriever, checked
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.engine.request import Way
+from prefetch_rag.plugin.base import PluginBase
 from prefetch_rag.plugin.runs import Retrieval
 from prefetch_rag.plugin.ways import Given
 
@@ -26,6 +35,8 @@ from prefetch_rag.plugin.ways import Given
 _PLAIN_ENGINES = (RetrieverQueryEngine, ContextChatEngine, CondensePlusContextChatEngine)
 # A subclass may override these, because a fetch goes through them too.
 _REPLAYED = {"__init__", "retrieve", "aretrieve", "_get_nodes", "_aget_nodes"}
+_BARE_CONTEXT = re.compile(r"{{\s*context_(?:str|msg)\s*}}")
+_MAY_CHANGE_CONTEXT = re.compile(r"context_(?:str|msg)|{%-?\s*(?:filter|set|macro)\b")
 
 
 def as_given(retriever: Any) -> Given:
@@ -34,7 +45,7 @@ def as_given(retriever: Any) -> Given:
         holder = (
             inner if isinstance(inner, AutoMergingRetriever) else getattr(inner, "_index", None)
         )
-        return Given(retriever, retriever._state, partial(_look_up, inner), holder=holder)
+        return Given(retriever, retriever.state, partial(_look_up, inner), holder=holder)
     return Given(retriever, None, partial(_look_up, checked(retriever)))
 
 
@@ -59,11 +70,9 @@ def way_through(retriever: BaseRetriever, retrieval: Retrieval | None) -> Way:
     return Way(search, asearch)
 
 
-def way_of_engine(
-    engine: Any, synthesizer: Any, arguments: dict[str, Any], is_async: bool
-) -> Way | None:
+def way_of_engine(engine: Any, arguments: dict[str, Any], is_async: bool) -> Way | None:
     """Return the way of the nodes that an engine is handing its synthesizer, if we know it all."""
-    if not (_is_plain(engine) and _writes_plainly(synthesizer)):
+    if not _is_plain(engine):
         return None
     nodes = arguments["nodes"]
     replay = _Replay(engine, as_bundle(arguments["query"]), nodes)
@@ -81,12 +90,24 @@ def _is_plain(engine: Any) -> bool:
     return not is_overridden and not isinstance(engine._retriever, SummaryIndexRetriever)
 
 
-def _writes_plainly(synthesizer: Any) -> bool:
-    """A synthesizer of the user's own, or a template with functions, may redact the context."""
-    templates = synthesizer.get_prompts().values()
-    templates = [*templates, *(getattr(it, "default_template", it) for it in templates)]
+def writes_plainly(synthesizer: Any) -> bool:
+    """Say whether the context reaches our LLM as it is. Code of the user's own may redact it."""
+    llm = synthesizer._llm.llm if type(synthesizer._llm) is StructuredLLM else synthesizer._llm
     is_stock = type(synthesizer).__module__.startswith("llama_index.core.")
-    return is_stock and not any(each.function_mappings for each in templates)
+    templates = synthesizer.get_prompts().values()
+    return is_stock and isinstance(llm, PluginBase) and all(map(_is_plain_template, templates))
+
+
+def _is_plain_template(template: Any) -> bool:
+    if template.function_mappings:
+        return False
+    if type(template) is SelectorPromptTemplate:
+        choices = [template.default_template, *(it for _, it in template.conditionals or ())]
+        return all(map(_is_plain_template, choices))
+    if type(template) is RichPromptTemplate:
+        rest = _BARE_CONTEXT.sub("", template.template_str)
+        return not (template.template_var_mappings or _MAY_CHANGE_CONTEXT.search(rest))
+    return type(template) in (PromptTemplate, ChatPromptTemplate)
 
 
 class _Replay:

@@ -21,7 +21,7 @@ CALLS_CONFIGS = 16
 BY_A_FETCH = "this call was made by a fetch"
 CHANGED = (
     "the pipeline dropped or changed a retrieved chunk, and would not see what is fetched: move "
-    "that step inside the retriever"
+    "that step inside the AsyncPrefetchRetriever"
 )
 
 

@@ -24,6 +24,7 @@ from prefetch_rag.model.text.shape import SHAPE_OPTIONS, Shape, shaped
 from prefetch_rag.plugin import contents
 from prefetch_rag.plugin.origins import origin_of
 from prefetch_rag.plugin.overhearing import listen
+from prefetch_rag.plugin.retrieving import states_within
 from prefetch_rag.plugin.runs import Retrieval
 from prefetch_rag.plugin.ways import Given, Lead, with_way
 from prefetch_rag.reporting.report import BuildReport
@@ -68,6 +69,11 @@ class PluginBase(Settings):
         self._given()  # refuses a wrong retriever before the model is loaded
         self._bind()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "retriever":  # it must look ahead in the retrieval before the next call
+            self._bind()
+
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
         return self.__copy__()  # copies share the model, the store and the retriever
 
@@ -98,7 +104,7 @@ class PluginBase(Settings):
         if not bound or bound[0] is not self.retriever or bound[1] is not engine:
             self._watch_the_framework()
             engine.bind(self._source())
-            if state := self._given().state:
+            for state in states_within(self.retriever):
                 state.serve(self._method({}).prefetch)
             self._bound = self.retriever, engine
 
@@ -180,7 +186,7 @@ class PluginBase(Settings):
         return Given() if self.retriever is None else self._as_given(self.retriever)
 
     def _source(self) -> Source:
-        _, state, look_up, _, holder = self._given()
+        _, state, look_up, *_, holder = self._given()
         if state:
             origin = (
                 None if holder is None else cache(lambda: origin_of(holder, self._contents(holder)))

@@ -1,5 +1,6 @@
 """What `AsyncPrefetchRetriever` is in either framework, apart from the framework's types."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,20 @@ from prefetch_rag.config import PrefetchConfig
 from prefetch_rag.prefetch.ahead import LookAhead
 from prefetch_rag.prefetch.fetch import IS_FETCHING
 from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
+
+# Under these names, the frameworks' wrappers hold the retrievers that they call.
+_HOLDERS = (
+    "bound",
+    "runnable",
+    "default",
+    "first",
+    "base_retriever",
+    "retriever",
+    "_retriever",
+    "retrievers",
+    "_retrievers",
+    "fallbacks",
+)
 
 
 @dataclass
@@ -38,3 +53,14 @@ class RetrieverState:
         """Tell the LLMs of chunks that are on their way to a prompt, so that their KV loads."""
         if not IS_FETCHING.get():
             self.retrieved.record(query, chunks, began_ns)
+
+
+def states_within(retriever: Any, depth: int = 8) -> Iterator[RetrieverState]:
+    """Yield the state of each `AsyncPrefetchRetriever` that a retriever is, or is built around."""
+    own = getattr(retriever, "__dict__", {})
+    if isinstance(state := own.get("state"), RetrieverState):
+        yield state
+    elif depth:
+        for held in filter(None, map(own.get, _HOLDERS)):
+            for each in held if isinstance(held, list | tuple) else [held]:
+                yield from states_within(each, depth - 1)

@@ -14,7 +14,15 @@ from prefetch_rag.reporting.report import RetrievalReport
 from prefetch_rag.util.lru import Lru
 
 # These bound the memory of runs that never end, and of those that retrieve for ever.
-MAX_RUNS, MAX_RETRIEVALS_OF_A_RUN = 50_000, 32
+MAX_RUNS, MAX_RETRIEVALS_OF_A_RUN = 20_000, 32
+# These context variables differ from run to run, and hold no rule.
+_FRAMEWORKS_VARIABLES = {
+    "child_runnable_config",
+    "active_span_id",
+    "stack_trace",
+    "trace_ids",
+    "sources",
+}
 
 
 @dataclass
@@ -29,6 +37,8 @@ class Retrieval:
     arguments: dict[str, Any] = field(default_factory=dict)
     """The arguments that may restrict what it returns."""
     is_async: bool = False
+    is_nested: bool = False
+    """The retriever that showed itself is inside another, which the pipeline called."""
     context: contextvars.Context | None = None
     chunks: list[Chunk] = field(default_factory=list)
     fetches: list[RetrievalReport] = field(default_factory=list)
@@ -45,6 +55,13 @@ class Retrieval:
         """Record how the call was made, so that it can be made again with another query."""
         self.retriever, self.request, self.arguments = retriever, request, arguments
         self.is_async, self.context = is_async, context
+
+    def is_made_like(self, other: "Retrieval") -> bool:
+        return (self.arguments, self._variables()) == (other.arguments, other._variables())
+
+    def _variables(self) -> dict[contextvars.ContextVar[Any], Any]:
+        variables = (self.context or {}).items()
+        return {it: value for it, value in variables if it.name not in _FRAMEWORKS_VARIABLES}
 
 
 @dataclass

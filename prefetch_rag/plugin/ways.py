@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.config import PrefetchConfig
 from prefetch_rag.engine.request import Source, Way
-from prefetch_rag.plugin.retrieving import RetrieverState
+from prefetch_rag.plugin.retrieving import RetrieverState, states_within
 from prefetch_rag.plugin.runs import Retrieval
 
 NO_RETRIEVER = "the LLM has no retriever"
@@ -26,7 +26,7 @@ UNTIED = (
     "its retriever is called with arguments, and this call was not made in the same run as a "
     "retrieval: make both calls within one chain, graph or span"
 )
-AMBIGUOUS = "the retrievals that led to this prompt had different arguments"
+AMBIGUOUS = "the retrievals that led to this prompt had different arguments or context variables"
 UNCONFIRMED = "the retrieval before it found nothing, so it may have been another prompt's"
 
 
@@ -40,6 +40,8 @@ class Given(NamedTuple):
     look_up: Callable[[list[str]], list[Chunk]] | None = None
     bound: frozenset[str] = frozenset()
     """These are the names of the arguments that it passes to its head on every call."""
+    is_nested: bool = False
+    """Its head stands inside another retriever, which passes its arguments on."""
     holder: Any = None
     """This is the vector store or index behind it, as `prebuild` would take it."""
 
@@ -49,7 +51,9 @@ class Lead(NamedTuple):
 
     retrievals: Sequence[Retrieval] = ()
     way: Way | None = None
-    """This is set where the whole way from the retrieval to the prompt is known."""
+    """This is an engine's own retrieval, with all its steps."""
+    is_whole: bool = False
+    """Nothing that we cannot see stands between that way and the model."""
 
 
 def with_way(
@@ -62,7 +66,9 @@ def with_way(
     """Return the source of one call. `way_through` calls the LLM's retriever as a retrieval did."""
     latest = lead.retrievals[-1] if lead.retrievals else None
     source = replace(source, looked_ahead=latest.fetches if latest else ())
-    if lead.way or not config.names_the_way:
+    if not config.names_the_way:
+        return replace(source, way=lead.way if lead.is_whole else None)
+    if lead.way:
         return replace(source, way=lead.way)
     if why_not := _why_not_named(given, lead.retrievals):
         return replace(source, why_no_way=why_not)
@@ -79,12 +85,13 @@ def _why_not_named(given: Given, retrievals: Sequence[Retrieval]) -> str | None:
     if given.head is None:
         return NO_RETRIEVER
     if not retrievals:
-        return UNTIED if given.state and given.state.argument_names - given.bound else None
-    if any(each.retriever is None for each in retrievals):
+        names = (name for state in states_within(given.head) for name in state.argument_names)
+        return None if given.bound.issuperset(names) else UNTIED
+    if any(it.retriever is None or (it.is_nested and not given.is_nested) for it in retrievals):
         return UNSEEN
     if any(each.retriever is not given.head for each in retrievals):
         return ANOTHER
-    if any(each.arguments != retrievals[0].arguments for each in retrievals[1:]):
+    if not all(each.is_made_like(retrievals[0]) for each in retrievals[1:]):
         return AMBIGUOUS
     if retrievals[0].arguments and not any(each.chunks for each in retrievals):
         return UNCONFIRMED
