@@ -128,7 +128,7 @@ ROUNDING = {Format.BF16: 2**-9, Format.FP16: 2**-9, Format.INT8: 0.012, Format.I
     rows=st.integers(1, 70),
     outputs=st.integers(1, 130),
     inputs=st.sampled_from([32, 96, 1024, 1056, 4128]),
-    format=st.sampled_from(Format),
+    format=st.sampled_from(list(ROUNDING)),
 )
 def test_a_product_is_torchs(every_kernels, rows, outputs, inputs, format):
     torch.manual_seed(rows)
@@ -191,7 +191,7 @@ def test_no_rough_row_overflows_its_sixteen_bits(every_kernels, format):
 
 @pytest.mark.parametrize("rough", [0, 2])
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
-@pytest.mark.parametrize("format", Format)
+@pytest.mark.parametrize("format", ROUNDING)
 def test_a_row_that_is_not_finite_spoils_its_own_result_alone(fault, format, rough):
     values = torch.ones(2, 64)
     values[0, 9] = fault

@@ -188,7 +188,7 @@ class Kernels:
 
 def packed_floats(rows: int, width: int) -> int:
     """Return the room that the rough rows and the others take in whole tiles, with their scales."""
-    return (rows + 3 + 15) * (width // 2 + 16)
+    return (rows + 5 + 15) * (width // 2 + 16)
 
 
 @cache

@@ -2,7 +2,7 @@
 #pragma once
 #include "panels.h"
 
-#define BYTE_ROWS 4
+#define BYTE_ROWS 6
 // With what rounding adds, this norm times `MAX_WEIGHT_NORM` fits 16 bits.
 #define MAX_INPUT_NORM 181
 // With what rounding adds, this sum of magnitudes times any byte fits 16 bits.

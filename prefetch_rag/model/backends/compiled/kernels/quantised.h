@@ -13,8 +13,8 @@
 #define HELD_VECTORS 2
 #define PASSES (PANEL / LANES / HELD_VECTORS)
 #define FEW_BYTE_ROWS 24
-// This many groups of a panel are unpacked at once, and stay in the first cache.
-#define SPAN_GROUPS 16
+// This many groups of a panel are unpacked at once. Wide vectors need them in the first cache.
+#define SPAN_GROUPS (LANES == 16 ? 16 : 32)
 #define LOOKAHEAD_BYTES 8192
 
 // These are the ways to sum a group's products.
@@ -83,17 +83,14 @@ typedef struct {
     Prefetch ahead;
 } Span;
 
-INLINE void add_span_with(const int way, Span *span, const InputGroup *inputs, int rows,
+INLINE void add_span_with(const int rows, const int way, Span *span, const InputGroup *inputs,
                           float *out) {
     Prefetch ahead = span->ahead;
-    EACH(less, BYTE_ROWS)
-        if (rows == less + 1)
-            for (unsigned turn = 0; turn < span->groups * PASSES; turn++) {
-                prefetch(&ahead);
-                add_rows(less + 1, HELD_VECTORS, way, (Codes *)span->codes + turn * HELD_VECTORS,
-                         inputs + turn / PASSES * BYTE_ROWS,
-                         out + turn % PASSES * HELD_VECTORS * LANES);
-            }
+    for (unsigned long turn = 0, turns = span->groups * PASSES; turn < turns; turn++) {
+        prefetch(&ahead);
+        add_rows(rows, HELD_VECTORS, way, (Codes *)span->codes + turn * HELD_VECTORS,
+                 inputs + turn / PASSES * BYTE_ROWS, out + turn % PASSES * HELD_VECTORS * LANES);
+    }
     span->ahead = ahead;
 }
 
@@ -101,7 +98,11 @@ INLINE void add_span_with(const int way, Span *span, const InputGroup *inputs, i
 __attribute__((noinline)) static void add_span(int way, Span *span, const InputGroup *inputs,
                                                int rows, float *out) {
     EACH(each, SUMS_IN_SHORTS ? UNRAISED + 1 : HALVES + 1)
-        if (way == each) add_span_with(each, span, inputs, rows, out);
+        if (way == each && rows == BYTE_ROWS)
+            add_span_with(BYTE_ROWS, each, span, inputs, out);
+        else if (way == each)
+            for (int row = 0; row < rows; row++)
+                add_span_with(1, each, span, inputs + row, out + row * PANEL);
 }
 
 INLINE int way_of(int format, int is_rough) {
