@@ -60,10 +60,11 @@ def _is_left_out(real: Path, root: Path, leave_out: set[Path]) -> bool:
     return any(it in leave_out and it.is_relative_to(root) for it in (real, *real.parents))
 
 
-def _visible_in(folder: Path) -> list[str]:
+def _visible_in(folder: Path) -> Iterator[str]:
     """List a folder without hidden files, and without the `~$` file of an open Word document."""
-    names = (each.name for each in folder.iterdir())
-    return [it for it in names if not it.startswith((".", "~$")) and it != "__MACOSX"]
+    with os.scandir(folder) as entries:
+        names = (each.name for each in entries)
+        yield from (it for it in names if not it.startswith((".", "~$")) and it != "__MACOSX")
 
 
 def is_gone(source: str) -> bool:
@@ -78,4 +79,4 @@ def is_gone(source: str) -> bool:
 def empty_folder_above(source: str) -> str | None:
     """Return the nearest existing folder above a missing file, if nothing visible is in it."""
     nearest = next((it for it in as_path(source).parents if it.is_dir()), None)
-    return as_text(nearest) if nearest and not _visible_in(nearest) else None
+    return as_text(nearest) if nearest and not any(_visible_in(nearest)) else None
