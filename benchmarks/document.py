@@ -23,7 +23,7 @@ from prefetch_rag.corpus.locating import searching
 from prefetch_rag.corpus.manifest import STORE
 from prefetch_rag.engine.facade import Engine
 from prefetch_rag.reporting.scoring import contains_gold
-from prefetch_rag.store.upkeep import summarise
+from prefetch_rag.store.inspection import summarise
 
 DECODING = Decoding(max_new_tokens=64)
 

@@ -20,7 +20,7 @@ from prefetch_rag.chunk import Chunk
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.engine.facade import Engine
 from prefetch_rag.store.codecs import CODECS
-from prefetch_rag.store.upkeep import summarise
+from prefetch_rag.store.inspection import summarise
 
 SCRATCH = "kv-scratch"
 HEADINGS = ["Codec", "Bytes a token", "KL", "First token, ms", "Same digits"]

@@ -82,6 +82,14 @@ def test_a_chat_that_goes_on_in_a_new_process_saves_nothing_deleted(make_llm, st
     assert any(SECRET.encode() in it.read_bytes() for it in store.rglob("prefixes/*/*"))
 
 
+def test_a_saved_prompt_that_holds_a_chunk_in_redacted_form_is_deleted(make_llm, store):
+    llm = make_llm(reuse="exact", max_new_tokens=1)
+    chat(llm, TEXT.replace(SECRET, "[REDACTED]"), 0)
+    assert holds(store, TEXT[:40])
+    llm.forget(FALCON)
+    assert (traces(store), holds(store, B[:40])) == ([], True)
+
+
 @pytest.mark.parametrize("by", ["id", "prune"])
 def test_a_chunk_that_was_retrieved_but_not_yet_stored_is_not_stored(make_reader, store, by):
     llm, other = make_reader(), make_reader()

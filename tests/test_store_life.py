@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.store.folder import Store
-from prefetch_rag.store.upkeep import verify
+from prefetch_rag.store.inspection import verify
 from prefetch_rag.util import files
 from tests.helpers import PATIENCE_S, ask, documents, entries, hits, rag_prompt, retriever_of
 from tests.seams import runtime_of

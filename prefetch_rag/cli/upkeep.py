@@ -6,8 +6,8 @@ from pathlib import Path
 from prefetch_rag.corpus.manifest import read_manifest
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.store.folder import Store
+from prefetch_rag.store.inspection import Problem, abandoned_files, summarise, verify
 from prefetch_rag.store.remote_store import cache_of
-from prefetch_rag.store.upkeep import Problem, abandoned_files, summarise, verify
 from prefetch_rag.util.escapes import printable
 from prefetch_rag.util.urls import is_url
 
@@ -15,7 +15,7 @@ from prefetch_rag.util.urls import is_url
 def tend_store(
     path: Path | None, check: bool, prune: bool, max_mb: float | None, as_json: bool
 ) -> bool:
-    """Says whether the store is left without a known problem."""
+    """Show, check or shrink a store, and say whether it is left without a known problem."""
     manifest = read_manifest(path) if path else None
     place = manifest.store_for(path) if path and manifest else path
     store = Store(cache_of(str(place)) if is_url(place) else place)

@@ -10,7 +10,7 @@ SETTLE_S = 3.0
 
 
 def share_of_cluster(copies: int, spare_cpus: int = 0) -> dict[str, float]:
-    """Ray's options for each. It gives a copy as many threads as it has whole CPUs."""
+    """Return Ray's options for each copy, which gets as many threads as it has whole CPUs."""
     import ray
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]

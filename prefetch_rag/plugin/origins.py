@@ -18,13 +18,14 @@ def origin_of(holder: Any, contents: Any) -> Origin:
 
     A wrapper around a retriever has the name of that retriever.
     """
-    if is_collection(contents):
+    if is_collection(contents) and hasattr(contents, "_client"):  # a proxy may not show it
         if place := _place_of(contents):
             return Origin(
                 "lasting", f"{place} {contents.tenant} {contents.database} {contents.name}"
             )
         return _passing_origin(contents, str(contents.id))
-    return LIST if holder is contents else _passing_origin(getattr(holder, "retriever", holder))
+    is_list = holder is contents and not is_collection(contents)
+    return LIST if is_list else _passing_origin(getattr(holder, "retriever", holder))
 
 
 def living_origins() -> list[Origin]:

@@ -13,7 +13,7 @@ WRITE_TRIES = 5
 
 
 class Alias(NamedTuple):
-    """The hash of an id, and a text that was stored under that id."""
+    """An alias pairs the hash of an id with a text that was stored under that id."""
 
     id_hash: str
     key: ChunkKey

@@ -84,16 +84,16 @@ def later_than(known: Tombstones, others: Tombstones) -> Tombstones:
 
 
 class Trace(NamedTuple):
-    """A stretch of a text that is a deleted chunk, or that begins as one did."""
+    """A trace is a stretch of text that is a deleted chunk, or that begins as one did."""
 
     start: int
     stop: int
     digest: str | None
-    """The chunk's hash, if the whole of it stands there."""
+    """This is the chunk's hash, if the whole of it stands there."""
 
 
 class Deletions:
-    """The deletions of all processes that share a folder."""
+    """This records and follows the deletions of all processes that share a folder."""
 
     def __init__(self, root: Path) -> None:
         self._mark = root / MARK

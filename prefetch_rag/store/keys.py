@@ -71,7 +71,7 @@ class ChunkKey(NamedTuple):
 
 
 class KeyIndex:
-    """A set of chunk keys that finds its members in a text, in time that follows the text."""
+    """This set of chunk keys finds its members in a text, in time that follows the text."""
 
     def __init__(self) -> None:
         self._digests: dict[int, dict[int, set[str]]] = {}

@@ -33,7 +33,7 @@ QUICK_FIT = "drift.safetensors"
 
 @dataclass(frozen=True)
 class Entry:
-    """A chunk's stored KV. Nothing may write to its tensors."""
+    """An entry is a chunk's stored KV. Nothing may write to its tensors."""
 
     content: TensorFile
 

@@ -15,7 +15,7 @@ _DIGITS = 12
 
 
 class Origin(NamedTuple):
-    """Where chunks come from."""
+    """An origin is a source that chunks come from."""
 
     kind: Literal["lasting", "passing", "list"]
     """A lasting source, such as a collection on disk, has the same name in every process. A
@@ -33,7 +33,7 @@ def claim_name(key: ChunkKey) -> str:
 
 @dataclass
 class Claim:
-    """The chunks that one origin has brought, each with the time at which it last did."""
+    """A claim lists the chunks that one origin has brought, each with the time at which it last did."""
 
     times: dict[str, int] = field(default_factory=dict)
     records: list[str] = field(default_factory=list)

@@ -16,7 +16,7 @@ from prefetch_rag.store.origins import Claim, Origin, claim_name, hashed
 
 @dataclass
 class Listing:
-    """What a source holds."""
+    """A listing has the texts and ids that a source or a store holds."""
 
     keys: set[ChunkKey] = field(default_factory=set)
     ids: set[Alias] = field(default_factory=set)

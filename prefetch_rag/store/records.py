@@ -13,7 +13,7 @@ FORMAT = "prefetch-rag/1"
 
 
 class Records:
-    """The records in a local folder. Every method may raise `OSError`."""
+    """These records lie in a local folder. Every method may raise `OSError`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -44,7 +44,7 @@ class Records:
 
 
 class RemoteRecords(Records):
-    """The records behind a URL. They have no local copies."""
+    """These records lie behind a URL, and have no local copies."""
 
     def __init__(self, folder: Path, remote: Transfers) -> None:
         super().__init__(folder)

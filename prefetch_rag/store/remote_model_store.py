@@ -113,7 +113,7 @@ class RemoteModelStore(ModelStore):
         return keys_in(name for it in names(chunks) for name in names(chunks / it, exists=True))
 
     def agree_on_calibration(self) -> None:
-        """The first to arrive in the store stands, because entries are tied to theirs."""
+        """Adopt the first quick fit to arrive in the store, as entries are tied to theirs."""
         self._copy_transforms()
         path = self.path / QUICK_FIT
         was_there = self._remote.has(path)

@@ -9,9 +9,10 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
-from prefetch_rag.store.keys import ChunkKey, KeyIndex
+from prefetch_rag.store.keys import ANCHOR_WIDTHS, ChunkKey, KeyIndex, anchors_by_width
 from prefetch_rag.store.quota import DiskQuota, mark_used, stored_files
 from prefetch_rag.store.tensor_file import (
     SUFFIX,
@@ -22,6 +23,8 @@ from prefetch_rag.store.tensor_file import (
     write_tensor_file,
 )
 from prefetch_rag.util.files import TEMPORARY_PREFIX, require_free_disk
+
+OPENING = max(ANCHOR_WIDTHS)
 
 
 class Segment(NamedTuple):
@@ -45,7 +48,7 @@ class Segments:
             )
 
     def read(self, segment: Segment) -> Tensor:
-        """Raises `MissError`."""
+        """Return a segment's KV, or raise `MissError`."""
         content = read_tensor_file(segment.path)
         if content.metadata.get("key") != segment.path.stem:
             raise MissError("its file holds another prompt's KV")
@@ -67,9 +70,10 @@ class Segments:
 
 def forget_segments(model_store: Path, keys: Collection[ChunkKey]) -> int:
     """Delete the segments that hold any part of these chunks, or were computed behind one."""
-    if not keys:
+    if not (keys and (model_store / "prefixes").is_dir()):
         return 0
     index, digests = KeyIndex(), {key.digest for key in keys}
+    openings = np.array([key.anchor for key in keys if key.length >= OPENING], np.int64)
     for key in keys:
         index.add(key)
     texts: dict[Path, str] = {}
@@ -83,6 +87,9 @@ def forget_segments(model_store: Path, keys: Collection[ChunkKey]) -> int:
                 doomed.add(file.path)
             found = index.find(text, tried_in_a_run=len(text))
             through_chunk.update((at, text[: at + key.length]) for at, key in found)
+            # The rest of a chunk may have been redacted or cut off.
+            begun = np.flatnonzero(np.isin(anchors_by_width(text)[OPENING], openings)).tolist()
+            through_chunk.update((at, text[: at + OPENING]) for at in begun[:1])
         except (MissError, KeyError, ValueError):
             doomed.add(file.path)  # it may hold anything
     # A chunk that had no id when its prompt was saved is known only by its text.

@@ -84,7 +84,7 @@ def from_bytes(data: bytes) -> TensorFile:
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    """A file's metadata alone, unchecked."""
+    """Read a file's metadata alone, without verifying its checksum."""
     try:
         with path.open("rb") as file:
             length = min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES)

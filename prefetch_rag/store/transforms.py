@@ -27,20 +27,20 @@ class Transforms:
         return self.folder / (Path(name).name + SUFFIX)
 
     def get(self, name: str) -> TensorFile:
-        """Raises `MissError`."""
+        """Return a transform from memory or from its file, or raise `MissError`."""
         if name not in self._loaded:
             self._loaded[name] = self.read(name)
         return self._loaded[name]
 
     def read(self, name: str) -> TensorFile:
-        """From its file. Raises `MissError`."""
+        """Read a transform from its file, or raise `MissError`."""
         with suppress(MissError, KeyError):
             if name_of(transform := read_tensor_file(self.path(name))) == name:
                 return transform
         raise MissError("the transform that it was coded with is missing or damaged")
 
     def best(self) -> TensorFile | None:
-        """A learned one comes before a fitted one."""
+        """Return a learned transform if there is one, or else a fitted one."""
         for path in sorted(list_dir(self.folder), reverse=True):
             with suppress(MissError):
                 return self.read(path.stem)

@@ -25,7 +25,7 @@ class EntryEncoder:
         self._chosen: tuple[str, TensorFile] | None = None
 
     def accepts(self, codec: str) -> bool:
-        """Whether an entry may stay in this codec."""
+        """Say whether an entry may stay in this codec."""
         return self._setting in ("auto", codec)
 
     def prepare(self, store: ModelStore, quick_fit: QuickFit) -> None:
@@ -37,13 +37,13 @@ class EntryEncoder:
                 self._chosen = name, for_encoding(found)
 
     def encode(self, kv: Tensor) -> tuple[dict[str, Tensor], dict[str, str]]:
-        """An entry's tensors, and its metadata."""
+        """Return an entry's tensors and its metadata."""
         name, transform = self._chosen or (None, None)
         label = {"codec": self._name} | ({"transform": name} if name else {})
         return self._codec.encode(kv, transform), label
 
     def size_of(self, kv: Tensor, store: ModelStore) -> int:
-        """In bytes. Where the transform is yet to be fitted, an upper bound."""
+        """Return an entry's size in bytes, or an upper bound if no transform is fitted yet."""
         found = self._codec.needs_transform and (self._learned() or store.transforms.best())
         codec = CODECS["compact"] if found is None else self._codec
         tensors = codec.encode(kv, for_encoding(found) if found else None)

@@ -23,7 +23,7 @@ class Progress(NamedTuple):
 
 
 class ChunkFeed:
-    """The chunks of a build. It notes each one as the build takes it."""
+    """A feed hands a build its chunks, and notes each one as the build takes it."""
 
     def __init__(
         self, items: Iterable[Any], as_chunk: Callable[[Any], Chunk], total: int | None

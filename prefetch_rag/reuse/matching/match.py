@@ -16,12 +16,12 @@ TEMPLATE_CHARACTERS = 400
 
 
 class Lease(NamedTuple):
-    """The terms on which a call takes and leaves prompt prefixes."""
+    """These are the terms on which a call takes and leaves prompt prefixes."""
 
     scope: str = ""
     """Calls share prefixes only within one scope."""
     mark: tuple[int, int] | None = None
-    """The store's mark of deletions when the call began. If it moves, the call leaves nothing."""
+    """The store's deletions had this mark when the call began. If it moves, nothing is kept."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Match:
     chunks: list[ChunkMatch]
     question: Question
     context_end: int | None
-    """Where the last chunk ends that is no quotation."""
+    """The last chunk that is no quotation ends here."""
     lease: Lease
     note: str | None = None
 

@@ -16,13 +16,13 @@ _CLOSING_LABEL = re.compile(r"\n[\w ]{1,20}:\Z")
 class Question(NamedTuple):
     text: str
     is_first: bool
-    """It stands before the chunks and not after them."""
+    """This says whether the question stands before the chunks."""
 
 
 def sources_of(
     prompt: Prompt, chunks: list[ChunkMatch], queries: Iterable[str]
 ) -> list[ChunkMatch]:
-    """The chunks that are the prompt's context, and not quoted in a question or a reply."""
+    """Return the chunks that are the prompt's context, and not quoted in a question or a reply."""
     quoting = [*queries, *prompt.replies]
 
     def is_quoted(chunk: ChunkMatch) -> bool:
@@ -37,7 +37,7 @@ def sources_of(
 
 
 def find_question(prompt: Prompt, chunks: list[ChunkMatch], queries: Iterable[str]) -> Question:
-    """The longest recent query that the user's turn holds outside its chunks, or a guess."""
+    """Return the longest recent query that the user's turn holds outside its chunks, or a guess."""
     turn = prompt.user_turn
     is_before_all = bool(chunks) and all(chunk.start >= turn.stop for chunk in chunks)  # an agent's
     inside = [chunk for chunk in chunks if turn.start <= chunk.start < turn.stop]
@@ -52,5 +52,5 @@ def find_question(prompt: Prompt, chunks: list[ChunkMatch], queries: Iterable[st
 
 
 def _asks(text: str) -> tuple[bool, bool]:
-    """How much a text looks like a question: a question mark, or more than a label."""
+    """Say whether a text has a question mark, and whether it is more than a label."""
     return "?" in text or "\uff1f" in text, len(text.split()) > 3

@@ -21,7 +21,7 @@ Listener = Callable[[list[ChunkKey]], None]
 
 
 class Arrival(NamedTuple):
-    """How a chunk was last retrieved under one id."""
+    """An arrival says from which documents, and when, a chunk was last retrieved."""
 
     sources: tuple[str, ...] = ()
     at_ns: int = 0

@@ -18,7 +18,7 @@ _SURE_AFTER = 4
 
 @dataclass
 class ChunkMatch:
-    """One appearance of a chunk in a prompt."""
+    """A match is one appearance of a chunk in a prompt."""
 
     id: str
     key: ChunkKey
@@ -30,7 +30,7 @@ class ChunkMatch:
     rewritten: Rewritten | None = None
     sources: tuple[str, ...] = ()
     retrieved_ns: int = 0
-    """When a retriever last returned it, or 0 if none did."""
+    """A retriever last returned it at this time, which is 0 if none did."""
 
     @property
     def stop(self) -> int:

@@ -32,7 +32,7 @@ class Prefix(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """A prompt and its answer, which only the same conversation repeats."""
+    """A turn is a prompt and its answer, which only the same conversation repeats."""
 
     key: str
     """This names every message of the conversation, the answer included."""

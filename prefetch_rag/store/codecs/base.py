@@ -13,16 +13,16 @@ class Codec(ABC):
     """KV is fp32 `[layers, key or value, heads, tokens, width]`, with keys before rotation."""
 
     needs_transform = False
-    """One that was fitted to the model. The store keeps it beside the entries."""
+    """A transform is fitted to the model, and the store keeps it beside the entries."""
 
     @abstractmethod
     def encode(self, kv: Tensor, transform: TensorFile | None) -> Tensors:
-        """What is written to the file."""
+        """Return what is written to the file."""
 
     def unpack(self, stored: Tensors, transform: TensorFile | None) -> Tensors:
-        """What is kept in memory. Layers come first, because a few are decoded at a time."""
+        """Return what is kept in memory. Layers come first, as a few are decoded at a time."""
         return stored
 
     @abstractmethod
     def decode(self, tensors: Tensors, rows: slice) -> Tensor:
-        """Some of the tokens, as a new tensor."""
+        """Return the KV of some of the tokens as a new tensor."""

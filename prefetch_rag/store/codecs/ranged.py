@@ -18,7 +18,7 @@ class Int8Codec(Codec):
 
 
 class CompactCodec(Codec):
-    """5 bits a key and 4 a value: attention is the more sensitive to keys."""
+    """A key gets 5 bits and a value 4, because attention is more sensitive to keys."""
 
     def encode(self, kv: Tensor, transform: TensorFile | None) -> Tensors:
         codes, ranges = _quantise(kv, 31, 15)

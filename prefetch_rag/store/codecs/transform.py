@@ -24,7 +24,7 @@ _INT8, _INT16 = 127, 32767
 @dataclass(frozen=True)
 class TransformCodec(Codec):
     step_name: str
-    """Which of the transform's steps it uses."""
+    """This names the one of the transform's steps that the codec uses."""
     needs_transform = True
 
     def encode(self, kv: Tensor, transform: TensorFile | None) -> Tensors:
@@ -80,13 +80,13 @@ class TransformCodec(Codec):
 
 
 def for_encoding(transform: TensorFile) -> TensorFile:
-    """With the inverse of its basis, which is not stored."""
+    """Return a transform with the inverse of its basis, which is not stored."""
     analysis = torch.linalg.inv(transform.tensors["basis"].double().mT).float()
     return TensorFile(transform.tensors | {"analysis": analysis}, transform.metadata)
 
 
 def _by_byte(sides: Tensor) -> Tensor:
-    """16-bit values with their signs in the lowest bit: all the low bytes, then the high ones."""
+    """Move each 16-bit value's sign to its lowest bit, and put all the low bytes first."""
     folded = (sides.int() << 1) ^ (sides.int() >> 31)
     return torch.stack([folded & 255, folded >> 8]).to(torch.uint8)
 
