@@ -33,7 +33,7 @@ def claim_name(key: ChunkKey) -> str:
 
 @dataclass
 class Claim:
-    """A claim lists the chunks that one origin has brought, each with the time at which it last did."""
+    """A claim lists the chunks that one origin has brought, and when it last did so."""
 
     times: dict[str, int] = field(default_factory=dict)
     records: list[str] = field(default_factory=list)

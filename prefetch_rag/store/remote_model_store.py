@@ -53,7 +53,8 @@ class RemoteModelStore(ModelStore):
         self._follow_deletions = follow_deletions
         self._names = KeyIndex()
         self._shared_transforms: set[str] = set()
-        self._damaged: set[ChunkKey] = set()
+        self._damaged: dict[ChunkKey, str] = {}
+        """Damaged copies are deleted, and this keeps the reason for the next reader."""
         self._transfers: dict[ChunkKey, Future[None]] = {}
         self._pulling = threading.Lock()
         self._paused_until = 0.0
@@ -69,6 +70,7 @@ class RemoteModelStore(ModelStore):
     def unlist(self, keys: Iterable[ChunkKey]) -> None:
         for key in keys:
             self._names.discard(key)
+            self._damaged.pop(key, None)
 
     def pull(self, keys: Iterable[ChunkKey], with_ids: bool = False) -> set[Future[None]]:
         if time.monotonic() < self._paused_until:
@@ -89,20 +91,20 @@ class RemoteModelStore(ModelStore):
         try:
             return super().read(key)
         except AbsentError:
-            if self.failure:
-                raise MissError(self.failure) from None
+            if reason := self.failure or self._damaged.get(key):
+                raise MissError(reason) from None
             raise
         except LaterFormatError:
             raise
-        except MissError:
-            self._damaged.add(key)
+        except MissError as miss:
+            self._damaged[key] = str(miss)
             entry_path(self.path, key).unlink(missing_ok=True)
             raise
 
     def write(self, text: str, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
         key, data = self._serialise(text, tensors, metadata)
         self._remote.put(entry_path(self.path, key), data)
-        self._damaged.discard(key)
+        self._damaged.pop(key, None)
         self._keep(key, data)
 
     def holds(self, key: ChunkKey) -> bool:
