@@ -81,6 +81,9 @@ def _print_answers(out: Path) -> None:
     headings = ["Workload", "Prompts", "Full prefills", "Computed", "KL"]
     headings += ["Same text", "Right: full, ours", "Lost, won", "Kept"]
     print_table(headings, ([name, *_judged_cells(some)] for name, some in parts.items()))
+    for is_right, name in ((False, "wrong"), (True, "right")):
+        verdicts = [it.is_supported for it in parts.get("all", []) if it.is_right is is_right]
+        print(f"The verifier rejects {verdicts.count(False)} of {len(verdicts)} {name} answers.")
 
 
 def _judged_cells(judged: list[Judged]) -> list[object]:

@@ -13,6 +13,7 @@ from benchmarks.divergence import kl
 from benchmarks.pipeline import WORK
 from benchmarks.workloads.arm import MAX_NEW_TOKENS, Reply, ScoringArm
 from benchmarks.workloads.prompts import CHAT_SYSTEM, Group, Messages, Prompt
+from prefetch_rag import verify
 from prefetch_rag.chunk import content_hash
 from prefetch_rag.reporting.scoring import contains_gold
 from prefetch_rag.reuse.prefixes.recent import shared_length
@@ -38,6 +39,8 @@ class Judged(BaseModel):
     prompt_tokens: int
     computed_tokens: int
     is_exact: bool
+    is_supported: bool
+    """This is the verifier's verdict on our answer."""
 
 
 class Reference(NamedTuple):
@@ -111,4 +114,5 @@ def _judged(prompt: Prompt, reply: Reply, logits: Tensor, reference: Reference) 
         prompt_tokens=report.prompt_tokens,
         computed_tokens=report.prompt_tokens - report.reused_tokens,
         is_exact=report.exact,
+        is_supported=verify(reply.text, prompt.chunks, prompt.question.text).supported,
     )

@@ -1,4 +1,4 @@
-"""The codec's transform for a model without a calibration. It needs no gradients.
+"""This module fits the codec's transform without gradients, for a model with no learned one.
 
 Each head is held to the same relative error in its output. An error in a key moves that by what it
 adds to the attention's score, and an error in a value by its share of the values' spread.
@@ -45,7 +45,7 @@ def quick_transform(model: LoadedModel, quick_fit: QuickFit) -> Steps[TensorFile
 
 
 def _query_moments(model: LoadedModel, ids: list[int]) -> Steps[Tensor]:
-    """`[layers, heads, width, width]`, as a key before rotation meets them."""
+    """Return the queries' moments as unrotated keys meet them: `[layers, heads, width, width]`."""
     runtime, count = model.runtime, min(QUERIES, len(ids))
     assert runtime.rotation
     shapes = runtime.backend.kv_shapes

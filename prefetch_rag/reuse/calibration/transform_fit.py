@@ -1,4 +1,4 @@
-"""Fitting the codec's transform, from how KV varies and what an error in it costs."""
+"""This module fits the codec's transform to how KV varies and what an error in it costs."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _TINY = 1e-20
 
 @dataclass
 class Spread:
-    """The mean and the covariance of each plane: one layer's keys or values of one head."""
+    """This sums the moments of each plane, which is one layer's keys or values of one head."""
 
     count: int = 0
     sums: Any = 0
@@ -56,13 +56,13 @@ class TransformFit:
         self._centre = torch.linalg.solve(self._basis.double().mT, spread.mean)
 
     def bits(self, step: float) -> float:
-        """A value, about."""
+        """Estimate the bits that a value takes at this step."""
         variances = self._variances / step**2
         entropies = (2 * math.pi * math.e * (variances + 1 / 12)).log2() / 2
         return float((entropies * (variances > MIN_VARIANCE)).mean())
 
     def cost(self, step: float, metric: Tensor) -> float:
-        """Of coding with this step, on the text of the fit."""
+        """Return the cost of coding the text of the fit with this step."""
         basis, is_kept = self._basis.double(), self._variances > MIN_VARIANCE * step**2
         errors = torch.where(is_kept, step**2 / 12, self._variances)
         return float((errors * ((basis @ metric.double()) * basis).sum(-1)).sum())

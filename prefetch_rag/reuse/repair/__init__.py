@@ -1,1 +1,1 @@
-"""Choosing which stored tokens to compute again."""
+"""Repair chooses how many stored tokens to compute again, and which."""

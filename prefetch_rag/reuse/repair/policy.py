@@ -1,4 +1,4 @@
-"""The interface of a repair policy: which stored tokens to compute again before the first token."""
+"""A repair policy chooses which stored tokens to compute again before the first token."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ class Candidates(NamedTuple):
     encoder: PromptEncoder
     ids: list[int]
     stored: Sequence[range]
-    """The positions that hold stored KV."""
+    """These positions hold stored KV."""
     question: str
 
     @property

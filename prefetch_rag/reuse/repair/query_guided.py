@@ -1,4 +1,4 @@
-"""Query-guided repair: which stored tokens to compute again.
+"""Query-guided repair chooses the stored tokens to compute again by their words.
 
 A token deserves it when the answer will attend to it and its stored KV is far off. Both are
 estimated from the words, so the prompt takes one pass. Running the question first, to read its

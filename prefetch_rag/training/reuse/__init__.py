@@ -1,1 +1,1 @@
-"""Learning how to reuse stored KV, from the same model's full prefill."""
+"""`calibrate` learns a model's codec here, from that model's own full prefills."""

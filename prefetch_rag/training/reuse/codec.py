@@ -83,7 +83,7 @@ def fit_to_fisher(spread: Spread, fisher: Tensor) -> TensorFile:
 
 @torch.no_grad()
 def score_codec(student: Student, transform: TensorFile, examples: Iterable[Example]) -> CodecScore:
-    """The KL is from the same prompts with lossless entries."""
+    """Return the codec's size, and its KL from the same prompts with lossless entries."""
     codec, transform = CODECS[DEFAULT_CODEC], for_encoding(transform)
     kls, size, tokens = [], 0, 0
     for example in examples:

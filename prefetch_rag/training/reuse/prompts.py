@@ -1,4 +1,4 @@
-"""A topic as RAG prompts: other templates, orders, labels between the chunks, and chats."""
+"""This module turns a topic into RAG prompts with varied templates, orders and labels."""
 
 import random
 from typing import NamedTuple
@@ -25,7 +25,7 @@ _SEPARATORS = ("\n\n", "\n\n", "\n\n", "\n", "\n\n---\n\n")
 
 
 class Context(NamedTuple):
-    """Chats that differ only in their last question."""
+    """These chats differ only in their last question."""
 
     chunks: list[str]
     questions: list[str]
@@ -49,7 +49,7 @@ def make_context(topic: Topic, draw: random.Random) -> Context:
         earlier = draw.choice(topic.chunks)
         asked = Message("user", draw.choice(topic.questions))
         opening += [asked, Message("assistant", earlier[: earlier.find(".", 60) + 1 or 150])]
-    # The first are the real ones, where a topic has any.
+    # Where a topic has real questions, they come first.
     first, *others = topic.questions
     questions = [first, *draw.sample(others, min(len(others), QUESTIONS_A_CONTEXT - 1))]
     questions = questions[:1] if question_first else questions

@@ -1,4 +1,4 @@
-"""What calibration reads: groups of related chunks, with unlabelled questions about them."""
+"""Calibration reads topics, which are related chunks with unlabelled questions about them."""
 
 import inspect
 import random
@@ -64,7 +64,7 @@ class Topic(NamedTuple):
 
 
 def cut_question(text: str, draw: random.Random) -> str:
-    """From a few words of the text, or a few characters where it has no spaces."""
+    """Ask about a few words of the text, or a few characters where it has no spaces."""
     words = re.findall(r"\S{1,20}\s*", text)
     start = draw.randrange(max(1, len(words) - 6))
     phrase = " ".join("".join(words[start : start + draw.randint(2, 6)]).split())
@@ -77,7 +77,7 @@ def with_cut_questions(chunks: list[str], draw: random.Random, known: Sequence[s
 
 
 class Corpus:
-    """Chunks, which a keyword search groups as a retriever would."""
+    """A keyword search groups a corpus's chunks as a retriever would."""
 
     def __init__(self, chunks: Sequence[str]) -> None:
         self._chunks = list(dict.fromkeys(chunks))
@@ -111,7 +111,7 @@ def foreign_topic(draw: random.Random) -> Topic:
 
 
 def overlapping(text: str, draw: random.Random) -> list[str]:
-    """Neighbours from one document, as splitters cut them."""
+    """Return neighbours from one document, as splitters cut them."""
     size = draw.choice((400, 700, 1000))
     chunks = TextSplitter(size, overlap=size // 5).chunks(text)
     start = draw.randrange(max(1, len(chunks) - CHUNKS))
@@ -124,7 +124,7 @@ def code_topic(draw: random.Random) -> Topic:
 
 
 def record_topic(draw: random.Random) -> Topic:
-    """Look-alikes: one form, filled in several times."""
+    """Make look-alikes by filling in one form several times."""
 
     def word() -> str:
         return "".join(draw.sample(_SYLLABLES, 2)).title()
