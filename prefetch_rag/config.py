@@ -88,7 +88,10 @@ class Decoding(BaseModel):
 
 
 class ServerDecoding(Decoding):
-    """Adds the settings that only the OpenAI protocol has."""
+    """Adds the settings that only the OpenAI protocol has.
+
+    Clients ask for more than any model could write, so here `max_new_tokens` is lowered to fit.
+    """
 
     presence_penalty: float = 0
     frequency_penalty: float = 0

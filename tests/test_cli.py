@@ -15,7 +15,7 @@ from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.manifest import Manifest
 from tests.helpers import SMALL_MODEL, entries, snapshot
-from tests.tiny import ROWS, A, B
+from tests.tiny import ROWS, A, B, stock_text, tiny_model, tiny_tokenizer
 
 
 def test_a_new_process_answers_from_the_index_and_rewrites_nothing(cli, tmp_path):
@@ -51,6 +51,16 @@ def test_indexing_again_replaces_an_edited_file(cli, tmp_path, tiny_folder):
     assert {source["text"] for source in output["sources"]} == {A, B}
 
 
+def test_ask_takes_the_llms_settings_and_a_prompt(cli, tmp_path, tiny_folder):
+    (corpus := tmp_path / "corpus.jsonl").write_text(json.dumps({"id": "a", "text": A}))
+    cli("index", corpus, "--index", index := tmp_path / "index", "--model", tiny_folder)
+    options = ["--reuse=off", "--dtype=float32", "--no-drafts", "--max-new-tokens=6", "--json"]
+    options += ["--prefetch=off", "--prompt", "{question} {other}\n{context}"]
+    output = json.loads(cli("ask", "--index", index, "{context}?", *options)[1])["attempts"][0]
+    expected = stock_text(tiny_model(), tiny_tokenizer(), f"{{context}}? {{other}}\n{A}", 6)
+    assert (output["answer"], output["report"]["reused_tokens"]) == (expected, 0)
+
+
 def test_an_unreadable_file_is_named_and_the_others_are_indexed(cli, tmp_path, tiny_folder):
     good, bad, index = tmp_path / "red\x1b[31m.txt", tmp_path / "photo.txt", tmp_path / "index"
     good.write_text(A)
@@ -70,6 +80,10 @@ def test_an_unreadable_file_is_named_and_the_others_are_indexed(cli, tmp_path, t
         (["ask", "--index", "nowhere", "Why?"], "there is no index in nowhere"),
         (["ask", "--index", "nowhere", " "], "the question is empty"),
         (["ask", "--index", "nowhere", "Why?", "--reuse", "always"], "--reuse"),
+        (["ask", "--index", "nowhere", "Why?", "--repair-share", "2"], "--repair-share"),
+        (["serve", "--index", "nowhere", "--prefetch", "soon"], "--prefetch: mode"),
+        (["serve", "--index", "nowhere", "--chat-template-kwargs", "{"], "not JSON"),
+        (["serve", "--index", "nowhere", "--prompt", "{question}"], "both {context}"),
         (["ask", "Why?"], "--index"),
         (["index", "missing.txt", "--index", "new"], "missing.txt does not exist"),
         (["index", ".", "--index", "new"], "there is no text"),

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefetch_rag import PrefetchRagError, verify
+from prefetch_rag.config import Decoding
 from prefetch_rag.model.text.calls import CallReader
 from prefetch_rag.model.text.chat import Chat, Message
 from prefetch_rag.model.text.reply import ReplyReader, ReplySyntax
@@ -79,7 +80,7 @@ def test_a_request_is_understood_or_refused(fields, extra):
         body = json.dumps({"messages": messages} | fields).encode()
         with at_most(2000 + 50 * len(body)), suppress(Refusal, PrefetchRagError):
             chat = ChatRequest.parse(body)
-            assert chat.decoding().max_new_tokens > 0
+            assert chat.decoding(Decoding()).max_new_tokens > 0
             assert Message("user", "task") in chat.shaped("task")[0].messages
 
 

@@ -1,79 +1,165 @@
-"""The gateway, in front of scripted replicas: what a real cluster does not do on demand."""
+"""The gateway, in front of scripted replicas, which fail and wait on demand."""
 
 import asyncio
 import json
-from types import SimpleNamespace
+from contextlib import asynccontextmanager
 
 import httpx
 import pytest
-from ray.exceptions import ActorDiedError
-from ray.serve.exceptions import BackPressureError
 
 from prefetch_rag import Report
+from prefetch_rag.config import Decoding
+from prefetch_rag.model.text.chat import ToolCall
 from prefetch_rag.scheduling.events import Reasoning
-from prefetch_rag.serving.gateway import Gateway, hashed
+from prefetch_rag.serving import dispatch, gateway, listening
+from prefetch_rag.serving.dispatch import ReplicaDiedError
+from prefetch_rag.serving.gateway import Gateway
 from prefetch_rag.serving.protocol import ChatRequest, Ending
+from tests.helpers import PATIENCE_S
+from tests.servers import HOST
 
+ROUTE = "/v1/chat/completions"
 CHAT = {"messages": [{"role": "user", "content": "Why?"}]}
-FULL = BackPressureError(num_queued_requests=1, max_queued_requests=1)
+ENDING = Ending(report=Report(finish_reason="stop"), sources=[], retrieval_s=0)
+NEVER = object()
 
 
-class Replies:
-    """Like Ray's, it raises its refusal again when it is cancelled."""
+class Scripted:
+    """Every answer is these events. An exception is raised, and `NEVER` waits without end."""
+
+    copies = 1
 
     def __init__(self, *events):
-        self._events = list(events)
+        self.events, self.running = events, 0
 
-    def __aiter__(self):
-        return self
+    async def check(self):
+        if not self.events:
+            raise OSError
 
-    async def __anext__(self):
-        if not self._events:
-            await asyncio.Event().wait()
-        if isinstance(self._events[0], Exception):
-            raise self._events[0]
-        return self._events.pop(0)
-
-    def cancel(self):
-        if self._events == [FULL]:
-            raise FULL
-
-
-def client_of(*events, host="localhost", key=None, replies=Replies):
-    answer = SimpleNamespace(remote=lambda _: replies(*events))
-    replicas = SimpleNamespace(options=lambda stream: SimpleNamespace(answer=answer))
-    app = Gateway(replicas, "model", key and hashed(key), timeout_s=0.05).make_app()
-    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url=f"http://{host}")
+    async def answer(self, chat):
+        self.running += 1
+        try:
+            for event in self.events:
+                if isinstance(event, Exception):
+                    raise event
+                yield await asyncio.Event().wait() if event is NEVER else event
+        finally:
+            self.running -= 1
 
 
-@pytest.mark.parametrize(
-    ("events", "status", "cause"),
-    [
-        ([FULL], 429, "too many"),
-        ([], 503, "no replica was free"),
-        ([ActorDiedError()], 503, "died"),
-    ],
-)
-async def test_a_request_that_no_replica_takes_is_refused(events, status, cause):
-    response = await client_of(*events).post("/v1/chat/completions", json=CHAT)
-    assert (response.status_code, cause in response.json()["error"]["message"]) == (status, True)
+def client_of(*events, host="localhost", key=""):
+    app = Gateway(Scripted(*events), "model", key).make_app()
+    transport = httpx.ASGITransport(app, raise_app_exceptions=False)
+    return httpx.AsyncClient(transport=transport, base_url=f"http://{host}")
+
+
+@asynccontextmanager
+async def served(replicas):
+    """Yield a client of a real server, and a function that opens a connection and sends bytes."""
+    server, writers = listening.http_server(Gateway(replicas, "model").make_app()), []
+    with listening.listen_on(HOST, 0) as listener:
+        port, task = listener.getsockname()[1], asyncio.create_task(server.serve([listener]))
+
+        async def send(data):
+            reader, writer = await asyncio.open_connection(HOST, port)
+            writer.write(data)
+            writers.append(writer)
+            return reader, writer
+
+        try:
+            async with asyncio.timeout(PATIENCE_S):
+                async with httpx.AsyncClient(base_url=f"http://{HOST}:{port}") as client:
+                    yield client, send
+        finally:
+            for each in writers:
+                each.close()
+            server.should_exit = True
+            await task
+
+
+def raw_post(**fields):
+    body = json.dumps(CHAT | fields)
+    headers = f"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    return f"POST {ROUTE} HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode()
+
+
+async def until(is_true):
+    while not is_true():
+        await asyncio.sleep(0.005)
+
+
+async def test_stalled_requests_hold_no_slot_and_time_out(monkeypatch):
+    monkeypatch.setattr(gateway, "BODY_TIMEOUT_S", 1)
+    monkeypatch.setattr(listening, "LOOK_EVERY_S", 0.5)
+    async with served(Scripted("Because", ENDING)) as (client, send):
+        uploads = [await send(raw_post()[:-9]) for _ in range(160)]
+        headers = [await send(raw_post()[:length]) for length in (0, 1, 50)]
+        assert (await client.get("/health")).status_code == 200
+        assert "Because" in (await client.post(ROUTE, json=CHAT)).text
+        assert {(await reader.read())[:12] for reader, _ in uploads} == {b"HTTP/1.1 408"}
+        assert {await reader.read() for reader, _ in headers} == {b""}
+
+
+async def test_a_slow_answer_is_kept_and_a_client_that_stops_reading_is_dropped(monkeypatch):
+    monkeypatch.setattr(listening, "LOOK_EVERY_S", 0.02)
+    async with served(replicas := Scripted(*["x" * 2**20] * 200, NEVER)) as (_, send):
+        await send(raw_post())
+        await send(raw_post(stream=True))
+        await until(lambda: replicas.running == 2)
+        await until(lambda: replicas.running == 1)
+        await asyncio.sleep(0.2)
+        assert replicas.running == 1
+
+
+@pytest.mark.parametrize("events", [[NEVER], ["Because", NEVER]])
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_client_that_leaves_gives_up_its_answer(stream, events):
+    async with served(replicas := Scripted(*events)) as (_, send):
+        _, writer = await send(raw_post(stream=stream))
+        await until(lambda: replicas.running)
+        writer.close()
+        await until(lambda: not replicas.running)
+
+
+async def test_requests_past_the_slots_wait_for_a_while_and_the_rest_are_refused(monkeypatch):
+    monkeypatch.setattr(dispatch, "QUEUE_TIMEOUT_S", 1)
+    client = client_of(NEVER)
+    posts = [asyncio.create_task(client.post(ROUTE, json=CHAT)) for _ in range(16 + 64 + 3)]
+    ended = asyncio.as_completed(posts, timeout=PATIENCE_S)
+    assert [(await next(ended)).status_code for _ in range(67)] == [429] * 3 + [503] * 64
+    assert sum(each.cancel() for each in posts) == 16
+
+
+async def test_a_request_whose_replicas_keep_dying_is_refused():
+    response = await client_of(ReplicaDiedError()).post(ROUTE, json=CHAT)
+    assert (response.status_code, "died" in response.json()["error"]["message"]) == (503, True)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_an_unexpected_error_is_logged_and_not_told(stream, caplog, monkeypatch):
+    client = client_of("Because", OSError("/srv/secret"))
+    replies = [await client.post(ROUTE, json=CHAT | {"stream": stream})]
+    monkeypatch.setattr(ChatRequest, "parse", lambda _: {}["/srv/secret"])
+    replies.append(await client.post(ROUTE, json=CHAT))
+    assert all("server_error" in each.text and "secret" not in each.text for each in replies)
+    assert ["secret" in each.message for each in caplog.records] == [True, True]
 
 
 async def test_a_stream_whose_replica_dies_ends_in_an_error_and_repeats_nothing():
-    client = client_of("taken", "Because", ActorDiedError())
-    response = await client.post("/v1/chat/completions", json=CHAT | {"stream": True})
+    client = client_of("Because", ReplicaDiedError())
+    response = await client.post(ROUTE, json=CHAT | {"stream": True})
     _, piece, last = (json.loads(line[6:]) for line in response.text.split("\n\n")[:-1])
     assert piece["choices"][0]["delta"] == {"content": "Because"}
     assert "died" in last["error"]["message"]
 
 
 async def test_what_a_web_page_could_send_and_what_is_too_large_is_refused():
-    route, as_json = "/v1/chat/completions", {"Content-Type": "application/json"}
+    as_json = {"Content-Type": "application/json"}
     responses = [
-        await client_of(host="other.test").post(route, json=CHAT),
-        await client_of().post(route, content=json.dumps(CHAT)),
-        await client_of().post(route, content=b" " * 9_000_000, headers=as_json),
-        await client_of().post(route, content=b"{half", headers=as_json),
+        await client_of(host="other.test").post(ROUTE, json=CHAT),
+        await client_of().post(ROUTE, content=json.dumps(CHAT)),
+        await client_of().post(ROUTE, content=b" " * 9_000_000, headers=as_json),
+        await client_of().post(ROUTE, content=b"{half", headers=as_json),
     ]
     assert [each.status_code for each in responses] == [403, 415, 413, 400]
 
@@ -100,18 +186,21 @@ async def test_without_the_key_only_the_health_is_told(method, path, with_key, w
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_reasoning_has_a_field_of_its_own(stream):
-    class Ended(Replies):
-        async def __anext__(self):
-            if not self._events:
-                raise StopAsyncIteration
-            return await super().__anext__()
-
-    ending = Ending(report=Report(finish_reason="stop"), sources=[], retrieval_s=0)
-    client = client_of("taken", Reasoning("Hm."), "Because", ending, replies=Ended)
-    text = (await client.post("/v1/chat/completions", json=CHAT | {"stream": stream})).text
+async def test_reasoning_has_a_field_of_its_own_and_arguments_keep_their_script(stream):
+    ending = ENDING.model_copy(update={"calls": [ToolCall("go", {"to": "東京"})]})
+    client = client_of(Reasoning("Hm."), "Because", ending)
+    text = (await client.post(ROUTE, json=CHAT | {"stream": stream})).text
     assert '"reasoning_content":"Hm."' in text.replace(" ", "")
     assert '"content":"Because"' in text.replace(" ", "")
+    assert json.dumps('{"to": "東京"}', ensure_ascii=stream) in text
+
+
+def test_a_requests_settings_override_the_servers():
+    own = Decoding(max_new_tokens=9, temperature=1, chat_template_kwargs={"a": 1, "b": 1})
+    body = CHAT | {"temperature": 0, "chat_template_kwargs": {"b": 2}}
+    decoding = ChatRequest.parse(json.dumps(body).encode()).decoding(own)
+    assert (decoding.max_new_tokens, decoding.temperature) == (9, 0)
+    assert decoding.chat_template_kwargs == {"a": 1, "b": 2}
 
 
 def test_what_the_protocol_allows_is_taken():
@@ -153,7 +242,7 @@ def test_what_the_protocol_allows_is_taken():
     ],
 )
 async def test_every_list_has_a_limit(fields, limit):
-    response = await client_of().post("/v1/chat/completions", json=CHAT | fields)
+    response = await client_of().post(ROUTE, json=CHAT | fields)
     assert (response.status_code, limit in response.json()["error"]["message"]) == (400, True)
 
 

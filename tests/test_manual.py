@@ -62,3 +62,15 @@ def test_the_recipes_run(capsys):
         assert not any("not stored" in (chunk.reason or "") for chunk in reports[0].chunks)
     exec(looking_ahead, dict(names))
     assert capsys.readouterr().out.splitlines() == names["texts"][:2]
+
+
+def test_a_graph_with_a_checkpointer_continues_from_its_last_turn(capsys):
+    page = (ROOT / "docs" / "agents.md").read_text("utf-8")
+    _, graph, structured, _ = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    with collect_reports() as reports:
+        exec(graph.replace(DEFAULT_MODEL, SMALL_MODEL), names := {})
+    first, second = capsys.readouterr().out.split("212", 1)
+    assert "55" in second and "55" not in first
+    assert reports[1].reused_tokens >= reports[0].prompt_tokens
+    exec(structured.replace("llm.with", "array = llm.with"), names)
+    assert names["array"].turbines == 212

@@ -1,11 +1,13 @@
-"""`serve`, as a user runs it: two replicas on a private Ray, over a Chroma server."""
+"""`serve` as a user runs it: in one process, and as two replicas on a private Ray."""
 
-import asyncio
 import json
+import os
 import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import grpc
 import httpx
@@ -19,7 +21,51 @@ from tests.servers import BIN, HOST, chroma_server, free_port, outside_world, ru
 from tests.tiny import ROWS, ids_of
 
 KEY = "a key"
+HEADERS = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
 QUESTION = [{"role": "user", "content": "What was Verrin Tidal Power's total revenue?"}]
+WINDOW = 2048
+
+
+@pytest.fixture
+def make_index(cli, tiny_folder, tmp_path, embeddings):
+    def make(rows, *options):
+        (corpus := tmp_path / "corpus.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        index = tmp_path / "index"
+        assert cli("index", corpus, "--index", index, "--model", tiny_folder, *options)[0] == 0
+        return index
+
+    return make
+
+
+@contextmanager
+def serving(index, *options, env=None):
+    """Yield the server's process and URL. It must stop cleanly, and contact no other host."""
+    port = free_port()
+    command = [BIN / "prefetch-rag", "serve", "--index", index, "--port", port, *options]
+    with outside_world() as (variables, requests):
+        variables |= {"PREFETCH_RAG_API_KEY": KEY} | (env or {})
+        with running(command, env=variables, stderr=subprocess.PIPE) as server:
+            lines = (print(each) or each for each in server.stderr)  # shown if the test fails
+            with ThreadPoolExecutor() as pool:
+                try:
+                    assert pool.submit(any, (b"Serving" in line for line in lines)).result(240)
+                    pool.submit(list, lines)
+                    yield server, f"http://{HOST}:{port}"
+                finally:
+                    server.send_signal(signal.SIGTERM)
+                    status = server.wait(90)
+    assert (status, requests) == (0, [])
+
+
+def chat_at(url, messages=QUESTION, key=KEY, **options):
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=120)
+    return client.chat.completions.create(model="any", messages=messages, **options)
+
+
+def metrics_at(url):
+    page = httpx.get(f"{url}/metrics", headers=HEADERS).text
+    samples = (it for each in text_string_to_metric_families(page) for it in each.samples)
+    return {it.name.removeprefix("prefetch_rag_"): it.value for it in samples}
 
 
 def test_serving_beyond_loopback_needs_a_key(cli, monkeypatch):
@@ -28,92 +74,35 @@ def test_serving_beyond_loopback_needs_a_key(cli, monkeypatch):
     assert (status, "set PREFETCH_RAG_API_KEY" in err) == (1, True)
 
 
-def test_two_replicas_serve_the_openai_client_and_survive_losses(
-    cli, tiny_folder, tmp_path, embeddings
-):
-    (corpus := tmp_path / "corpus.jsonl").write_text("\n".join(map(json.dumps, ROWS[:4])))
-    index, port, chroma_port = tmp_path / "index", free_port(), free_port()
-    places = ["--chroma", f"http://{HOST}:{chroma_port}", "--store", f"file://{tmp_path}/shared"]
-    command = [BIN / "prefetch-rag", "serve", "--index", index, "--port", port, "--top-k=2"]
-    with chroma_server(tmp_path / "chroma", chroma_port) as chroma, outside_world() as world:
-        assert cli("index", corpus, "--index", index, "--model", tiny_folder, *places)[0] == 0
-        assert not (index / "chroma").exists() and not (index / "kv").exists()
-        asked = cli("ask", "--index", index, QUESTION[0]["content"], "--json", "--max-new-tokens=1")
-        assert json.loads(asked[1])["sources"][0]["id"] == ROWS[0]["id"]
+def test_one_process_without_ray_serves_the_openai_client(make_index, tmp_path):
+    (tmp_path / "ray.py").write_text("raise ImportError")
+    index = make_index([*ROWS[:2], ROWS[20], ROWS[25]])
+    options = ["--top-k=2", "--max-new-tokens=12", "--repair-share=0.1", "--dtype=float32"]
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    with serving(index, *options, env={"PYTHONPATH": path}) as (server, url):
+        whole = (chat := partial(chat_at, url))()
+        text = whole.choices[0].message.content
+        assert (whole.choices[0].finish_reason, whole.usage.completion_tokens) == ("length", 12)
+        assert whole.sources[0] == {"id": ROWS[0]["id"], "text": ROWS[0]["text"]}
+        *pieces, usage = chat(stream=True, stream_options={"include_usage": True})
+        assert "".join(piece.choices[0].delta.content or "" for piece in pieces) == text
+        assert pieces[-1].choices[0].finish_reason == "length"
+        assert usage.usage.completion_tokens == 12
 
-        env = world[0] | {"PREFETCH_RAG_API_KEY": KEY}
-        with running([*command, "--replicas=2"], env=env, stderr=subprocess.PIPE) as server:
-            lines = iter(server.stderr.readline, b"")
-            with ThreadPoolExecutor() as pool:
-                try:
-                    assert pool.submit(any, (b"Serving" in line for line in lines)).result(240)
-                    pool.submit(list, lines)
-                    use(server, f"http://{HOST}:{port}", chroma)
-                finally:
-                    server.send_signal(signal.SIGTERM)
-                    status = server.wait(90)
-        assert (status, world[1]) == (0, [])
+        ports = [each.laddr for each in server.net_connections() if each.status == "LISTEN"]
+        assert (server.children(), [each.ip for each in ports]) == ([], [HOST])
+        with pytest.raises(openai.AuthenticationError):
+            chat(key="another")
+        assert [httpx.get(f"{url}/{it}").status_code for it in ("health", "metrics")] == [200, 401]
+        figures = metrics_at(url)
+        assert figures["chunk_hits_total"] >= 4 and figures["chunk_misses_total"] == 0
+        assert figures["reused_tokens_total"] >= whole.usage.prompt_tokens_details.cached_tokens > 0
+        assert figures["first_token_seconds_count"] == figures["retrieval_wait_seconds_count"] == 2
 
-
-def use(server, url, chroma):
-    client = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0, timeout=120)
-
-    def chat(messages=QUESTION, max_tokens=12, client=client, **options):
-        create = client.chat.completions.create
-        return create(model="any", messages=messages, max_tokens=max_tokens, **options)
-
-    whole = chat()
-    text = whole.choices[0].message.content
-    assert (whole.choices[0].finish_reason, whole.usage.completion_tokens) == ("length", 12)
-    assert whole.usage.prompt_tokens_details.cached_tokens > 0
-    assert whole.sources[0] == {"id": ROWS[0]["id"], "text": ROWS[0]["text"]}
-    *pieces, usage = chat(stream=True, stream_options={"include_usage": True})
-    assert "".join(piece.choices[0].delta.content or "" for piece in pieces) == text
-    assert (pieces[-1].choices[0].finish_reason, usage.usage.completion_tokens) == ("length", 12)
-    assert [model.id for model in client.models.list()] == [whole.model]
-
-    with pytest.raises(openai.AuthenticationError):
-        chat(client=client.with_options(api_key="another"))
-    for options, cause in (
-        ({"n": 2}, "n is not supported"),
-        ({"messages": []}, "messages"),
-        ({"max_tokens": 9999, "stream": True}, "exceed the model's window"),
-    ):
-        with pytest.raises(openai.BadRequestError, match=cause):
-            chat(**options)
-
-    assert [httpx.get(f"{url}/{it}").status_code for it in ("health", "metrics")] == [200, 401]
-
-    def metrics():
-        page = httpx.get(f"{url}/metrics", headers={"Authorization": f"Bearer {KEY}"}).text
-        samples = (it for each in text_string_to_metric_families(page) for it in each.samples)
-        return {it.name.removeprefix("prefetch_rag_"): it.value for it in samples}
-
-    figures = metrics()
-    assert figures["chunk_hits_total"] >= 4 and figures["chunk_misses_total"] == 0
-    assert figures["reused_tokens_total"] >= whole.usage.prompt_tokens_details.cached_tokens
-    assert figures["first_token_seconds_count"] == figures["retrieval_wait_seconds_count"] == 2
-
-    use_what_clients_send(chat, text)
-    send_what_must_be_refused(url)
-    assert_nothing_is_open_to_other_hosts(server)
-    victim, _ = workers_of(server, "Answerer")
-    text = chat(max_tokens=150).choices[0].message.content
-    begun = metrics()["first_token_seconds_count"]
-    with ThreadPoolExecutor(8) as pool:
-        answers = [pool.submit(chat, max_tokens=150) for _ in range(8)]
-        until(lambda: metrics()["first_token_seconds_count"] == begun + 8)
-        victim.kill()
-        assert {answer.result().choices[0].message.content for answer in answers} == {text}
-    assert metrics()["retries_total"] > 0
-
-    asyncio.run(overload(url))
-    assert chat(max_tokens=150).choices[0].message.content == text
-
-    chroma.kill()
-    with pytest.raises(openai.InternalServerError, match="Chroma server"):
-        chat()
-    assert httpx.get(f"{url}/health", timeout=60).status_code == 503
+        use_what_clients_send(chat, text)
+        ask_follow_ups(chat)
+        ask_for_more_than_the_window(chat)
+        send_odd_requests(url)
 
 
 def use_what_clients_send(chat, greedy):
@@ -146,41 +135,70 @@ def use_what_clients_send(chat, greedy):
     assert later.usage.prompt_tokens - later.usage.prompt_tokens_details.cached_tokens < 100
 
 
-async def overload(url):
-    """More at once than two replicas take and queue. All leave at the first refusal."""
-    headers, limits = {"Authorization": f"Bearer {KEY}"}, httpx.Limits(max_connections=None)
-    body = {"messages": QUESTION, "max_tokens": 400}
-    async with httpx.AsyncClient(headers=headers, limits=limits, timeout=120) as client:
-        posts = (client.post(f"{url}/v1/chat/completions", json=body) for _ in range(240))
-        tasks = list(map(asyncio.create_task, posts))
-        for done in asyncio.as_completed(tasks):
-            if (response := await done).status_code != 200:
-                break
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    assert (response.status_code, "too many" in response.text) == (429, True)
+def ask_follow_ups(chat):
+    def sources(*turns):
+        roles = ["user", "assistant"] * len(turns)
+        messages = [{"role": role, "content": it} for it, role in zip(turns, roles, strict=False)]
+        return [each["id"] for each in chat(messages, max_tokens=1).sources]
+
+    for name, id in (("Saltwick Glassworks", ROWS[20]["id"]), ("the hospital", ROWS[25]["id"])):
+        assert sources(f"Where is {name}?", "On a hill.", "When was it opened?") == [id]
 
 
-def send_what_must_be_refused(url):
-    headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
+def ask_for_more_than_the_window(chat):
+    question = [{"role": "user", "content": "Why? " * 200}]
+    reply = chat(question, max_tokens=32_000, logit_bias={str(ids_of("z")[0]): 100})
+    assert (reply.choices[0].finish_reason, reply.usage.total_tokens) == ("length", WINDOW)
 
+
+def send_odd_requests(url):
     def post(**fields):
-        body = json.dumps({"messages": QUESTION, "max_tokens": 1} | fields, separators=",:")
-        return httpx.post(f"{url}/v1/chat/completions", content=body, headers=headers, timeout=120)
+        body = json.dumps({"messages": QUESTION, "max_tokens": 2} | fields, separators=",:")
+        return httpx.post(f"{url}/v1/chat/completions", content=body, headers=HEADERS, timeout=120)
 
-    call = {"function": {"name": "a", "arguments": json.dumps({"a": [[]] * 1_000_000})}}
+    call = {"function": {"name": "a", "arguments": json.dumps({"a": [[]] * 100_000})}}
+    sharpest = {"temperature": 1e-6, "repetition_penalty": 0.01, "top_p": 1e-320, "top_k": 10**30}
     for fields, status, cause in (
-        ({"messages": [1] * 3_900_000}, 400, "JSON values"),
+        ({"n": 2}, 400, "n is not supported"),
         ({"messages": [*QUESTION, {"role": "assistant", "tool_calls": [call]}]}, 400, "values"),
-        ({"stop": ["a"] * 2000}, 400, "at most 1000"),
-        ({"user": "a" * 9_000_000}, 413, "larger than"),
-        ({"messages": [{"role": "user", "content": "-" * 4_000_000}]}, 400, "window"),
+        ({"messages": [{"role": "user", "content": "-" * 400_000}]}, 400, "window"),
+        ({"messages": [{"role": "user", "content": "Why? " * 900}]}, 400, "context_length"),
+        ({"temperature": 1, "repetition_penalty": 1e-40}, 400, "repetition_penalty"),
+        ({"temperature": 1, "repetition_penalty": 1e300}, 400, "repetition_penalty"),
+        ({"logit_bias": {str(10**30): 1}}, 400, "logit_bias"),
         ({"temperature": 1e-40}, 200, "choices"),
+        (sharpest | {"seed": -(2**63)}, 200, "choices"),
         ({"messages": [*QUESTION, {"role": "assistant", "content": "It was"}]}, 200, "choices"),
     ):
         response = post(**fields)
-        assert (response.status_code, cause in response.text) == (status, True)
+        assert (response.status_code, cause in response.text) == (status, True), response.text
+
+
+def test_two_replicas_on_ray_survive_losses(make_index, tmp_path):
+    port = free_port()
+    places = ["--chroma", f"http://{HOST}:{port}", "--store", f"file://{tmp_path}/shared"]
+    with chroma_server(tmp_path / "chroma", port) as chroma:
+        index = make_index(ROWS[:2], *places)
+        assert not (index / "chroma").exists() and not (index / "kv").exists()
+        with serving(index, "--replicas=2", "--max-new-tokens=150") as (server, url):
+            chat = partial(chat_at, url)
+            text = chat().choices[0].message.content
+            with pytest.raises(openai.BadRequestError, match="logit_bias"):
+                chat(logit_bias={"99999": 1})
+            assert_nothing_is_open_to_other_hosts(server)
+
+            victim, _ = workers_of(server, "Answerer")
+            with ThreadPoolExecutor(8) as pool:
+                answers = [pool.submit(chat) for _ in range(8)]
+                until(lambda: metrics_at(url)["first_token_seconds_count"] == 9)
+                victim.kill()
+                assert {answer.result().choices[0].message.content for answer in answers} == {text}
+            assert metrics_at(url)["retries_total"] > 0
+
+            chroma.kill()
+            with pytest.raises(openai.InternalServerError, match="Chroma server"):
+                chat()
+            assert httpx.get(f"{url}/health", timeout=60).status_code == 503
 
 
 def assert_nothing_is_open_to_other_hosts(server):

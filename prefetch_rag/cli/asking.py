@@ -6,11 +6,13 @@ import textwrap
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from prefetch_rag.chunk import well_formed
+from prefetch_rag.cli.llm_options import settings_for
 from prefetch_rag.cli.lookup import Attempt, best_of, look_up
 from prefetch_rag.cli.terminal import warn
-from prefetch_rag.config import Decoding, Reuse, Settings
+from prefetch_rag.config import Decoding
 from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.locating import searching
@@ -24,19 +26,16 @@ def ask_index(
     chroma: str | None,
     question: str | None,
     top_k: int,
-    max_new_tokens: int,
-    reuse: Reuse,
+    prompt: str | None,
+    llm_options: dict[str, Any],
     as_json: bool,
 ) -> bool:
-    """Without a question, it reads them from standard input. Says whether all got an answer."""
+    """Answer a question, or else each line of standard input. Say whether all got an answer."""
     if question is not None and not question.strip():
         raise PrefetchRagError("the question is empty")
     index = Index.open(folder, chroma)
-    store = index.manifest.store_for(folder)
-    engine = Engine(Settings(model=index.manifest.model, store=store, reuse=reuse))
-    answer = partial(
-        _answer, engine, index, top_k, Decoding(max_new_tokens=max_new_tokens), as_json
-    )
+    engine = Engine(settings := settings_for(index.manifest, folder, llm_options))
+    answer = partial(_answer, engine, index, top_k, settings, prompt, as_json)
     is_whole = True
     if question is None:
         is_whole = _answer_each_line(answer)
@@ -69,7 +68,13 @@ def _answer_each_line(answer: Callable[[str], None]) -> bool:
 
 
 def _answer(
-    engine: Engine, index: Index, top_k: int, decoding: Decoding, as_json: bool, question: str
+    engine: Engine,
+    index: Index,
+    top_k: int,
+    decoding: Decoding,
+    prompt: str | None,
+    as_json: bool,
+    question: str,
 ) -> None:
     def show(text: str) -> None:
         if not as_json:
@@ -78,7 +83,7 @@ def _answer(
     question = well_formed(question).strip()
     found, attempts = index.search(question, 2 * top_k), []
     top, following, search = found[:top_k], found[top_k:], searching(index, top_k)
-    for attempt in look_up(engine, question, top, following, decoding, show, search):
+    for attempt in look_up(engine, question, top, following, decoding, show, search, prompt):
         attempts.append(attempt)
         sources = "".join(map(_citation, attempt.passages))
         show(f"\n\nSources:\n{sources}{_verdict_line(attempt)}\n")

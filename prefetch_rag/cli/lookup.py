@@ -25,12 +25,14 @@ class Attempt:
     verdict: Verdict
 
 
-def make_prompt(question: str, passages: list[Passage]) -> list[Message]:
-    return [Message("user", as_task(question, passages))]
+def make_prompt(question: str, passages: list[Passage], prompt: str | None = None) -> list[Message]:
+    return [Message("user", as_task(question, passages, prompt))]
 
 
-def answer_from(engine: Engine, question: str, located: Located, decoding: Decoding) -> Answer:
-    return engine.answer(make_prompt(question, located.passages), decoding, located.source)
+def answer_from(
+    engine: Engine, question: str, located: Located, decoding: Decoding, prompt: str | None = None
+) -> Answer:
+    return engine.answer(make_prompt(question, located.passages, prompt), decoding, located.source)
 
 
 def timed_answer(
@@ -48,6 +50,7 @@ def look_up(
     decoding: Decoding,
     show: Callable[[str], None],
     search: Search | None = None,
+    prompt: str | None = None,
 ) -> Iterator[Attempt]:
     """Yield each attempt as it ends, having shown its text as it was written."""
 
@@ -55,7 +58,7 @@ def look_up(
         method: str, engine: Engine, passages: list[Passage], search: Search | None = None
     ) -> Attempt:
         located = locate(question, passages, search, engine.prefetch)
-        answer, text = answer_from(engine, question, located, decoding), ""
+        answer, text = answer_from(engine, question, located, decoding, prompt), ""
         for piece in answer.stream():
             show(piece)
             text += piece

@@ -4,11 +4,12 @@ import math
 import sys
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from prefetch_rag.cli import DEFAULT_MODEL
+from prefetch_rag.cli.llm_options import checked_prompt, with_llm_options
 from prefetch_rag.cli.terminal import escape_what_the_locale_lacks, quiet_libraries, warn
 from prefetch_rag.config import Decoding, Reuse
 from prefetch_rag.errors import describe, require_extra
@@ -25,6 +26,10 @@ MAX_NEW_TOKENS = Decoding().max_new_tokens
 MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer.")]
 Chroma = Annotated[
     str | None, typer.Option(metavar="URL", help="A Chroma server. By default the index's own.")
+]
+Prompt = Annotated[
+    str | None,
+    typer.Option(callback=checked_prompt, help="Your own prompt, with {context} and {question}."),
 ]
 ReuseMode = Annotated[Reuse, typer.Option(help="Which stored KV may be used.")]
 
@@ -85,39 +90,43 @@ def index(
 
 
 @app.command()
+@with_llm_options
 def ask(
     folder: IndexFolder,
+    llm_options: dict[str, Any],
     question: Annotated[
         str | None, typer.Argument(help="Without one, it asks for questions until you leave.")
     ] = None,
     top_k: TopK = 5,
-    max_new_tokens: MaxNewTokens = MAX_NEW_TOKENS,
-    reuse: ReuseMode = "repair",
+    prompt: Prompt = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     chroma: Chroma = None,
 ) -> None:
     """Answer a question from an index."""
     from prefetch_rag.cli.asking import ask_index
 
-    if not ask_index(folder, chroma, question, top_k, max_new_tokens, reuse, as_json):
+    if not ask_index(folder, chroma, question, top_k, prompt, llm_options, as_json):
         raise typer.Exit(1)
 
 
 @app.command()
+@with_llm_options
 def serve(
     folder: IndexFolder,
+    llm_options: dict[str, Any],
     chroma: Chroma = None,
-    replicas: Annotated[int, typer.Option(min=1, help="Several need a Chroma server.")] = 1,
+    replicas: Annotated[int, typer.Option(min=1, help="Several need Ray and a Chroma server.")] = 1,
     host: Annotated[
         str, typer.Option(help="Any but loopback needs a key in PREFETCH_RAG_API_KEY.")
     ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8080,
     top_k: TopK = 5,
+    prompt: Prompt = None,
 ) -> None:
-    """Answer from an index over the OpenAI chat protocol, on Ray Serve."""
+    """Answer from an index over the OpenAI chat protocol."""
     from prefetch_rag.cli.serving import serve_index
 
-    serve_index(folder, chroma, replicas, host, port, top_k)
+    serve_index(folder, chroma, replicas, host, port, top_k, prompt, llm_options)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""Ray for a command: the cluster that `RAY_ADDRESS` names, or else a private one."""
+"""A command uses the Ray cluster that `RAY_ADDRESS` names, or else starts a private one."""
 
 import logging
 import os
@@ -44,8 +44,11 @@ def running_ray() -> Iterator[None]:
 
 
 def _start(home: Path) -> None:
-    """Even with its statistics off, Ray asks the clouds' metadata services where it runs, unless
-    a file in the home folder tells it. So its daemons get a home of their own, and workers ours."""
+    """Start a private Ray that contacts nothing outside this machine.
+
+    Even with its statistics off, Ray asks the clouds' metadata services where it runs, unless a
+    file in the home folder tells it. So its daemons get a home of their own, and its workers ours.
+    """
     import ray
 
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")

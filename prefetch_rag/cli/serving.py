@@ -2,51 +2,71 @@
 
 import os
 import signal
-import socket
-import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from prefetch_rag.cli.llm_options import settings_for
 from prefetch_rag.cli.own_ray import is_foreign_cluster, running_ray
 from prefetch_rag.cli.terminal import warn
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.errors import PrefetchRagError, require_extra
+from prefetch_rag.serving.plan import Plan
 from prefetch_rag.util.urls import is_loopback
+
+if TYPE_CHECKING:
+    from prefetch_rag.serving.dispatch import Replicas
 
 KEY = "PREFETCH_RAG_API_KEY"
 
 
 def serve_index(
-    folder: Path, chroma: str | None, replicas: int, host: str, port: int, top_k: int
+    folder: Path,
+    chroma: str | None,
+    copies: int,
+    host: str,
+    port: int,
+    top_k: int,
+    prompt: str | None,
+    llm_options: dict[str, Any],
 ) -> None:
-    require_extra("ray", "serve")
-    require_extra("prometheus_client", "serve")
+    """Answer requests until Ctrl-C or SIGTERM. Only several replicas, or a cluster, use Ray."""
+    for module in ("fastapi", "uvicorn", "prometheus_client"):
+        require_extra(module, "serve")
+    from prefetch_rag.serving.gateway import Gateway
+    from prefetch_rag.serving.listening import http_server, listen_on
+
     key = os.environ.get(KEY, "").strip()
     if not key and not is_loopback(host):
         raise PrefetchRagError(f"to listen on {host}, set {KEY} to the key that clients must send")
-    if not key and is_foreign_cluster():  # its Serve may be listening elsewhere already
-        raise PrefetchRagError(f"on a Ray cluster, set {KEY} to the key that clients must send")
-    manifest = Index.open(folder, chroma).manifest
-    if (replicas > 1 or is_foreign_cluster()) and not manifest.chroma:
-        raise PrefetchRagError("several replicas, or a cluster, need an index made with --chroma")
-    if not is_foreign_cluster():
-        _require_free(host, port)
-    with running_ray():
-        from prefetch_rag.serving.deployment import Plan, deployed
-
-        plan = Plan(folder=folder.resolve(), manifest=manifest, top_k=top_k)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # in place of Ray's, which exits
+    if os.environ.get("RAY_ADDRESS", "").startswith("ray://"):
+        raise PrefetchRagError("Ray Client cannot stream: run this on one of the cluster's nodes")
+    manifest, folder = Index.open(folder, chroma).manifest, folder.resolve()
+    plan = Plan(folder, manifest, settings_for(manifest, folder, llm_options), top_k, prompt)
+    model, address = str(plan.settings.model), f"[{host}]" if ":" in host else host
+    with listen_on(host, port) as listener, _running(plan, copies) as replicas:
+        server = http_server(Gateway(replicas, model, key).make_app())
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
-            with deployed(plan, replicas, host, port, key):
-                address = f"[{host}]" if ":" in host else host
-                warn(f"Serving {manifest.model} at http://{address}:{port}/v1. Ctrl-C stops it.")
-                threading.Event().wait()
+            warn(f"Serving {model} at http://{address}:{port}/v1. Ctrl-C stops it.")
+            server.run([listener])
         except KeyboardInterrupt:
             warn("Stopped.")
 
 
-def _require_free(host: str, port: int) -> None:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, port), family=family).close()
-    except OSError as error:
-        raise PrefetchRagError(f"cannot listen on {host}:{port}: {error.strerror}") from error
+@contextmanager
+def _running(plan: Plan, copies: int) -> Iterator["Replicas"]:
+    if copies == 1 and not is_foreign_cluster():
+        from prefetch_rag.serving.replica import Replica
+
+        yield Replica(plan)
+        return
+    if not plan.manifest.chroma:
+        raise PrefetchRagError("several replicas, or a cluster, need an index made with --chroma")
+    require_extra("ray", "ray")
+    with running_ray():
+        from prefetch_rag.serving.deployment import deployed
+
+        with deployed(plan, copies) as replicas:
+            yield replicas

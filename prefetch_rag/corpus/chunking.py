@@ -1,5 +1,6 @@
 """Cutting documents into passages."""
 
+import re
 from dataclasses import dataclass, replace
 
 from prefetch_rag.chunk import Chunk
@@ -7,6 +8,7 @@ from prefetch_rag.corpus.cutting import Cutter
 
 # A title stands before each of its chunks in a prompt.
 TITLE_CHARACTERS = 300
+PROMPT = "Answer the question using only these passages.\n\n{context}\n\nQuestion: {question}"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ def split(document: Document, cutter: Cutter, source: str = "") -> list[Passage]
     return [Passage(chunk, title, document.id, source) for chunk in chunks]
 
 
-def as_task(question: str, passages: list[Passage]) -> str:
+def as_task(question: str, passages: list[Passage], prompt: str | None = None) -> str:
+    """Put the passages and the question into a prompt. Its other braces stay as they are."""
     context = "\n\n".join(passage.titled_text.strip() for passage in passages)
-    return f"Answer the question using only these passages.\n\n{context}\n\nQuestion: {question}"
+    parts = {"{context}": context, "{question}": question}
+    return re.sub(r"\{(?:context|question)\}", lambda place: parts[place[0]], prompt or PROMPT)

@@ -1,8 +1,9 @@
 """The way of a request: encode, match, wait for KV memory, load, then the token loop."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+from prefetch_rag.config import ServerDecoding
 from prefetch_rag.engine.components import Components
 from prefetch_rag.engine.context import Context
 from prefetch_rag.engine.fetching import Fetching
@@ -15,7 +16,7 @@ from prefetch_rag.errors import ContextWindowError, PrefetchRagError
 from prefetch_rag.model.decoder import Drafting
 from prefetch_rag.model.generation_config import unsupported_note
 from prefetch_rag.model.loaded import LoadedModel
-from prefetch_rag.model.room import Room, room_for
+from prefetch_rag.model.room import Room, longest_answer, room_for
 from prefetch_rag.model.text.chat import reply_key
 from prefetch_rag.model.text.prompt import Prompt, is_long
 from prefetch_rag.prefetch.prefetcher import Prefetcher
@@ -50,7 +51,7 @@ class Pipeline:
             prompt, chunks = encoded.result()
         else:
             prompt, chunks = self._encode_and_match(call)
-        report.prompt_tokens = len(prompt.ids)
+        report.prompt_tokens, call = len(prompt.ids), self._within_room(call, prompt)
 
         prefetchers = yield from self.fetching.prepare(call)
         max_new_tokens = call.decoding.max_new_tokens
@@ -128,8 +129,17 @@ class Pipeline:
         is_cut_off = report.output_tokens == decoding.max_new_tokens and not reader.stopped
         return "length" if is_cut_off else "stop"
 
+    def _within_room(self, call: Call, prompt: Prompt) -> Call:
+        """Lower a server's `max_new_tokens` to what there is room for."""
+        if not isinstance(call.decoding, ServerDecoding):
+            return call
+        most = longest_answer(self.model.runtime, len(prompt.ids), self.working_kv_mb)
+        lowered = {"max_new_tokens": min(call.decoding.max_new_tokens, max(most, 1))}
+        return replace(call, decoding=call.decoding.model_copy(update=lowered))
+
     def _check_length(self, prompt: Prompt, call: Call) -> None:
-        budget, window = call.decoding.max_new_tokens, self.model.runtime.window
+        budget = self._within_room(call, prompt).decoding.max_new_tokens
+        window = self.model.runtime.window
         if not prompt.ids:
             raise PrefetchRagError("the prompt is empty")
         if len(prompt.ids) + budget > window:

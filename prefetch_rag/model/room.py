@@ -1,5 +1,6 @@
 """One call's room for KV: its place in the budget, and the path that can serve it."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -38,6 +39,18 @@ class Room:
         size = runtime.kv_bytes(length, is_plain=bool(self.why_plain))
         runtime.scheduler.budget.resize(self.reservation, size)
         return True
+
+
+def longest_answer(runtime: Runtime, prompt_tokens: int, cap_mb: float | None) -> int:
+    """Return the most new tokens that both the window and `room_for` leave room for."""
+
+    def size(new_tokens: int) -> int:
+        length = prompt_tokens + new_tokens
+        paths = (True, bool(runtime.why_plain(length)))
+        return min(runtime.kv_bytes(length, is_plain=each) for each in paths)
+
+    within_window = range(1, runtime.window - prompt_tokens + 1)
+    return bisect_right(within_window, (cap_mb or runtime.kv_cap_mb) * 2**20, key=size)
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""The OpenAI chat protocol over Ray Serve: one gateway in front of the replicas."""
+"""A server for the OpenAI chat protocol: one gateway in front of one replica, or of several."""

@@ -1,77 +1,92 @@
-"""Putting the gateway and its replicas on Ray Serve."""
+"""Running several replicas on Ray Serve, for a gateway that stays in this process."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing, contextmanager
-from pathlib import Path
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel
 from ray import serve
+from ray.exceptions import ActorDiedError, ActorUnavailableError
 
 from prefetch_rag.cluster.resources import share_of_cluster
-from prefetch_rag.corpus.manifest import Manifest
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.serving.gateway import Gateway, hashed
-from prefetch_rag.serving.protocol import ChatRequest
-from prefetch_rag.util.threads import in_background
+from prefetch_rag.serving.dispatch import CALLS_A_REPLICA, QUEUE_TIMEOUT_S, Events, ReplicaDiedError
+from prefetch_rag.serving.plan import Plan
+from prefetch_rag.serving.protocol import ChatRequest, Ending, Piece, Refusal
 
 APP = "prefetch-rag"
-CALLS_A_REPLICA = 16
-WAITING_A_REPLICA = 64
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
-class Plan(BaseModel):
-    folder: Path
-    manifest: Manifest
-    top_k: int
-
-
 class Answerer:
-    """Stands for a `Replica`, so that the gateway, which holds its handle, imports no torch."""
+    """Wraps a `Replica` on Ray, so that the gateway, which holds its handle, needs no torch."""
 
     def __init__(self, plan: Plan) -> None:
         from prefetch_rag.serving.replica import Replica
 
-        self._replica = Replica(plan.folder, plan.manifest, plan.top_k)
+        self._replica = Replica(plan)
 
-    async def check(self) -> int:
-        return await asyncio.wrap_future(in_background(self._replica.count))
+    async def check(self) -> object:
+        return await self._replica.check()
 
     async def answer(self, chat: ChatRequest) -> AsyncIterator[object]:
+        """Say that the request is taken, and then yield its events or a refusal's arguments."""
         yield "taken"
-        async with aclosing(self._replica.answer(chat)) as events:
-            async for event in events:
+        try:
+            async with aclosing(self._replica.answer(chat)) as events:
+                async for event in events:
+                    yield event
+        except Refusal as refusal:  # Ray would wrap an exception in its traceback
+            yield refusal.args
+
+
+@dataclass(frozen=True)
+class RayReplicas:
+    """The gateway's side of the replicas. Ray Serve chooses among them and restarts them."""
+
+    handle: Any
+    copies: int
+
+    async def check(self) -> object:
+        return await self.handle.check.remote()
+
+    async def answer(self, chat: ChatRequest) -> Events:
+        replies = self.handle.options(stream=True).answer.remote(chat)
+        try:
+            await asyncio.wait_for(anext(replies), QUEUE_TIMEOUT_S)
+            async for event in replies:
+                if not isinstance(event, Piece | Ending):
+                    raise Refusal(*event)
                 yield event
+        except TimeoutError:
+            raise Refusal(503, f"no replica was free within {QUEUE_TIMEOUT_S:g} s") from None
+        except (ActorDiedError, ActorUnavailableError) as error:
+            raise ReplicaDiedError from error
+        finally:
+            with suppress(Exception):  # it raises the call's error again
+                replies.cancel()
 
 
 @contextmanager
-def deployed(plan: Plan, replicas: int, host: str, port: int, key: str) -> Iterator[None]:
+def deployed(plan: Plan, copies: int) -> Iterator[RayReplicas]:
+    """Start the replicas on a running Ray, and stop them at the end."""
     answerers: Any = serve.deployment(
         Answerer,
-        num_replicas=replicas,
+        num_replicas=copies,
         max_ongoing_requests=CALLS_A_REPLICA,
-        max_queued_requests=WAITING_A_REPLICA * replicas,
         max_constructor_retry_count=2,
-        ray_actor_options=share_of_cluster(replicas),
+        ray_actor_options=share_of_cluster(copies),
         logging_config=_QUIET,
     )
-    gateway: Any = serve.deployment(
-        serve.ingress()(Gateway),
-        # More than the replicas take, so that it is their refusal that a client gets.
-        max_ongoing_requests=2 * (CALLS_A_REPLICA + WAITING_A_REPLICA) * replicas,
-        ray_actor_options={"num_cpus": 0},
-        logging_config=_QUIET,
-    )
-    app = gateway.bind(answerers.bind(plan), plan.manifest.model, hashed(key) if key else None)
-    serve.start(http_options={"host": host, "port": port}, logging_config=_QUIET)
+    serve.start(proxy_location="Disabled", logging_config=_QUIET)
     try:
         try:
-            serve.run(app, name=APP, logging_config=_QUIET)
+            # Without a route, no proxy that the cluster already has can get around the gateway.
+            handle = serve.run(answerers.bind(plan), name=APP, route_prefix=None)
         except RuntimeError as error:
             cause = str(error).strip().splitlines()[-1]
             raise PrefetchRagError(f"a replica could not start: {cause}") from error
-        yield
+        yield RayReplicas(handle, copies)
     finally:
-        serve.delete(APP)  # it lets the running answers end
+        serve.delete(APP)

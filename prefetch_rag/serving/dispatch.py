@@ -1,89 +1,123 @@
-"""Sending a request to a replica, and to another if that one dies."""
+"""Admitting a request, sending it to a replica, and sending it to another if that one dies."""
 
 import asyncio
+import logging
 import math
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
-from typing import Any
-
-from ray.exceptions import ActorDiedError, ActorUnavailableError
-from ray.serve.exceptions import BackPressureError
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from typing import Protocol
 
 from prefetch_rag.errors import describe
 from prefetch_rag.serving.metrics import Metrics
 from prefetch_rag.serving.protocol import ChatRequest, Ending, Piece, Refusal
 
+logger = logging.getLogger(__name__)
+
 ATTEMPTS = 3
+CALLS_A_REPLICA = 16
+WAITING_A_REPLICA = 64
 HEALTH_TIMEOUT_S = 5.0
 QUEUE_TIMEOUT_S = 120.0
 
 Events = AsyncGenerator[Piece | Ending, None]
 
 
+class ReplicaDiedError(Exception):
+    """The replica that had a request is gone, so another one may try."""
+
+
+class Replicas(Protocol):
+    """The model behind the gateway: one replica in this process, or several on Ray."""
+
+    copies: int
+
+    async def check(self) -> object:
+        """Raise unless a replica can reach the index."""
+
+    def answer(self, chat: ChatRequest) -> Events:
+        """Yield the pieces of an answer and then its ending, or raise a `Refusal`."""
+
+
+def failure(error: Exception) -> Refusal:
+    """Log an unexpected error, and return a refusal that tells the client nothing of its inside."""
+    logger.error("a request failed: %s", describe(error), exc_info=error)
+    return Refusal(500, "the server could not answer this request; its log names the cause")
+
+
 class Dispatcher:
-    def __init__(self, replicas: Any, metrics: Metrics, timeout_s: float = QUEUE_TIMEOUT_S) -> None:
+    def __init__(self, replicas: Replicas, metrics: Metrics) -> None:
         self._replicas = replicas
         self._metrics = metrics
-        self._timeout_s = timeout_s
+        self._slots = asyncio.Semaphore(CALLS_A_REPLICA * replicas.copies)
+        self._waiting = 0
         self._last_text = -math.inf
 
     async def health(self) -> tuple[int, str]:
-        """An HTTP status, and the state in words."""
+        """Return an HTTP status, and the state in words."""
         try:
-            await asyncio.wait_for(self._replicas.check.remote(), HEALTH_TIMEOUT_S)
+            await asyncio.wait_for(self._replicas.check(), HEALTH_TIMEOUT_S)
         except Exception as error:  # anyone may ask, so the cause stays out
-            is_queued = isinstance(error, TimeoutError | BackPressureError)
-            if is_queued and time.monotonic() - self._last_text < self._timeout_s:
+            is_writing = time.monotonic() - self._last_text < QUEUE_TIMEOUT_S
+            if isinstance(error, TimeoutError) and is_writing:
                 return 200, "busy"
             return 503, "no replica can reach the index"
         return 200, "ok"
 
     async def events(self, chat: ChatRequest) -> Events:
-        """If a replica dies, another starts afresh, unless text has left already."""
+        """Yield an answer. If its replica dies, another starts afresh, unless text has left."""
         began, has_begun = time.perf_counter(), False
-        for _ in range(ATTEMPTS):
-            held: list[Piece | Ending] = []
-            try:
-                async with aclosing(self._ask(chat)) as events:
-                    async for event in events:
-                        if not has_begun:
-                            self._metrics.first_token.observe(time.perf_counter() - began)
-                        has_begun = True
-                        if chat.stream:
-                            yield event
-                        else:
-                            held.append(event)
-            except (ActorDiedError, ActorUnavailableError):
-                if chat.stream and has_begun:
-                    break
-                self._metrics.retries.inc()
-                continue
-            for event in held:
-                yield event
-            return
+        async with self._slot():
+            for _ in range(ATTEMPTS):
+                held: list[Piece | Ending] = []
+                try:
+                    async with aclosing(self._ask(chat)) as events:
+                        async for event in events:
+                            if not has_begun:
+                                self._metrics.first_token.observe(time.perf_counter() - began)
+                            has_begun = True
+                            if chat.stream:
+                                yield event
+                            else:
+                                held.append(event)
+                except ReplicaDiedError:
+                    if chat.stream and has_begun:
+                        break
+                    self._metrics.retries.inc()
+                    continue
+                for event in held:
+                    yield event
+                return
         raise Refusal(503, "the replica that was answering died; ask again")
 
-    async def _ask(self, chat: ChatRequest) -> Events:
-        replies = self._replicas.options(stream=True).answer.remote(chat)
+    @asynccontextmanager
+    async def _slot(self) -> AsyncIterator[None]:
+        """Wait for a turn. Only a request that has arrived whole gets this far."""
+        if self._waiting >= WAITING_A_REPLICA * self._replicas.copies:
+            raise Refusal(429, "too many requests are waiting; try again later")
+        self._waiting += 1
         try:
-            await asyncio.wait_for(anext(replies), self._timeout_s)  # a replica has taken it
-            async for event in replies:
-                if isinstance(event, Ending):
-                    self._metrics.count(event)
-                    self._metrics.requests.labels(200).inc()
-                elif not isinstance(event, Piece):
-                    raise Refusal(*event)
-                self._last_text = time.monotonic()
-                yield event
+            async with asyncio.timeout(QUEUE_TIMEOUT_S):
+                await self._slots.acquire()
         except TimeoutError:
-            raise Refusal(503, f"no replica was free within {self._timeout_s:g} s") from None
-        except BackPressureError:
-            raise Refusal(429, "too many requests are waiting; try again later") from None
-        except (Refusal, ActorDiedError, ActorUnavailableError):
+            raise Refusal(503, f"no replica was free within {QUEUE_TIMEOUT_S:g} s") from None
+        finally:
+            self._waiting -= 1
+        try:
+            yield
+        finally:
+            self._slots.release()
+
+    async def _ask(self, chat: ChatRequest) -> Events:
+        try:
+            async with aclosing(self._replicas.answer(chat)) as events:
+                async for event in events:
+                    if isinstance(event, Ending):
+                        self._metrics.count(event)
+                        self._metrics.requests.labels(200).inc()
+                    self._last_text = time.monotonic()
+                    yield event
+        except (Refusal, ReplicaDiedError):
             raise
         except Exception as error:
-            raise Refusal(500, describe(error)) from error
-        finally:
-            with suppress(Exception):  # it raises a refusal again
-                replies.cancel()
+            raise failure(error) from error

@@ -1,5 +1,6 @@
-"""The routes, the key and the metrics. It holds no model, so it outlives any replica."""
+"""The FastAPI app, with its routes, its key and its metrics. It holds no model."""
 
+import asyncio
 import hashlib
 import hmac
 import json
@@ -7,57 +8,65 @@ import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.background import BackgroundTask
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from prefetch_rag.model.text.chat import REASONING_KEY
-from prefetch_rag.serving.dispatch import QUEUE_TIMEOUT_S, Dispatcher, Events
+from prefetch_rag.serving.dispatch import Dispatcher, Events, Replicas, failure
 from prefetch_rag.serving.metrics import Metrics
 from prefetch_rag.serving.protocol import ChatRequest, Completion, Ending, Piece, Refusal
 from prefetch_rag.util.urls import is_loopback
 
 MAX_BODY_MB = 8
+BODY_TIMEOUT_S = 20.0
+# nginx's status for a client that left. Only the metrics show it.
+CLIENT_LEFT = 499
 
 
-def hashed(key: str) -> str:
-    return hashlib.sha256(key.encode()).hexdigest()
+def _hashed(key: str) -> bytes:
+    """Hash a key, so that comparing it takes the same time whatever its length."""
+    return hashlib.sha256(key.encode()).digest()
 
 
 async def _chat_request(request: Request) -> ChatRequest:
-    """As a body parameter, FastAPI would read it at any size, and before the key is checked."""
+    """Read the body. FastAPI would read it at any size and speed, before checking the key."""
     # A web page can send any other type here without asking first.
     if not request.headers.get("content-type", "").lower().startswith("application/json"):
         raise Refusal(415, "the Content-Type must be application/json")
     body = bytearray()
     try:
-        async for part in request.stream():
-            body += part
-            if len(body) > MAX_BODY_MB * 2**20:
-                raise Refusal(413, f"the request is larger than {MAX_BODY_MB} MB")
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            async for part in request.stream():
+                body += part
+                if len(body) > MAX_BODY_MB * 2**20:
+                    raise Refusal(413, f"the request is larger than {MAX_BODY_MB} MB")
+    except TimeoutError:
+        raise Refusal(408, f"the body did not arrive within {BODY_TIMEOUT_S:g} s") from None
     except ClientDisconnect:
         raise Refusal(400, "the body was cut off") from None
     return ChatRequest.parse(bytes(body))
 
 
 def _is_for_loopback(request: Request) -> bool:
-    """By the header itself: `request.url` gives our own address for one that it cannot parse."""
+    """Check the Host header itself, since `request.url` hides one that it cannot parse."""
     host = re.sub(r":\d*$", "", request.headers.get("host", "localhost"))
     return is_loopback(host.removeprefix("[").removesuffix("]").lower())
 
 
 class Gateway:
-    def __init__(
-        self, replicas: Any, model: str, key_hash: str | None, timeout_s: float = QUEUE_TIMEOUT_S
-    ) -> None:
+    """Speaks OpenAI's protocol for some replicas. Without a key it answers only to localhost."""
+
+    def __init__(self, replicas: Replicas, model: str, key: str = "") -> None:
         self._model = model
-        self._key_hash = key_hash
+        self._key_hash = _hashed(key) if key else None
         self._metrics = Metrics()
-        self._dispatcher = Dispatcher(replicas, self._metrics, timeout_s)
+        self._dispatcher = Dispatcher(replicas, self._metrics)
         self._started = int(time.time())
 
     def make_app(self) -> FastAPI:
@@ -69,17 +78,16 @@ class Gateway:
         guarded.post("/v1/chat/completions")(self._chat)
         app.include_router(guarded)
         app.exception_handler(Refusal)(self._refuse)
+        app.exception_handler(Exception)(self._fail)
         for status in (404, 405):
             app.exception_handler(status)(self._no_route)
         app.add_middleware(_ignoring_last_slashes)
         return app
 
-    __serve_build_asgi_app__ = make_app  # the name by which Ray Serve asks for it
-
     async def _authorise(self, request: Request) -> None:
         if self._key_hash:
             scheme, _, key = request.headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(hashed(key), self._key_hash):
+            if scheme.lower() != "bearer" or not hmac.compare_digest(_hashed(key), self._key_hash):
                 raise Refusal(401, "the key is missing or wrong", "invalid_api_key")
         elif not _is_for_loopback(request):  # a web page can point its name here
             raise Refusal(403, "without a key, this server answers only to localhost")
@@ -87,7 +95,11 @@ class Gateway:
     async def _refuse(self, request: Request, refusal: Refusal) -> Response:
         if request.method == "POST":
             self._metrics.requests.labels(refusal.status).inc()
-        return JSONResponse(refusal.body, refusal.status)
+        headers = {"Connection": "close"} if refusal.status == 408 else None
+        return JSONResponse(refusal.body, refusal.status, headers)
+
+    async def _fail(self, request: Request, error: Exception) -> Response:
+        return await self._refuse(request, failure(error))
 
     async def _no_route(self, request: Request, _: Exception) -> Response:
         try:
@@ -107,12 +119,28 @@ class Gateway:
         about = {"object": "model", "created": self._started, "owned_by": "prefetch-rag"}
         return JSONResponse({"object": "list", "data": [{"id": self._model, **about}]})
 
-    async def _chat(self, chat: Annotated[ChatRequest, Depends(_chat_request)]) -> Response:
+    async def _chat(
+        self, request: Request, chat: Annotated[ChatRequest, Depends(_chat_request)]
+    ) -> Response:
+        """Answer, unless the client leaves first. It then gives up its place and its answer."""
+        answer = asyncio.ensure_future(self._respond(chat))
+        leaving = asyncio.ensure_future(request.receive())  # all that can follow a whole body
+        try:
+            await asyncio.wait([answer, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not answer.done():
+                raise Refusal(CLIENT_LEFT, "the client has left")
+            return answer.result()
+        finally:
+            answer.cancel()
+            leaving.cancel()
+
+    async def _respond(self, chat: ChatRequest) -> Response:
         events, completion = self._dispatcher.events(chat), Completion(self._model)
         if chat.stream:
             first = await anext(events)  # until then, a failure still gets its own status
             lines = self._stream(chat, completion, first, events)
-            return StreamingResponse(lines, media_type="text/event-stream")
+            closing = BackgroundTask(_close, events)
+            return StreamingResponse(lines, media_type="text/event-stream", background=closing)
         *pieces, ending = [event async for event in events]
         assert isinstance(ending, Ending)
         return JSONResponse(
@@ -145,12 +173,17 @@ class Gateway:
         yield "data: [DONE]\n\n"
 
 
+async def _close(events: Events) -> None:
+    """End an answer whose client left in the middle of its stream."""
+    await events.aclose()
+
+
 def _line(data: object) -> str:
     return f"data: {json.dumps(data)}\n\n"
 
 
 def _ignoring_last_slashes(app: ASGIApp) -> ASGIApp:
-    """FastAPI would redirect, which not every client follows with its body."""
+    """Strip a path's last slash. FastAPI would redirect, and some clients then drop the body."""
 
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":

@@ -1,4 +1,4 @@
-"""Prometheus metrics, of all replicas together."""
+"""The gateway counts these Prometheus metrics, over all replicas together."""
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from prefetch_rag.config import ServerDecoding, Stops
+from prefetch_rag.config import Decoding, ServerDecoding, Stops
 from prefetch_rag.model.text.chat import (
     REASONING_KEY,
     Chat,
@@ -30,10 +30,10 @@ from prefetch_rag.scheduling.events import Reasoning
 
 Piece = str | Reasoning
 
-# Checked before anything is built from them. A tool's schema has some dozens of values.
+# These limits are checked before anything is built. A tool's schema has some dozens of values.
 MAX_VALUES = 50_000
 MAX_TOOLS = 512
-# Hints that change no answer.
+# These fields are hints that change no answer.
 _HARMLESS = {
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention"),
@@ -44,6 +44,8 @@ _REFUSED |= dict.fromkeys(("logprobs", "top_logprobs", "audio", "functions", "we
 
 
 class Refusal(Exception):
+    """An error for the client, with its HTTP status and a body in OpenAI's form."""
+
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(status, message, code)
         self.status = status
@@ -63,7 +65,7 @@ class CalledFunction(BaseModel):
     )
 
     def as_call(self) -> ToolCall:
-        """A client may hand back a call that it could not parse."""
+        """Return the call. A client may hand back arguments that it could not parse."""
         given = self.arguments or {}
         return ToolCall(self.name, {"unparsed": given} if isinstance(given, str) else given)
 
@@ -128,7 +130,8 @@ class ChatRequest(BaseModel):
     temperature: float | None = Field(default=None, ge=0, le=2)
     top_p: float | None = Field(default=None, ge=0, le=1)
     top_k: int | None = Field(default=None, ge=-1)
-    repetition_penalty: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    # Far beyond these bounds, the scores overflow.
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     presence_penalty: float | None = Field(default=None, ge=-2, le=2)
     frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
@@ -175,7 +178,7 @@ class ChatRequest(BaseModel):
 
     @property
     def ignored(self) -> list[str]:
-        """Fields that we do not know, and that may have been meant to change the answer."""
+        """Return the unknown fields, which may have been meant to change the answer."""
         extras = (self.model_extra or {}).items()
         return [name for name, value in extras if value and name not in {*_HARMLESS, *_REFUSED}]
 
@@ -188,7 +191,8 @@ class ChatRequest(BaseModel):
             where = ".".join(map(str, first["loc"][:3]))
             raise Refusal(400, f"{where or 'the request'}: {first['msg']}") from None
 
-    def decoding(self) -> ServerDecoding:
+    def decoding(self, defaults: Decoding) -> ServerDecoding:
+        """Return the request's settings, with the server's own for those that it leaves out."""
         given = self.model_dump(include=set(ServerDecoding.model_fields), exclude_none=True)
         if limit := self.max_completion_tokens or self.max_tokens:
             given["max_new_tokens"] = limit
@@ -196,13 +200,17 @@ class ChatRequest(BaseModel):
             given["top_k"] = 0
         if self.top_p == 0:  # the best token alone
             given |= {"top_p": None, "do_sample": False}
-        if effort := self.reasoning_effort:
-            own = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
-            given["chat_template_kwargs"] = own | (self.chat_template_kwargs or {})
-        return ServerDecoding.model_validate(given)
+        variables = dict(defaults.chat_template_kwargs or {})
+        if self.reasoning_effort == "none":
+            variables["enable_thinking"] = False
+        elif self.reasoning_effort:
+            variables["reasoning_effort"] = self.reasoning_effort
+        given["chat_template_kwargs"] = variables | (self.chat_template_kwargs or {})
+        own = defaults.model_dump(include=set(Decoding.model_fields))
+        return ServerDecoding.model_validate(own | given)
 
     def shaped(self, task: str) -> tuple[Chat, Shape]:
-        """With `task` in place of the question."""
+        """Return the chat, with `task` in place of its question, and the shape of its answer."""
         turns = [each.as_message() for each in self.messages]
         turns[max(at for at, it in enumerate(turns) if it.role == "user")] = Message("user", task)
         given = self.model_dump(include=set(SHAPE_OPTIONS), exclude_none=True)
@@ -218,7 +226,7 @@ class ChatRequest(BaseModel):
 
 
 class Ending(BaseModel):
-    """A replica's last word, after the pieces of its text."""
+    """A replica sends this last, after the pieces of its answer."""
 
     report: Report
     sources: list[dict[str, str]]
@@ -241,6 +249,8 @@ class Ending(BaseModel):
 
 
 class Completion:
+    """Writes one answer as OpenAI's response, whole or as the chunks of a stream."""
+
     def __init__(self, model: str) -> None:
         id = f"chatcmpl-{uuid.uuid4().hex}"
         self._head = {"id": id, "created": int(time.time()), "model": model}

@@ -1,18 +1,15 @@
-"""One copy of the model, answering from the index."""
+"""One copy of the model, which answers from the index."""
 
 import asyncio
+import logging
 import time
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
-from pathlib import Path
 
 from prefetch_rag.chunk import Chunk, well_formed
-from prefetch_rag.config import Settings
 from prefetch_rag.corpus.chunking import as_task
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.corpus.locating import Located, locate, searching
-from prefetch_rag.corpus.manifest import Manifest
 from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import (
     BusyError,
@@ -23,49 +20,56 @@ from prefetch_rag.errors import (
 )
 from prefetch_rag.reporting.report import Report
 from prefetch_rag.scheduling.events import Called
-from prefetch_rag.serving.protocol import ChatRequest, Ending, Piece
+from prefetch_rag.serving.dispatch import Events
+from prefetch_rag.serving.follow_ups import searches_for
+from prefetch_rag.serving.plan import Plan
+from prefetch_rag.serving.protocol import ChatRequest, Ending, Piece, Refusal
 from prefetch_rag.util.threads import in_background
 
-_STATUS = {
-    ContextWindowError: (400, "context_length_exceeded"),
-    BusyError: (429, None),
-    UnreachableError: (503, None),
-}
+logger = logging.getLogger(__name__)
+
+_STATUS = {ContextWindowError: (400, "context_length_exceeded"), BusyError: (429, None)}
 
 
 class Replica:
-    def __init__(self, folder: Path, manifest: Manifest, top_k: int) -> None:
-        self._index = Index(folder, manifest)
-        self._engine = Engine(Settings(model=manifest.model, store=manifest.store_for(folder)))
-        self._search = searching(self._index, top_k)
-        self._search("Loads the embedder and BM25.")
+    copies = 1
 
-    def _locate(self, question: str) -> Located:
-        first = [each.original for each in self._search(question)]
-        return locate(question, first, self._search, self._engine.prefetch)
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._index = Index(plan.folder, plan.manifest)
+        self._engine = Engine(plan.settings)
+        self._search = searching(self._index, plan.top_k)
+        self._search("This loads the embedder and BM25.")
 
-    def count(self) -> int:
-        return len(self._index)
+    async def check(self) -> object:
+        """Raise unless the index can be reached."""
+        return await asyncio.wrap_future(in_background(partial(len, self._index)))
 
-    async def answer(
-        self, chat: ChatRequest
-    ) -> AsyncGenerator[Piece | Ending | tuple[object, ...], None]:
-        """Pieces of text, then an ending or the arguments of a refusal."""
+    async def answer(self, chat: ChatRequest) -> Events:
+        """Yield the pieces of an answer and then its ending, or raise a `Refusal`."""
         try:
             async with aclosing(self._answer(chat)) as events:
                 async for event in events:
                     yield event
+        except UnreachableError as error:  # its message names our folders and hosts
+            logger.warning("%s", describe(error))
+            raise Refusal(503, "the index or its Chroma server cannot be reached now") from error
         except PrefetchRagError as error:
             status, code = _STATUS.get(type(error), (400, None))
-            yield status, describe(error), code
+            raise Refusal(status, describe(error), code) from error
 
-    async def _answer(self, chat: ChatRequest) -> AsyncGenerator[Piece | Ending, None]:
-        began, question = time.perf_counter(), chat.question
-        search = in_background(partial(self._locate, question))
-        passages, source = await asyncio.wrap_future(search)
+    def _locate(self, chat: ChatRequest) -> Located:
+        searches = searches_for([each.as_message() for each in chat.messages])
+        rankings = [[each.original for each in self._search(query)] for query in searches.queries]
+        first = searches.best_of(rankings, self._plan.top_k)
+        return locate(searches.queries[-1], first, self._search, self._engine.prefetch)
+
+    async def _answer(self, chat: ChatRequest) -> Events:
+        began = time.perf_counter()
+        passages, source = await asyncio.wrap_future(in_background(partial(self._locate, chat)))
         retrieval_s, chunks = time.perf_counter() - began, [each.chunk for each in passages]
-        turns, shape = chat.shaped(as_task(question, passages))
-        answer = self._engine.answer(turns, chat.decoding(), source, shape)
+        turns, shape = chat.shaped(as_task(chat.question, passages, self._plan.prompt))
+        answer = self._engine.answer(turns, chat.decoding(self._plan.settings), source, shape)
         if chat.ignored:
             answer.report.note(f"these fields were ignored: {', '.join(chat.ignored)}")
         joined: list[Chunk] = []
@@ -79,6 +83,6 @@ class Replica:
                 elif event.kind == "join":
                     joined += [each.chunk for each in event.data["documents"]]
         sources = [{"id": well_formed(each.id), "text": each.text} for each in chunks + joined]
-        # Without its trace, which holds the prompt.
+        # The copy leaves out the trace, which holds the prompt.
         report = Report(**answer.report.model_dump())
         yield Ending(report=report, sources=sources, retrieval_s=retrieval_s, calls=calls)

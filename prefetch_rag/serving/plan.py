@@ -1,0 +1,15 @@
+"""All that a replica needs to know. The gateway's process can hold this without importing torch."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from prefetch_rag.config import Settings
+from prefetch_rag.corpus.manifest import Manifest
+
+
+class Plan(NamedTuple):
+    folder: Path
+    manifest: Manifest
+    settings: Settings
+    top_k: int
+    prompt: str | None
