@@ -227,7 +227,7 @@ def test_a_run_that_ends_before_any_of_its_writes_is_finished_by_the_next(
 
         return wrapped
 
-    writers = {Collection: "call", Keywords: "save", ModelStore: "write", Store: "delete_chunks"}
+    writers = {Collection: "call", Keywords: "save", ModelStore: "write", Store: "erase"}
     for owner, name in [*writers.items(), (Aliases, "add"), (Aliases, "remove")]:
         monkeypatch.setattr(owner, name, mortal(getattr(owner, name)))
     (docs / "same.txt").write_text(A)
