@@ -26,6 +26,8 @@ VERSION = "1"
 QUICK_FIT = "quick-fit.safetensors"
 TRANSFORM = "transform.safetensors"
 SHIPPED = Path(__file__).parent / "shipped"
+# The rest of a file's metadata labels the folder, and is no part of the quick fit's name.
+_QUICK_FIT_FACTS: tuple[str, ...] = ("absent", "noise")
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class CalibrationFolder:
         if tensors:
             own = (tensors["codes"] * tensors["scales"]).half()
             tensors = {"own": own, "place": tensors["place"].float()}
-        kept = {name: metadata[name] for name in ("absent", "noise") if name in metadata}
+        kept = {name: it for name, it in metadata.items() if name in _QUICK_FIT_FACTS}
         return QuickFit(TensorFile(tensors, kept))
 
     def transform(self) -> TensorFile:

@@ -36,9 +36,9 @@ def commonality(ids: list[int], stored: Sequence[range], first: int) -> float:
     common = total = 0.0
     for run in stored:
         own = slice(run.start - first, run.stop - first)
-        common += rarity[own] @ (first_seen[own] < run.start)
-        total += rarity[own].sum()
-    return float(common / total) if total else 0.0
+        common += float(rarity[own] @ (first_seen[own] < run.start))
+        total += float(rarity[own].sum())
+    return common / total if total else 0.0
 
 
 def share_within_budget(noise: float | None, in_common: float) -> float:
