@@ -37,20 +37,24 @@ def launch_all(device, dtype):
 
     inputs = Inputs(*blank(len(Inputs._fields), 2048, dtype=torch.int64))
     residual, branch = blank(2, 2560, dtype=torch.float32), blank(2, 2560)
-    rowwise.add_and_normalise(residual, branch, norm(2560), 1.0, norm(2560, has_bias=True))
-    rowwise.activate(branch, branch, is_gelu=True)
+    # Between them, the GPUs get each kernel with and without its optional parts.
+    is_llama = device.name.endswith("100")
+    extra_norm = None if is_llama else norm(2560)
+    rowwise.add_and_normalise(residual, branch, extra_norm, 1.0, norm(2560, has_bias=not is_llama))
+    rowwise.activate(branch, branch if is_llama else None, is_gelu=not is_llama)
     rowwise.summarise(blank(2, 128256), inputs.scored, residual)
     # Each tiling once, and the widest heads at the largest, which needs the most shared memory.
     for heads, rows in ((LLAMA, 1), (PHI, 64), (LLAMA, 2048), (GEMMA, 512)):
         queries = blank(rows, heads.queries, heads.width)
         attending.attend(queries, inputs, 3, heads, 0.1, None, device, queries)
-    heads, pairs = (LLAMA, 64) if device.name.endswith("100") else (PHI, 16)
+    heads, pairs = (LLAMA, 64) if is_llama else (PHI, 16)
     width, table = heads.width, blank(2, pairs, dtype=torch.float32)
-    norms = norm(width), norm(width)
-    attending.rotate_and_write([branch] * 3, inputs, 3, heads, norms, (table, table), branch)
+    norms = None if is_llama else (norm(width), norm(width))
+    tables = None if device.name == "L4" else (table, table)
+    attending.rotate_and_write([branch] * 3, inputs, 3, heads, norms, tables, branch)
     stored = {"codes": blank(500, dtype=torch.int8), "basis": blank(1, dtype=torch.bfloat16)}
     stored |= {"steps": table, "means": table}
-    run = StoredRows(stored, None, slice(0, 500), 0, residual[:, :3], table, "transform")
+    run = StoredRows(stored, None, slice(0, 500), 0, residual[:, :3], tables and table, "transform")
     placing.place(run, blank(2, 2, heads.keys, 1, width), table)
 
 
