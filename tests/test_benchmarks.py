@@ -26,4 +26,4 @@ def test_the_gpu_benchmark_checks_and_times_the_public_class(capsys):
     with pytest.raises(typer.Exit) as end:
         gpu_benchmark.main(shape="tiny", device="cpu")
     said = capsys.readouterr().out
-    assert (end.value.exit_code, said.count("\nok "), said.count("x)")) == (0, 3, 3), said
+    assert (end.value.exit_code, said.count("\nok "), said.count("x)")) == (0, 3, 4), said

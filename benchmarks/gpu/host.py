@@ -79,6 +79,7 @@ def main() -> None:
         "tokenizer": make_tokenizer(),
         "store": cache_dir() / "benchmarks" / "host",
         "memory_cap_mb": 4096,
+        "repair_share": 0.15,  # by default, random weights would get a full prefill
     }
     chunks = make_chunks(max(CHUNKS), CHUNK_TOKENS)
     PredictivePrefetchLLM(**settings).prebuild(chunks)

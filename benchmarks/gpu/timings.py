@@ -23,19 +23,23 @@ class Timings:
         self._model = model
         self._repeats = repeats
         make = partial(PredictivePrefetchLLM, model=model, tokenizer=make_tokenizer(), store=store)
-        self._hot, self._cold = make(memory_cap_mb=4096), make(memory_cap_mb=0)
         self._off = make(reuse="off")
+        # The first arm waits for the chunks' files, whatever the device, and keeps them in memory.
+        self._arms = {
+            "In memory, 15% repaired": make(memory_cap_mb=4096, repair_share=0.15),
+            "Default": make(),
+            "From disk": make(memory_cap_mb=0),
+            'reuse="off"': self._off,
+        }
 
     def first_tokens(self, contexts: list[list[str]]) -> None:
         rows = []
         for chunks in contexts:
-            # With a share, the call waits for the chunks' files, and leaves them in memory.
-            self._hot.invoke(make_prompt(chunks), repair_share=0.15, max_new_tokens=1)
             stock_s = self._seconds(partial(self._stock, chunks, 1))
-            arms = (partial(_answer, it, chunks, 1) for it in (self._hot, self._cold, self._off))
+            arms = (partial(_answer, llm, chunks, 1) for llm in self._arms.values())
             ours = (f"{1000 * s:.1f} ms ({stock_s / s:.1f}x)" for s in map(self._seconds, arms))
             rows.append((len(prompt_ids(make_prompt(chunks))), f"{1000 * stock_s:.1f} ms", *ours))
-        print_table(["Prompt tokens", "Stock", "From memory", "From disk", 'reuse="off"'], rows)
+        print_table(["Prompt tokens", "Stock", *self._arms], rows)
 
     def later_tokens(self, chunks: list[str], tokens: int) -> None:
         """Random weights repeat themselves, so drafts would flatter these figures and are off."""

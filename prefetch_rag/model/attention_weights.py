@@ -25,7 +25,10 @@ def attention_weights(step: Step, position: int) -> Tensor:
     squares = torch.zeros(position + 1, device=step.cache.device)
     for _, alike in groupby(layers, lambda layer: step.queries[layer][1:]):
         run = list(alike)
-        weights = _of_layers(step, run, position) if run[1:] else attention_of(step, *run, position)
+        if len(run) > 1:
+            weights = _of_layers(step, run, position)
+        else:
+            weights = attention_of(step, run[0], position)
         squares[-weights.shape[1] :] += weights.square().mean(0) * len(run)
     return (squares / len(layers)).sqrt()
 
