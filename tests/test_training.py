@@ -18,6 +18,7 @@ from prefetch_rag.training.prefetch import fit, run, traces
 from prefetch_rag.training.prefetch.figures import HeldOut
 from prefetch_rag.training.prefetch.labels import UNKNOWN, labels_of
 from prefetch_rag.training.prefetch.traces import Pair, Trace, TraceRecord
+from prefetch_rag.util.scratch import training_folder
 from tests.helpers import ask, documents, rag_prompt, retriever_of
 from tests.seams import foresee
 from tests.tiny import ROWS, A, B, chat_ids, tiny_model, tiny_tokenizer
@@ -84,6 +85,21 @@ def test_it_resumes_and_prints_held_out_figures(cli, inputs, tiny_folder, tmp_pa
     status, printed, _ = cli(*command, "--out", tmp_path / "out")
     assert (status, len(labelled), len(set(labelled))) == (0, 7, 6)
     assert "AUROC of a need" in printed and "from 2 others" in printed
+    assert not list(training_folder().glob("*/*/*"))
+
+
+def test_forget_deletes_the_corpus_that_a_killed_run_left(
+    cli, inputs, tiny_folder, tmp_path, monkeypatch, make_llm
+):
+    def holders():
+        files = (each for each in training_folder().rglob("*") if each.is_file())
+        return [each for each in files if ROWS[0]["text"][:40].encode() in each.read_bytes()]
+
+    monkeypatch.setattr(traces, "trace", lambda *_: 1 / 0)
+    files = ["--corpus", inputs[0], "--questions", inputs[1], "--out", tmp_path / "out"]
+    assert cli("train", "--model", tiny_folder, *files)[0] == 1 and holders()
+    make_llm().forget([ROWS[0]["id"]])
+    assert not holders()
 
 
 @pytest.mark.parametrize(

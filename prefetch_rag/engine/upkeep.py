@@ -18,6 +18,7 @@ from prefetch_rag.reuse.prefixes.cache import PrefixCache
 from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.store.origins import Origin
 from prefetch_rag.store.pruning import Listing, Pruned, Pruning
+from prefetch_rag.util.scratch import delete_stopped_training
 
 logger = logging.getLogger(__name__)
 
@@ -104,6 +105,7 @@ class Upkeep:
     def forget(self, ids: set[str], keys: set[ChunkKey]) -> int:
         """Delete these texts, and all that is stored under these ids of chunks or documents."""
         with self._deleting():
+            delete_stopped_training()
             return self._store.forget(ids, keys)
 
     def release(self, ids: Iterable[str], keep: Iterable[Chunk]) -> None:

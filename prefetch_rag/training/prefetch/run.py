@@ -1,6 +1,7 @@
 """One training run: index the corpus, label the questions, fit, judge and save."""
 
 import logging
+import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +27,8 @@ from prefetch_rag.training.prefetch.fit import fit
 from prefetch_rag.training.prefetch.labels import query_examples
 from prefetch_rag.training.prefetch.questions import Question
 from prefetch_rag.training.prefetch.traces import Trace
-from prefetch_rag.util.files import cache_dir, make_private_dir
+from prefetch_rag.util import scratch
+from prefetch_rag.util.files import make_private_dir
 from prefetch_rag.util.progress import progress
 
 logger = logging.getLogger(__name__)
@@ -55,22 +57,26 @@ def train(
     work = work_folder(passages)
     make_private_dir(work)
     try:
-        with FileLock(work / ".training", timeout=0), torch.random.fork_rng([]):
+        with FileLock(work / scratch.LOCK, timeout=0), torch.random.fork_rng([]):
             index = open_index(work, passages)
             labelled = label_all(model, index, questions, work)
             torch.manual_seed(0)
-            return _fit_and_save(model, index, labelled, out)
+            outcome = _fit_and_save(model, index, labelled, out)
+            scratch.empty(work)
+            return outcome
     except Timeout:
         raise PrefetchRagError("another process is training on this corpus") from None
 
 
 def work_folder(passages: list[Passage]) -> Path:
     names = sorted(content_hash(f"{each.chunk.id} {each.titled_text}") for each in passages)
-    return cache_dir() / "training" / content_hash("".join(names))
+    return scratch.training_folder() / content_hash("".join(names))
 
 
 def open_index(work: Path, passages: list[Passage]) -> Index:
-    index = Index.create(work / "index", Manifest(model=""))
+    # A process cannot open a new Chroma where it has used an earlier one.
+    folder = next(work.glob("index*"), work / f"index-{uuid.uuid4().hex}")
+    index = Index.create(folder, Manifest(model=""))
     present = index.passages_of(list({each.document_id for each in passages}))
     index.update([], [each for each in passages if each not in present])
     return index
