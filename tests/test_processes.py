@@ -66,3 +66,5 @@ def test_an_llm_made_by_name_travels_as_its_settings(package, tiny_folder, store
     ]
     assert answers[0] == answers[1] != ""
     assert (copy.store, copy.max_new_tokens) == (store, 5)
+    tenant = llm.with_retriever(None)
+    assert pickle.loads(pickle.dumps(tenant))._source().scope == tenant._source().scope != ""

@@ -81,7 +81,14 @@ class PluginBase(Settings):
         """If the model is given by name, the LLM travels to another process as its settings."""
         if not is_name(self.model):
             return super().__reduce_ex__(protocol)
-        return partial(type(self), **{it: getattr(self, it) for it in self.model_fields_set}), ()
+        fields = {name: getattr(self, name) for name in self.model_fields_set}
+        return type(self)._rebuilt, (fields, self._scope)
+
+    @classmethod
+    def _rebuilt(cls, fields: dict[str, Any], scope: str) -> Self:
+        llm = cls(**fields)
+        llm._scope = scope  # a tenant's copy must not share prefixes in the other process either
+        return llm
 
     @property
     def _engine(self) -> Engine:
