@@ -11,8 +11,8 @@ from prefetch_rag.model.text.chat import Message
 from prefetch_rag.reuse.repair import decode_time
 from prefetch_rag.reuse.repair.look_alikes import look_alike_positions
 from tests.helpers import ask, documents, faults, rag_prompt, retriever_of
+from tests.model.test_families import MOVABLE, reference
 from tests.seams import foresee, runtime_of
-from tests.test_families import MOVABLE, reference
 from tests.tiny import (
     A,
     B,

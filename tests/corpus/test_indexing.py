@@ -23,7 +23,7 @@ from prefetch_rag.store.folder import Store
 from prefetch_rag.store.model_store import ModelStore
 from prefetch_rag.store.tensor_file import read_metadata
 from tests.helpers import entries, snapshot
-from tests.test_released import RELEASED
+from tests.store.test_released_formats import RELEASED
 from tests.tiny import A, B, C
 
 

@@ -8,7 +8,7 @@ from langchain_core.output_parsers import StrOutputParser
 
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from tests.helpers import documents, rag_prompt, retriever_of
-from tests.test_kernels import bf16_model
+from tests.model.backends.test_kernels import bf16_model
 from tests.tiny import A, B, tiny_model, tiny_tokenizer
 
 

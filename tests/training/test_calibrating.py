@@ -24,8 +24,8 @@ from prefetch_rag.training.reuse.examples import Teacher
 from prefetch_rag.training.reuse.prompts import Context
 from prefetch_rag.training.reuse.student import Student
 from tests.helpers import ask, entries, hits, rag_prompt
+from tests.model.test_families import MOVABLE, reference
 from tests.seams import model_of
-from tests.test_families import MOVABLE, reference
 from tests.tiny import ROWS, A, B, C, stock_text, tiny_model, tiny_tokenizer
 
 PROMPT = rag_prompt(A, B, C)

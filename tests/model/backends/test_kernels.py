@@ -27,8 +27,8 @@ from prefetch_rag.model.kv_cache import KVCache
 from prefetch_rag.model.kv_transfer import place_by_torch
 from prefetch_rag.model.sequence import TunedSequence
 from tests.helpers import ask, entries, hits, rag_prompt
+from tests.model.test_families import MIXED, ORIGINAL, rope
 from tests.seams import PREFER_KERNELS, runtime_of, unprobed
-from tests.test_families import MIXED, ORIGINAL, rope
 from tests.tiny import VOCABULARY, A, B, chat_ids, tiny_model, tiny_tokenizer
 
 INSTRUCTION_SETS = build.usable_instruction_sets()

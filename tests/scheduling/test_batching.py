@@ -20,9 +20,9 @@ from prefetch_rag.scheduling import scheduler
 from prefetch_rag.scheduling.worker import Priority
 from prefetch_rag.util import threads
 from tests.helpers import PATIENCE_S, ask, rag_prompt, retriever_of, until
+from tests.model.backends.test_kernels import bf16_model
+from tests.model.test_families import reference
 from tests.seams import runtime_of, unprobed, watch_steps
-from tests.test_families import reference
-from tests.test_kernels import bf16_model
 from tests.tiny import A, B, C, ids_of, scripted_model, stock_text, tiny_tokenizer
 
 PROMPTS = [rag_prompt(A, B), "Why?", rag_prompt(C), rag_prompt(C, A, B), A, rag_prompt(B, C)]

@@ -12,10 +12,10 @@ import torch
 
 from prefetch_rag.model.backends.compiled.build import usable_instruction_sets
 from prefetch_rag.model.backends.compiled.instruction_sets import FLAGS, INSTRUCTION_SETS, SOURCES
-from tests.test_kernels import bf16_model, error, needs_kernels
+from tests.model.backends.test_kernels import bf16_model, error, needs_kernels
 from tests.tiny import tiny_tokenizer
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[3]
 ARM_COMPILERS = {
     "clang": ["clang", "--target=aarch64-linux-gnu", "-fuse-ld=lld"],
     "gcc": ["aarch64-linux-gnu-gcc"],
@@ -28,7 +28,8 @@ def results(folder, compiler, instruction_set, *emulator):
     options = [*FLAGS, *instruction_set.flags, "-Wall", "-Werror", "-static", f"-I{SOURCES}"]
     driver = folder / "driver"
     subprocess.run(
-        [*compiler, *options, ROOT / "tests/arm_driver.c", "-o", driver, "-lm"], check=True
+        [*compiler, *options, ROOT / "tests/model/backends/arm_driver.c", "-o", driver, "-lm"],
+        check=True,
     )
     lines = subprocess.check_output([*emulator, driver], text=True).splitlines()
     return [torch.tensor(list(map(float, line.split()))) for line in lines]

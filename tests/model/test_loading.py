@@ -17,8 +17,8 @@ from prefetch_rag.model.copying import copy_modules
 from prefetch_rag.model.fingerprint import fingerprint
 from prefetch_rag.model.loading import parse_device
 from tests.helpers import ask, documents, faults, hits, rag_prompt, retriever_of
-from tests.test_families import MOVABLE, PROMPT
-from tests.test_kernels import error, needs_kernels
+from tests.model.backends.test_kernels import error, needs_kernels
+from tests.model.test_families import MOVABLE, PROMPT
 from tests.tiny import A, B, C, chat_ids, stock_ids, stock_text, tiny_model, tiny_tokenizer
 
 VISION = {

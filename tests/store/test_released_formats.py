@@ -11,7 +11,7 @@ from prefetch_rag.store.tensor_file import read_metadata
 from tests.helpers import ask, entries, hits, rag_prompt
 from tests.tiny import A, B, C
 
-RELEASED = Path(__file__).with_name("released")
+RELEASED = Path(__file__).parents[1] / "released"
 
 
 @pytest.fixture

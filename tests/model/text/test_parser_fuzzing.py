@@ -19,7 +19,7 @@ from prefetch_rag.prefetch.gaps import Evidence
 from prefetch_rag.serving.protocol import ChatRequest, Refusal
 from prefetch_rag.store.keys import ChunkKey, KeyIndex
 from prefetch_rag.store.tensor_file import MissError, TensorFile, as_bytes, from_bytes
-from tests.test_replies import ENCODERS, LOOK_UP
+from tests.model.text.test_replies import ENCODERS, LOOK_UP
 
 WORDS = [*ChatRequest.model_fields, "role", "content", "user", "assistant", "tool", "type", "text"]
 WORDS += ["function", "name", "arguments", "parameters", "json_schema", "schema", "json_object"]

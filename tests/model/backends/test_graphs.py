@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from prefetch_rag.model.backends.graphs import RECORDERS
 from tests.helpers import ask, rag_prompt
-from tests.test_families import PROMPT, reference
+from tests.model.test_families import PROMPT, reference
 from tests.tiny import A, B, stock_text, tiny_tokenizer
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

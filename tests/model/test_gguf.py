@@ -20,9 +20,7 @@ from prefetch_rag.model.gguf_files.weights import BLOCK_FORMATS
 from prefetch_rag.model.loading import load_stock
 from prefetch_rag.model.sequence import TunedSequence
 from tests.helpers import ask, hits
-from tests.seams import built_from, runtime_of
-from tests.test_families import ORIGINAL, rope
-from tests.test_kernels import (  # noqa: F401
+from tests.model.backends.test_kernels import (  # noqa: F401
     MULTIPLIERS,
     PROMPT,
     SIZES,
@@ -32,6 +30,8 @@ from tests.test_kernels import (  # noqa: F401
     kernels_win,
     needs_kernels,
 )
+from tests.model.test_families import ORIGINAL, rope
+from tests.seams import built_from, runtime_of
 from tests.tiny import END, TEMPLATE, A, B, chat_ids, scripted_model, tiny_model, tiny_tokenizer
 
 pytestmark = needs_kernels

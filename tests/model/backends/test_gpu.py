@@ -27,11 +27,11 @@ from prefetch_rag.model.backends.graphs import RECORDERS
 from prefetch_rag.model.scores import Summarised, entropy
 from tests import CAN_INTERPRET
 from tests.helpers import ask, documents, faults, hits, rag_prompt, retriever_of
+from tests.model.backends.test_graphs import Recording, empty, refusing
+from tests.model.backends.test_kernels import FAMILIES, bf16_model, error, in_fp32
+from tests.model.test_families import ORIGINAL, rope
+from tests.scheduling.test_batching import at_once
 from tests.seams import first_layer, foresee, runtime_of
-from tests.test_batching import at_once
-from tests.test_families import ORIGINAL, rope
-from tests.test_graphs import Recording, empty, refusing
-from tests.test_kernels import FAMILIES, bf16_model, error, in_fp32
 from tests.tiny import (
     A,
     B,

@@ -10,9 +10,9 @@ from llama_index.core.tools import FunctionTool
 import llama_index_prefetch_rag
 from prefetch_rag import collect_reports
 from tests.helpers import documents, retriever_of
+from tests.model.text.test_structured_output import Finding
 from tests.seams import script
 from tests.templates import FAMILIES
-from tests.test_structured import Finding
 from tests.tiny import A, B, ids_of
 
 CALL = '<tool_call>\n{"name": "search", "arguments": {"query": "revenue"}}'

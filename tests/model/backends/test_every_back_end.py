@@ -11,8 +11,8 @@ from prefetch_rag.engine.components import REPAIR_POLICIES
 from prefetch_rag.model.backends.selection import BACKENDS
 from prefetch_rag.store.codecs import CODECS
 from tests.helpers import ask, documents, hits, rag_prompt
+from tests.model.backends.test_kernels import bf16_model, error, in_fp32, needs_kernels
 from tests.seams import first_layer, unprobed
-from tests.test_kernels import bf16_model, error, in_fp32, needs_kernels
 from tests.tiny import A, B, C, chat_ids, tiny_model, tiny_tokenizer
 
 PROMPT = rag_prompt(A, B, C)

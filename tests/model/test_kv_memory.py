@@ -12,8 +12,8 @@ from prefetch_rag.model.kv_layout import plain_kv_layers
 from prefetch_rag.model.kv_transfer import StoredRows
 from prefetch_rag.reuse import payoff
 from tests.helpers import ask, documents, faults, hits, rag_prompt, until
+from tests.model.test_families import reference
 from tests.seams import runtime_of, watch_steps
-from tests.test_families import reference
 from tests.tiny import ROWS, A, B, C, chat_ids, stock_text, tiny_model, tiny_tokenizer
 
 PROMPT = rag_prompt(A, B, C)

@@ -20,9 +20,9 @@ from prefetch_rag.model.text.chat import Chat, Message, ToolCall
 from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.model.text.reply import ReplyReader, ReplySyntax
 from tests.helpers import ask
+from tests.model.text.test_structured_output import Finding, clock, tide
 from tests.seams import script
 from tests.templates import FAMILIES
-from tests.test_structured import Finding, clock, tide
 from tests.tiny import END, A, B, Steps
 
 LOOK_UP = {"type": "function", "function": {"name": "look_up", "parameters": {}}}
