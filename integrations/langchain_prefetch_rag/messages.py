@@ -46,7 +46,7 @@ def as_message(message: BaseMessage) -> Message:
 
 
 class Reply:
-    """Turns the pieces of one answer into message chunks. The last chunk has the tool calls."""
+    """This turns the pieces of an answer into message chunks. The last has the tool calls."""
 
     def __init__(self) -> None:
         self._calls: list[ToolCall] = []

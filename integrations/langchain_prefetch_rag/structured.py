@@ -1,4 +1,4 @@
-"""The schemas and the parsers behind `with_structured_output`."""
+"""`with_structured_output` gets its schemas and its parsers from here."""
 
 from operator import itemgetter
 from typing import Any

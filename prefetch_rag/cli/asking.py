@@ -1,4 +1,4 @@
-"""`prefetch-rag ask`: locate, look up, verify."""
+"""`prefetch-rag ask` retrieves passages, answers from them, and verifies the answer."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""The LLM's settings as options of `ask` and `serve`."""
+"""`ask` and `serve` take the LLM's settings as options."""
 
 import inspect
 import json

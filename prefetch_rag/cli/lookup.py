@@ -1,4 +1,4 @@
-"""Looking an answer up in located passages, and again while the verifier rejects it."""
+"""An answer is looked up in passages, and looked up again while the verifier rejects it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""`prefetch-rag serve`."""
+"""`prefetch-rag serve` answers from an index over OpenAI's chat protocol."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""How one call's answer is read, what holds it to its shape, and what ends it."""
+"""This decides how one call's answer is read, what holds it to its shape, and what ends it."""
 
 import json
 from collections.abc import Sequence

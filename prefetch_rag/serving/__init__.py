@@ -1,1 +1,1 @@
-"""A server for the OpenAI chat protocol: one gateway in front of one replica, or of several."""
+"""The server speaks OpenAI's chat protocol through one gateway, for one replica or several."""

@@ -1,4 +1,4 @@
-"""Running several replicas on Ray Serve, for a gateway that stays in this process."""
+"""Several replicas run on Ray Serve, for a gateway that stays in this process."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
@@ -20,7 +20,7 @@ _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
 class Answerer:
-    """Wraps a `Replica` on Ray, so that the gateway, which holds its handle, needs no torch."""
+    """This wraps a `Replica`, so that the gateway, which holds its handle, needs no torch."""
 
     def __init__(self, plan: Plan) -> None:
         from prefetch_rag.serving.replica import Replica
@@ -43,7 +43,7 @@ class Answerer:
 
 @dataclass(frozen=True)
 class RayReplicas:
-    """The gateway's side of the replicas. Ray Serve chooses among them and restarts them."""
+    """The gateway calls the replicas through this. Ray Serve picks one, and restarts the dead."""
 
     handle: Any
     copies: int

@@ -1,4 +1,4 @@
-"""Admitting a request, sending it to a replica, and sending it to another if that one dies."""
+"""A request waits for its turn, goes to a replica, and goes to another if that one dies."""
 
 import asyncio
 import logging
@@ -28,7 +28,7 @@ class ReplicaDiedError(Exception):
 
 
 class Replicas(Protocol):
-    """The model behind the gateway: one replica in this process, or several on Ray."""
+    """Behind the gateway there is one replica in this process, or there are several on Ray."""
 
     copies: int
 

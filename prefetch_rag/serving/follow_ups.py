@@ -1,4 +1,4 @@
-"""What to search for when a question may lean on the turns before it.
+"""A question may lean on the turns before it, and is then searched with their subject.
 
 This is decided from the words alone. Having the model rewrite the question would delay every
 answer, and small models do it badly.

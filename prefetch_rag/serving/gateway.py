@@ -1,4 +1,4 @@
-"""The FastAPI app, with its routes, its key and its metrics. It holds no model."""
+"""The gateway is the FastAPI app, with the routes, the key and the metrics. It holds no model."""
 
 import asyncio
 import hashlib
@@ -25,7 +25,7 @@ from prefetch_rag.util.urls import is_loopback
 
 MAX_BODY_MB = 8
 BODY_TIMEOUT_S = 20.0
-# nginx's status for a client that left. Only the metrics show it.
+# This is nginx's status for a client that left. Only the metrics show it.
 CLIENT_LEFT = 499
 
 
@@ -60,7 +60,7 @@ def _is_for_loopback(request: Request) -> bool:
 
 
 class Gateway:
-    """Speaks OpenAI's protocol for some replicas. Without a key it answers only to localhost."""
+    """This takes the requests for some replicas. Without a key it answers only to localhost."""
 
     def __init__(self, replicas: Replicas, model: str, key: str = "") -> None:
         self._model = model

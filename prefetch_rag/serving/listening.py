@@ -1,4 +1,4 @@
-"""Running the gateway on uvicorn, and dropping the connections that stall."""
+"""uvicorn runs the gateway, and we drop the connections that stall."""
 
 import asyncio
 import socket
@@ -15,7 +15,7 @@ LOOK_EVERY_S = 10.0
 
 
 class WatchedConnection(H11Protocol):
-    """Drops a client that never finishes its headers, or that stops reading its answer.
+    """This drops a client that never finishes its headers, or that stops reading its answer.
 
     uvicorn would wait for either without end. The gateway itself times out a request's body.
     """

@@ -1,4 +1,4 @@
-"""All that a replica needs to know. The gateway's process can hold this without importing torch."""
+"""A plan is all that a replica needs to know. Making one does not import torch."""
 
 from pathlib import Path
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""OpenAI's chat requests and responses, and what a replica tells the gateway."""
+"""These types are OpenAI's chat requests and responses, and what a replica tells the gateway."""
 
 import time
 import uuid
@@ -44,7 +44,7 @@ _REFUSED |= dict.fromkeys(("logprobs", "top_logprobs", "audio", "functions", "we
 
 
 class Refusal(Exception):
-    """An error for the client, with its HTTP status and a body in OpenAI's form."""
+    """This error is for the client. It has an HTTP status, and a body in OpenAI's form."""
 
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(status, message, code)
@@ -249,7 +249,7 @@ class Ending(BaseModel):
 
 
 class Completion:
-    """Writes one answer as OpenAI's response, whole or as the chunks of a stream."""
+    """This writes one answer as OpenAI's response, whole or as the chunks of a stream."""
 
     def __init__(self, model: str) -> None:
         id = f"chatcmpl-{uuid.uuid4().hex}"

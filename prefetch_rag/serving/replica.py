@@ -1,4 +1,4 @@
-"""One copy of the model, which answers from the index."""
+"""A replica is one copy of the model, which answers from the index."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""The ways in which models write a tool call, and how calls are read back out of an answer."""
+"""Models write a tool call in several syntaxes. This module reads each back out of an answer."""
 
 import json
 import re
@@ -33,7 +33,7 @@ class Found(NamedTuple):
 
 
 class CallSyntax(ABC):
-    """One way to write a call. It reads text in which its own special tokens are spelled out."""
+    """This is one way to write a call. It reads text with its own special tokens spelled out."""
 
     opening: str
     """A call begins with this text. It is empty where only a pattern is known."""
@@ -256,7 +256,7 @@ def as_call(value: Any) -> ToolCall | None:
 
 @dataclass(frozen=True)
 class CallReader:
-    """Finds the calls of some tools in a text. A broken call, or another tool's, stays text."""
+    """This finds the calls of some tools in a text. A broken call, or another's, stays text."""
 
     syntaxes: Sequence[CallSyntax] = ()
     tools: Sequence[Tool] = ()

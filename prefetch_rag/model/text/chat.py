@@ -1,4 +1,4 @@
-"""A conversation, and how a model's template lays it out as text."""
+"""A conversation is a list of messages, which the model's template lays out as text."""
 
 import inspect
 import json

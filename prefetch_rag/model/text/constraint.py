@@ -18,7 +18,7 @@ LOOP_TURNS, MIN_LOOP_TOKENS, MAX_TURN_TOKENS = 3, 24, 32
 
 
 class Constraint:
-    """Follows one answer, and masks the tokens that its grammar does not allow next."""
+    """This follows one answer, and masks the tokens that its grammar does not allow next."""
 
     def __init__(
         self,

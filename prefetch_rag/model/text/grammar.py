@@ -1,4 +1,4 @@
-"""The grammar of a whole answer, in llguidance's Lark syntax: reasoning, text, JSON or a call."""
+"""This writes the grammar of a whole answer: its reasoning, and then text, JSON or a call."""
 
 import json
 import re

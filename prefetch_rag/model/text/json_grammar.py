@@ -1,4 +1,4 @@
-"""A JSON Schema as rules in llguidance's Lark syntax.
+"""A JSON Schema is turned into rules in llguidance's Lark syntax.
 
 llguidance's own `%json` writes an object's keys in the schema's order, so a model that begins with
 a later key can never go back to an earlier one. Objects, and whatever may hold one, are therefore
@@ -31,7 +31,7 @@ _LEFT_TO_JSON = {"enum", "const", "prefixItems", "patternProperties", "maxProper
 
 
 class JsonGrammar:
-    """The rules for one schema. The rule `name` matches a whole value.
+    """These are the rules for one schema. The rule `name` matches a whole value.
 
     Keys may come in any order. With `keeps_order`, the required ones keep the schema's order, by
     which users make a model give its reasons before its verdict.

@@ -1,4 +1,4 @@
-"""From chat messages to exactly the tokens that the stock model would see."""
+"""Chat messages are turned into exactly the tokens that the stock model would see."""
 
 import re
 from bisect import bisect_left
@@ -18,7 +18,7 @@ from prefetch_rag.model.text.reasoning import reasoning_style
 from prefetch_rag.model.text.splicing import Known, can_splice, spliced
 from prefetch_rag.model.text.tools import ToolStyle, uses_tools
 
-# A Unicode noncharacter. It follows the first character of a special token's text where a user
+# This Unicode noncharacter follows the first character of a special token's text where a user
 # wrote that text, so that we can still tell it from the template's own after rendering.
 _LITERAL = "\ufdd0"
 LONG_CHARACTERS = 50_000
@@ -35,26 +35,26 @@ class Prompt:
     text: str
     ids: list[int]
     ends: list[int]
-    """Where each token ends in `text`."""
+    """Each token ends at this offset in `text`."""
     user_turn: range
-    """Where the last user message stands in `text`."""
+    """The last user message stands here in `text`."""
     literals: list[int]
-    """Where special-token text begins that must be read as ordinary text."""
+    """At these offsets, the text of a special token must be read as ordinary text."""
     adds_bos: bool
     replies: Sequence[str] = ()
-    """The text of the assistant's earlier turns."""
+    """These are the texts of the assistant's earlier turns."""
     history: Sequence[str] = ()
     """These name the conversation up to each of its messages."""
     has_results: bool = False
     """This says whether any message is a tool's result."""
     escaped_results: Sequence[str] = ()
-    """Results of tools that the template has rewritten, as by quoting them in JSON."""
+    """The template has rewritten these results of tools, such as by quoting them in JSON."""
 
 
 class PromptEncoder:
     def __init__(self, tokenizer: Any, window: int) -> None:
         self.tokenizer = tokenizer
-        # Private copies: the user's tokenizer is not thread-safe and may truncate or pad.
+        # We use copies, since the user's tokenizer is not thread-safe and may truncate or pad.
         definition = tokenizer.backend_tokenizer.to_str()
         self.backend, self._literal = Tokenizer.from_str(definition), Tokenizer.from_str(definition)
         for copy in (self.backend, self._literal):
@@ -109,7 +109,7 @@ class PromptEncoder:
         )
 
     def closed_length(self, chat: Chat) -> int:
-        """Where the last message ends. What a template writes behind it, it may later rewrite."""
+        """Return where the last message ends. A later turn may rewrite whatever follows it."""
         return len(_unmark(self._render(self._marked(chat), None, is_open=False))[0])
 
     def _marked(self, chat: Chat) -> Chat:
@@ -134,7 +134,7 @@ class PromptEncoder:
         return range(start, start + len(turn))
 
     def insert(self, prompt: Prompt, at: int, addition: str) -> Prompt:
-        """The prompt with a user's text added at a character offset."""
+        """Return the prompt with a user's text added at a character offset."""
         addition, literals = _unmark(self._mark(addition))
 
         def moved(offset: int) -> int:
@@ -148,7 +148,7 @@ class PromptEncoder:
         )
 
     def protect(self, prompt: Prompt, spans: Iterable[range]) -> Prompt:
-        """The prompt with any special token in these stretches read as ordinary text."""
+        """Return the prompt with any special token in these stretches read as ordinary text."""
         search = self._special_start.finditer
         spans = (it for it in spans if self._any_special.search(prompt.text, it.start, it.stop))
         literals = {
@@ -160,23 +160,23 @@ class PromptEncoder:
         return self._encode(prompt.text, sorted(literals), prompt.user_turn, prompt.adds_bos)
 
     def encode_text(self, text: str) -> tuple[list[int], list[int]]:
-        """The ids and end offsets of a user's text on its own."""
+        """Tokenise a user's text on its own, and return the ids and their end offsets."""
         encoding = _encoded(self._literal, well_formed(text))
         return encoding.ids, [end for _, end in encoding.offsets]
 
     def word(self, id: int) -> str:
-        """A token's text, without its case or the space around it."""
+        """Return a token's text, without its case or the space around it."""
         if id not in self._words:
             text = self.backend.decode([id]).strip().lower()
             self._words[id] = f"<{id}>" if "\ufffd" in text else text
         return self._words[id]
 
     def cannot_fit(self, text: str) -> bool:
-        """Whether a text is so long that no tokenisation of it could fit the window."""
+        """Say whether a text is so long that no tokenisation of it could fit the window."""
         return len(text) > self._max_characters
 
     def _mark(self, value: Any) -> Any:
-        """A user's text, or JSON that holds some."""
+        """Mark each special token's text in a user's string, or in JSON that holds strings."""
         if isinstance(value, str):
             text = well_formed(value).replace(_LITERAL, "")
             is_plain = not self._any_special.search(text)  # that is far quicker than `sub`

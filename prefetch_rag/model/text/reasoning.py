@@ -1,4 +1,4 @@
-"""How a model marks off the reasoning that it writes before its answer."""
+"""Each family of models has its own marks for the reasoning that comes before an answer."""
 
 from typing import Any, NamedTuple
 

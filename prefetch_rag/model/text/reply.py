@@ -1,4 +1,4 @@
-"""Telling an answer's reasoning, its text and its tool calls apart as they are written."""
+"""An answer's reasoning, its text and its tool calls are told apart as they are written."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from prefetch_rag.scheduling.events import Reasoning, Text
 
 
 class ReplySyntax(NamedTuple):
-    """What an answer may hold beside its text. With the defaults, everything is read as text."""
+    """This says what an answer may hold beside its text. The defaults read everything as text."""
 
     reasoning: ReasoningStyle | None = None
     is_thinking: bool = False
@@ -24,7 +24,7 @@ class ReplySyntax(NamedTuple):
 
 
 class ReplyReader:
-    """Reads one answer token by token.
+    """This reads one answer token by token.
 
     A stop string ends the text, but not the reasoning. The calls are known after `finish`.
     """
@@ -159,7 +159,7 @@ class ReplyReader:
 
 
 class _Held:
-    """Passes text on until a call may be starting, and keeps everything from a call's start on."""
+    """This passes text on until a call may be starting, and keeps all from a call's start on."""
 
     def __init__(self, starts: Sequence[regex.Pattern[str]]) -> None:
         self.has_call = False

@@ -1,4 +1,4 @@
-"""Reading a JSON Schema: its references, the types that it allows, and whether a value obeys it."""
+"""These functions follow a JSON Schema's references, read its types, and check values by it."""
 
 import ast
 import json

@@ -9,7 +9,7 @@ _INCOMPLETE = "\ufffd"
 
 
 class Detokenizer:
-    """Holds back half-written characters, and leaves out special tokens that are not `shown`."""
+    """This holds back half-written characters, and drops special tokens that are not `shown`."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Detokenizer:
 
 
 class Delimited:
-    """Passes text on up to the first of some strings, and holds what may yet become one."""
+    """This passes text on up to the first of some strings, and holds what may become one."""
 
     def __init__(self, strings: Sequence[str]) -> None:
         self.rest: str | None = None

@@ -1,4 +1,4 @@
-"""The chat template that a multimodal checkpoint keeps for its processor alone."""
+"""Some multimodal checkpoints keep their chat template where only a processor looks for it."""
 
 import copy
 import json

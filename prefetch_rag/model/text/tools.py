@@ -56,7 +56,7 @@ _BY_PROMPT = replace(HERMES, needs_opening=True)
 
 @dataclass(frozen=True)
 class ToolStyle:
-    """What one chat template does with tools, calls and results."""
+    """This says what one chat template does with tools, calls and results."""
 
     lists_tools: bool
     writes_calls: bool
