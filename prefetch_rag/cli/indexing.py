@@ -141,7 +141,7 @@ def _revised(
     """Apply the options to a manifest. Paths become absolute, as `ask` may run elsewhere."""
     manifest = old.model_copy() if old else Manifest(model=DEFAULT_MODEL)
     if model:
-        manifest.model = str(Path(model).resolve()) if Path(model).is_dir() else model
+        manifest.model = str(Path(model).resolve()) if Path(model).exists() else model
     if store:
         manifest.store = store if is_url(store) else str(Path(store).expanduser().resolve())
     if chroma and not old:  # A server may hold many indexes.

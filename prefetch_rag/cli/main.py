@@ -51,7 +51,7 @@ def _options(
 
 @app.command()
 def demo(
-    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = DEFAULT_MODEL,
+    model: Annotated[str, typer.Option(help="A hub id, a folder or a GGUF file.")] = DEFAULT_MODEL,
 ) -> None:
     """Answer questions about a sample corpus, beside stock transformers."""
     from prefetch_rag.cli.demo import run_demo
@@ -68,7 +68,9 @@ def index(
     folder: IndexFolder,
     model: Annotated[
         str | None,
-        typer.Option(help=f"A hub id or a folder. By default the index's own, or {DEFAULT_MODEL}."),
+        typer.Option(
+            help=f"A hub id, folder or GGUF file. By default the index's own, or {DEFAULT_MODEL}."
+        ),
     ] = None,
     chroma: Chroma = None,
     store: Annotated[
@@ -170,7 +172,7 @@ def store(
 
 @app.command()
 def doctor(
-    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = DEFAULT_MODEL,
+    model: Annotated[str, typer.Option(help="A hub id, a folder or a GGUF file.")] = DEFAULT_MODEL,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show the path that a model gets on this machine, and what would make it faster."""
@@ -181,7 +183,7 @@ def doctor(
 
 @app.command()
 def calibrate(
-    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = DEFAULT_MODEL,
+    model: Annotated[str, typer.Option(help="A hub id, a folder or a GGUF file.")] = DEFAULT_MODEL,
     corpus: Annotated[
         list[Path] | None,
         typer.Option(help="Your documents, as for `index`. By default the package's own text."),
@@ -210,7 +212,7 @@ def train(
         list[Path], typer.Option(help="JSONL of {question, gold_ids}. May be repeated.")
     ],
     out: Annotated[Path, typer.Option(help="The folder for the trained parts.")],
-    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = DEFAULT_MODEL,
+    model: Annotated[str, typer.Option(help="A hub id, a folder or a GGUF file.")] = DEFAULT_MODEL,
     limit: Annotated[int | None, typer.Option(min=1, help="Use this many questions.")] = None,
 ) -> None:
     """Train a model's predictor, monitor and query generator. Run it again to resume."""

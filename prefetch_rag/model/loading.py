@@ -110,7 +110,7 @@ def _load_model(source: Any, dtype: torch.dtype | None, device: torch.device) ->
 def checked_model(source: Any) -> Any:
     if not (isinstance(source, torch.nn.Module) and hasattr(source, "generate")):
         raise PrefetchRagError(
-            f"model must be a hub id, a folder or a loaded causal language model; "
+            f"model must be a hub id, a folder, a GGUF file or a loaded causal language model; "
             f"got {type(source).__name__}"
         )
     if source.config.is_encoder_decoder:  # type: ignore[union-attr]

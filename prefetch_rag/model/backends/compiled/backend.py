@@ -1,4 +1,4 @@
-"""The compiled kernels as a back end."""
+"""This back end runs a model on the compiled kernels."""
 
 import timeit
 from dataclasses import dataclass

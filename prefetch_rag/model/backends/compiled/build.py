@@ -1,4 +1,4 @@
-"""Finding the kernels for this CPU: in the wheel, or else built by the machine's C compiler."""
+"""This module finds this CPU's kernels in the wheel, or builds them with the C compiler."""
 
 import ctypes
 import logging
@@ -33,7 +33,7 @@ class KernelError(PrefetchRagError):
 
 
 def usable_instruction_sets() -> list[InstructionSet]:
-    """The fastest first."""
+    """Return the instruction sets that this CPU runs, the fastest first."""
     machine, features = platform.machine(), set(cpu_flags().split())
     sets = [it for it in INSTRUCTION_SETS if machine in it.machines and features >= {*it.features}]
     # Linux kills a process that uses the matrix unit without its permission.

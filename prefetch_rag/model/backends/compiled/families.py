@@ -1,4 +1,4 @@
-"""Which models the kernels run, and where each family keeps the parts of a layer."""
+"""This module says which models the kernels run, and where each keeps the parts of a layer."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from prefetch_rag.model.kv_layout import kv_heads
 
 SIZE_UNIT, WIDTH_UNIT = 32, 16
 MAX_HEAD_WIDTH = 256
-# To the enum in `layer.c`.
+# The numbers are those of the enum in `layer.c`.
 ACTIVATIONS = {"silu": 0, "gelu_pytorch_tanh": 1, "gelu_new": 1}
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _NOT_AS_CONFIGURED = "its layers are not of the number and sizes that its config gives"
@@ -25,14 +25,14 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict)
 
 class Family(NamedTuple):
     linears: Mapping[str, str]
-    """From the kernels' names to paths in a layer. Those that share a module lie in this order."""
+    """This maps the kernels' names to paths in a layer. Those of one module lie in this order."""
     norms: Mapping[str, str]
     final_norm: str = "norm"
     norm_offset: float = 0
     is_parallel: bool = False
     has_window_in_config: bool = False
     inner_size: str = "intermediate_size"
-    """The config's name for the width of the MLP."""
+    """This is the config's name for the width of the MLP."""
     has_multipliers: bool = False
     """The config scales the embeddings, the residual branches and the logits, as Granite's does."""
 
@@ -77,7 +77,7 @@ FAMILIES = {
 
 
 class Linear(NamedTuple):
-    """Some outputs of a linear module, which may be a LoRA layer."""
+    """These are some outputs of a linear module, which may be a LoRA layer."""
 
     module: Any
     outputs: slice = slice(None)
@@ -92,7 +92,7 @@ class Linear(NamedTuple):
         return None if bias is None else bias.detach()[self.outputs].float().contiguous()
 
     def weight(self) -> Tensor:
-        """Where it lies; or with unmerged adapters, a copy that has them merged."""
+        """Return the weights where they lie, or a copy into which the adapters are merged."""
         module = self.module
         weight: Tensor = module.weight.detach()[self.outputs]
         if not _is_lora(module) or module.disable_adapters or module.merged:
@@ -172,7 +172,7 @@ def why_unsuited(model: Any) -> str | None:
 
 
 def _is_lora(module: Any) -> bool:
-    """Plain LoRA, whose product can be added to the weights."""
+    """Say whether this is plain LoRA, whose product can be added to the weights."""
     kind = type(module)
     return (
         (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear")

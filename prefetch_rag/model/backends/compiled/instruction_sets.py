@@ -1,4 +1,4 @@
-"""The instruction sets that the kernels are built for.
+"""These are the instruction sets that the kernels are built for.
 
 The wheel's build hook runs this file too, so it imports only the standard library.
 """
@@ -18,7 +18,7 @@ class InstructionSet(NamedTuple):
     name: str
     machines: tuple[str, ...]
     features: tuple[str, ...]
-    """As Linux names them."""
+    """These have the names that Linux gives them."""
     flags: tuple[str, ...]
 
     def command(self, compiler: str, *more: str, sources: Path = SOURCES) -> list[str]:
@@ -29,7 +29,7 @@ class InstructionSet(NamedTuple):
         return self.command(compiler, "-shared", "-fPIC", "-o", str(output), sources=sources)
 
     def library_name(self, sources: Path = SOURCES) -> str:
-        """It covers the sources, so that no other version's build is ever loaded."""
+        """The name covers the sources, so that no other version's build is ever loaded."""
         texts = [path.read_text("utf-8") for path in sorted(sources.glob("*.[ch]"))]
         digest = hashlib.sha256(f"{FLAGS} {self.flags} {texts}".encode()).hexdigest()
         return f"{self.name}-{digest[:16]}.so"

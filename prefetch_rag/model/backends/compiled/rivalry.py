@@ -1,4 +1,4 @@
-"""Whether the kernels or torch's own linears are the faster on this CPU."""
+"""This module finds out whether the kernels or torch's own linears are the faster on this CPU."""
 
 from dataclasses import dataclass
 from functools import partial
