@@ -69,7 +69,8 @@ def checked_prompt(prompt: str | None) -> str | None:
 
 def settings_for(manifest: Manifest, folder: Path, llm_options: dict[str, Any]) -> Settings:
     """Return the settings for an index's LLM. The options override its model and its store."""
-    return Settings(**{"model": manifest.model, "store": manifest.store_for(folder)} | llm_options)
+    own = {"model": manifest.model, "store": manifest.store_for(folder)}
+    return Settings.model_validate(own | llm_options)
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
@@ -82,10 +83,10 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
         except ValueError as error:
             raise _bad_value(name, f"it is not JSON: {error}") from error
     try:
-        Settings(**{"model": None} | options)
+        Settings.model_validate({"model": None} | options)
     except ValidationError as error:
-        name, *inside = (first := error.errors()[0])["loc"]
-        raise _bad_value(str(name), ": ".join([*map(str, inside), first["msg"]])) from error
+        field, *inside = (first := error.errors()[0])["loc"]
+        raise _bad_value(str(field), ": ".join([*map(str, inside), first["msg"]])) from error
     return options
 
 
