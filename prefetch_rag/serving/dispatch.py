@@ -30,7 +30,9 @@ class ReplicaDiedError(Exception):
 class Replicas(Protocol):
     """Behind the gateway there is one replica in this process, or there are several on Ray."""
 
-    copies: int
+    @property
+    def copies(self) -> int:
+        """Return how many replicas there are."""
 
     async def check(self) -> object:
         """Raise unless a replica can reach the index."""
