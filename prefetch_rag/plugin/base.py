@@ -155,8 +155,10 @@ class PluginBase(Settings):
         return build() if wait else BuildHandle(feed, build)
 
     def forget(self, items: Any = (), *, ids: Any = ()) -> int:
-        """Delete what `prebuild` takes, or all that is stored under ids of chunks or of their
-        source documents. Returns how many files that was. `ids` is another name for `items`."""
+        """Delete what `prebuild` takes, or all that is stored under ids of chunks or documents.
+
+        Return the number of entries that were deleted. `ids` is another name for `items`.
+        """
         given = [it for each in (items, ids) for it in contents.items_of(self._contents(each))[0]]
         chunks = (self._chunk_of(it) for it in given if not isinstance(it, str))
         strings = [it for it in given if isinstance(it, str)]
