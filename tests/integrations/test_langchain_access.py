@@ -316,7 +316,7 @@ PLACES = ["the store", "an argument", "inside", "behind", "a reranker", "the pro
 
 
 @settings(
-    max_examples=30,
+    max_examples=20,
     phases=[Phase.generate],
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )

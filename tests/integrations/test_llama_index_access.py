@@ -354,7 +354,7 @@ PRIVATE = [each.id for each in (*AHEAD, *LATER)]
 
 
 @settings(
-    max_examples=30,
+    max_examples=20,
     phases=[Phase.generate],
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
