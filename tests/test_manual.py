@@ -38,7 +38,7 @@ def test_the_readmes_code_answers_from_stored_chunks(code, capsys):
 def test_a_notebook_runs_and_is_saved_with_its_outputs(path, monkeypatch):
     sample = runpy.run_path(ROOT / "cookbook" / "sample.py")
     smaller = {"MODEL": SMALL_MODEL, "CORPUS": sample["CORPUS"][:12]}
-    if path.stem == "1-langchain":  # its stock model takes minutes on a CPU without bf16
+    if path.stem == "1-langchain":  # its stock model is slow
         smaller |= {"CORPUS": sample["CORPUS"][:2], "QUESTIONS": sample["QUESTIONS"][:2]}
     monkeypatch.setitem(sys.modules, "sample", SimpleNamespace(**sample | smaller))
     cells = [it for it in json.loads(path.read_text("utf-8"))["cells"] if it["cell_type"] == "code"]
