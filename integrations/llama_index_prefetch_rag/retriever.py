@@ -51,7 +51,7 @@ class AsyncPrefetchRetriever(BaseRetriever):
             nodes = _behind(nodes, self.state.ahead.run(query_bundle.query_str, first, search))
         for postprocessor in self._postprocessors:
             nodes = postprocessor.postprocess_nodes(nodes, query_bundle)
-        return self._announce(query_bundle, nodes, began_ns)
+        return self._finished(query_bundle, nodes, first, began_ns)
 
     async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
         async def search(query: str) -> list[Chunk]:
@@ -63,7 +63,7 @@ class AsyncPrefetchRetriever(BaseRetriever):
             nodes = _behind(nodes, found)
         for postprocessor in self._postprocessors:
             nodes = await postprocessor.apostprocess_nodes(nodes, query_bundle)
-        return self._announce(query_bundle, nodes, began_ns)
+        return self._finished(query_bundle, nodes, first, began_ns)
 
     async def _afind(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
         if not _blocks_the_loop(self.retriever):
@@ -83,11 +83,16 @@ class AsyncPrefetchRetriever(BaseRetriever):
             self._announce(query, nodes, began_ns)
         return list(map(as_chunk, nodes))
 
-    def _announce(
-        self, query: QueryBundle, nodes: list[NodeWithScore], began_ns: int
+    def _finished(
+        self, query: QueryBundle, nodes: list[NodeWithScore], first: list[Chunk], began_ns: int
     ) -> list[NodeWithScore]:
-        self.state.announce(query.query_str, list(map(as_chunk, nodes)), began_ns)
+        """Announce the results, unless the same ones were announced before looking ahead."""
+        if self._postprocessors or not first or len(nodes) > len(first):
+            self._announce(query, nodes, began_ns)
         return nodes
+
+    def _announce(self, query: QueryBundle, nodes: list[NodeWithScore], began_ns: int) -> None:
+        self.state.announce(query.query_str, list(map(as_chunk, nodes)), began_ns)
 
 
 def _behind(first: list[NodeWithScore], found: Found) -> list[NodeWithScore]:

@@ -79,7 +79,7 @@ def look_up(
     # What stored KV garbles is in no source, and those are worth the slower attempts.
     if _is_invented(latest.verdict) and not first.report.exact:
         show("Another answer, from an exact prefill:\n")
-        yield (latest := attempt("an exact prefill", engine.variant(reuse="off"), first.passages))
+        yield (latest := attempt("an exact prefill", engine.reusing("off"), first.passages))
     if _is_invented(latest.verdict) and following:
         show("Another answer, from the next chunks:\n")
         yield attempt("the next chunks", engine, following)

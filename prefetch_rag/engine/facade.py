@@ -103,7 +103,7 @@ class Engine:
             chat = request if isinstance(request, Chat) else Chat(request)
             request = with_kwargs(chat, decoding.chat_template_kwargs)
         caller, method = contextvars.copy_context(), method or self._settings
-        source, engine = source or NO_SOURCE, self._reusing(method.reuse)
+        source, engine = source or NO_SOURCE, self.reusing(method.reuse)
         if method.repair_share != self._settings.repair_share:  # it must not inherit rougher KV
             source = replace(source, scope=f"{source.scope}/{method.repair_share}")
         call = Call(request, decoding, source, shape or Shape(), caller, method)
@@ -111,7 +111,7 @@ class Engine:
         log = partial(engine._log.write, call)
         return Answer(self._model.runtime, job, self._settings.max_calls, log, call.reader)
 
-    def _reusing(self, reuse: Reuse) -> Self:
+    def reusing(self, reuse: Reuse) -> Self:
         """Return the engine for a call's `reuse`. Each keeps prefixes of its own kind."""
         if reuse == self._settings.reuse:
             return self
