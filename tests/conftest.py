@@ -16,7 +16,7 @@ from prefetch_rag.cli.main import run
 from prefetch_rag.corpus.manifest import EMBEDDER
 from prefetch_rag.engine.components import Components
 from prefetch_rag.prefetch import threshold
-from prefetch_rag.reuse.calibration import quick_transform, regression, rehearsal
+from prefetch_rag.reuse.calibration import survey
 from tests.helpers import SMALL_MODEL
 from tests.seams import built_from, watch_picks, watch_steps
 from tests.tiny import ROWS, tiny_model, tiny_tokenizer
@@ -30,9 +30,8 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PREFETCH_RAG_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("ANONYMIZED_TELEMETRY", "False")
-        patch.setattr(regression, "TOPICS", 5)
-        patch.setattr(rehearsal, "TOPICS", 1)
-        patch.setattr(quick_transform, "PASSAGES", 5)
+        patch.setattr(survey, "PROMPTS", 3)
+        patch.setattr(survey, "REHEARSED", 1)
         patch.setattr(threshold, "QUESTIONS", 3)
         yield
 

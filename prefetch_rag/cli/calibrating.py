@@ -17,7 +17,7 @@ from prefetch_rag.corpus.scan import Scan
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.model.loading import load_stock, text_model
-from prefetch_rag.reuse.calibration.fitter import OutOfTimeError, QuickFitter
+from prefetch_rag.reuse.calibration.fitter import QuickFitter, StoppedError
 from prefetch_rag.reuse.calibration.folder import (
     QUICK_FIT,
     CalibrationFolder,
@@ -66,7 +66,7 @@ def calibrate_model(
 
     with _alone(checkpoint := cache_dir() / "calibrating" / f"{job}.safetensors"):
         try:
-            quick_fit = QuickFitter(loaded, given).result(deadline)
+            quick_fit = QuickFitter(loaded, given).result(lambda: time.monotonic() > deadline)
             stock = text_model(load_stock(model, None).model)
             student = Student(stock, runtime.device, runtime.rotation)
             with _shown() as show:
@@ -75,7 +75,7 @@ def calibrate_model(
                 if run.is_resumed:
                     warn("Resuming an unfinished calibration.")
                 outcome = run.finish(earlier := learned_transform(start, signature))
-        except OutOfTimeError as error:
+        except StoppedError as error:
             warn(f"error: out of time: {error}. Run it again to go on, or raise --minutes")
             return False
         folder.save(loaded.name, quick_fit)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from prefetch_rag.chunk import Chunk
@@ -45,7 +45,11 @@ class Upkeep:
         """This folder holds the model's entries. Its name identifies all that they depend on."""
 
     def prebuild(
-        self, chunks: Iterable[Chunk], total: int | None = None, since_ns: int | None = None
+        self,
+        chunks: Iterable[Chunk],
+        total: int | None = None,
+        since_ns: int | None = None,
+        is_cancelled: Callable[[], bool] = lambda: False,
     ) -> BuildReport:
         """Store chunks, but none that any process deletes after `since_ns`, by default now."""
         since_ns = since_ns or time.time_ns()
@@ -55,7 +59,7 @@ class Upkeep:
             logger.warning("nothing was stored: %s", reason)
             return BuildReport(skipped={chunk.id: reason for chunk in chunks})
         with self._store_errors("build"):
-            return prebuild(self._builder, chunks, total, since_ns)
+            return prebuild(self._builder, chunks, total, since_ns, is_cancelled)
 
     def claim(self, origin: Origin, keys: Iterable[ChunkKey], at_ns: int) -> None:
         """Note where texts came from, so that pruning another source spares them."""

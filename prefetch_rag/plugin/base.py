@@ -148,7 +148,7 @@ class PluginBase(Settings):
         held = self._contents(documents)
         items, total = contents.items_of(held)
         feed, upkeep = ChunkFeed(items, self._chunk_of, total), engine.upkeep
-        build = partial(upkeep.prebuild, feed, total, feed.began_ns)
+        build = partial(upkeep.prebuild, feed, total, feed.began_ns, lambda: feed.is_cancelled)
         if workers is not None:
             build = partial(prebuild_on_ray, engine, settings, feed, workers)
         build = partial(contents.build_from, upkeep, feed, origin_of(documents, held), build, prune)

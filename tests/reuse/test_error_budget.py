@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from prefetch_rag.reuse import planning
 from prefetch_rag.reuse.calibration.fitter import QuickFitter
 from prefetch_rag.reuse.calibration.rehearsal import Rehearsal
+from prefetch_rag.reuse.calibration.survey import NOISE_SCALE
 from prefetch_rag.reuse.repair.budget import commonality
 from prefetch_rag.reuse.repair.policy import RARE_ID
 from tests.helpers import ask, rag_prompt
@@ -22,11 +23,11 @@ def with_noise(make_llm, monkeypatch, tmp_path):
     """Make an LLM whose quick fit has measured this noise, and which holds these chunks."""
 
     def make(noise, chunks, **options):
-        def measure(_):
+        def measure(*_):
             yield None
-            return noise
+            return [noise / NOISE_SCALE]
 
-        monkeypatch.setattr(Rehearsal, "noise", measure)
+        monkeypatch.setattr(Rehearsal, "deviations", measure)
         monkeypatch.setenv("PREFETCH_RAG_CACHE", str(tmp_path / f"cache-{noise}"))
         options = {"repair_share": None, "codec": "int8", "memory_cap_mb": 0} | options
         llm = make_llm(store=tmp_path / f"kv-{noise}", **options)
@@ -72,11 +73,11 @@ def test_a_long_answer_cannot_use_up_what_reuse_saved(with_noise):
     assert 0.4 * early <= ask(llm, rag_prompt(A, B, C))[1].reused_tokens < early
 
 
-def test_the_measured_noise_vanishes_when_every_token_is_repaired(make_llm, monkeypatch):
-    quick_fit = QuickFitter(model := model_of(make_llm()), None).result()
-    rehearsal = Rehearsal(model, quick_fit)
+def test_the_measured_noise_vanishes_when_every_token_is_repaired(make_llm, monkeypatch, tmp_path):
+    usual = QuickFitter(model := model_of(make_llm()), None).result().noise
+    monkeypatch.setenv("PREFETCH_RAG_CACHE", str(tmp_path / "another"))
     monkeypatch.setattr("prefetch_rag.reuse.calibration.rehearsal.REPAIR_SHARE", 1)
-    assert model.runtime.worker.run(rehearsal.noise()) < 1e-4 < quick_fit.noise
+    assert QuickFitter(model, None).result().noise < 1e-4 < usual
 
 
 @given(st.lists(st.integers(RARE_ID, 2 * RARE_ID), min_size=2, max_size=40, unique=True), st.data())

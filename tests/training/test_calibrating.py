@@ -10,8 +10,8 @@ from prefetch_rag import PrefetchRagError
 from prefetch_rag.cli.calibrating import calibrate_model
 from prefetch_rag.model.text.chat import Message
 from prefetch_rag.reuse.calibration import folder as calibration_folder
-from prefetch_rag.reuse.calibration import regression
-from prefetch_rag.reuse.calibration.fitter import OutOfTimeError, QuickFitter
+from prefetch_rag.reuse.calibration import survey
+from prefetch_rag.reuse.calibration.fitter import QuickFitter, StoppedError
 from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.store.tensor_file import (
     TensorFile,
@@ -106,10 +106,10 @@ def test_a_killed_run_leaves_no_text_and_resumes(
 
 
 def test_too_little_time_is_an_error_that_says_how_to_go_on(cli, tiny_folder):
-    for topics in (1, 2):
+    for prompts in (1, 2):
         status, _, errors = cli("calibrate", "--model", tiny_folder, "--minutes", 1e-9)
         assert status == 1
-        assert f"has read {topics} of {regression.TOPICS} topics. Run it again" in errors
+        assert f"has read {prompts} of {survey.PROMPTS} prompts. Run it again" in errors
 
 
 @pytest.mark.parametrize("minutes", ["0", "-1", "nan", "inf"])
@@ -129,8 +129,8 @@ def test_an_interrupted_quick_fit_ends_as_an_unbroken_one(make_llm, monkeypatch,
     def fit():
         return QuickFitter(model_of(make_llm()), None)
 
-    with pytest.raises(OutOfTimeError):
-        fit().result(deadline=0)
+    with pytest.raises(StoppedError):
+        fit().result(lambda: True)
     resumed = fit().result().content.tensors
     monkeypatch.setenv("PREFETCH_RAG_CACHE", str(tmp_path / "another"))
     torch.testing.assert_close(resumed, fit().result().content.tensors, atol=1e-3, rtol=1e-2)

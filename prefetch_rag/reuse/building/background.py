@@ -11,6 +11,7 @@ from typing import NamedTuple
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.errors import describe
 from prefetch_rag.reuse.building.builder import ChunkBuilder
+from prefetch_rag.reuse.calibration.fitter import StoppedError
 from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.reuse.matching.match import Match
 from prefetch_rag.scheduling.worker import Priority
@@ -18,7 +19,7 @@ from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.store.origins import LIST, Origin
 from prefetch_rag.util.files import require_free_disk
 from prefetch_rag.util.lru import Lru
-from prefetch_rag.util.progress import SHOW_PROGRESS
+from prefetch_rag.util.progress import IN_FOREGROUND
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +27,8 @@ MAX_WAITING = 1000
 # The next request often follows at once, and its retriever needs the cores too.
 PAUSE_S = 0.5
 FITTING_NOTE = (
-    "missed chunks are stored in the background once the model is calibrated, which can take "
-    "minutes and resumes in the next process; `prebuild` does it now"
+    "missed chunks are stored in the background once the model is calibrated, which takes as long "
+    "as ten long prompts and resumes in the next process; `prebuild` does it now"
 )
 
 
@@ -109,7 +110,7 @@ class BackgroundBuilder:
         self._stopped.set()
 
     def _run(self) -> None:
-        SHOW_PROGRESS.set(False)
+        IN_FOREGROUND.set(False)
         self._stopped.wait(PAUSE_S)
         self._quick_fit = None  # its file may have been deleted since the last builds
         while waiting := self._next():
@@ -117,7 +118,7 @@ class BackgroundBuilder:
                 self._build(*waiting)
                 self._waiting.discard(waiting[0])
                 self._failure = None
-            except CancelledError:  # the interpreter is ending
+            except (CancelledError, StoppedError):  # the interpreter or the LLM is ending
                 self.stop()
             except Exception as error:
                 self._failure = describe(error)
@@ -136,7 +137,7 @@ class BackgroundBuilder:
         if isinstance(tokenised := builder.tokenise(chunk), str):
             return
         require_free_disk(builder.store.path)
-        self._quick_fit = self._quick_fit or builder.calibrated()
+        self._quick_fit = self._quick_fit or builder.calibrated(self._stopped.is_set)
         builder.store.follow_deletions()
         if builder.store.is_forgotten(chunk, miss.since_ns):
             return

@@ -10,7 +10,7 @@ from filelock import FileLock
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.reuse.building.encoder import EntryEncoder
-from prefetch_rag.reuse.calibration.fitter import QuickFitter
+from prefetch_rag.reuse.calibration.fitter import QuickFitter, ShouldStop
 from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.reuse.chunk_cache import ChunkCache
 from prefetch_rag.reuse.preamble import Preamble
@@ -126,14 +126,14 @@ class ChunkBuilder:
         self.model_store.agree_on_calibration()
         return self._cache.read_quick_fit() is not None
 
-    def calibrated(self) -> QuickFit:
+    def calibrated(self, should_stop: ShouldStop) -> QuickFit:
         """Return the store's quick fit for this model, and fit whatever builds still lack."""
         self.model_store.agree_on_calibration()
         if not (quick_fit := self._cache.read_quick_fit()):
             make_private_dir(self.model_store.path)
             with FileLock(self.model_store.path / ".calibrating", mode=0o600):
                 if not (quick_fit := self._cache.read_quick_fit()):
-                    quick_fit = self._fitter.result()
+                    quick_fit = self._fitter.result(should_stop)
                     write_calibration(
                         self.model_store.path / QUICK_FIT,
                         self.model_store.path.name,
@@ -141,5 +141,5 @@ class ChunkBuilder:
                     )
                     self.model_store.agree_on_calibration()  # another machine may have been quicker
                     quick_fit = self._cache.read_quick_fit() or quick_fit
-        self._entries.prepare(self.model_store, quick_fit)
+        self._entries.prepare(self.model_store, should_stop)
         return quick_fit

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from prefetch_rag.config import CodecName
-from prefetch_rag.reuse.calibration.fitter import QuickFitter
-from prefetch_rag.reuse.calibration.quick_fit import QuickFit
+from prefetch_rag.reuse.calibration.fitter import QuickFitter, ShouldStop
 from prefetch_rag.store.codecs import CODECS, DEFAULT_CODEC
 from prefetch_rag.store.codecs.transform import for_encoding
 from prefetch_rag.store.model_store import ModelStore
@@ -28,10 +27,12 @@ class EntryEncoder:
         """Say whether an entry may stay in this codec."""
         return self._setting in ("auto", codec)
 
-    def prepare(self, store: ModelStore, quick_fit: QuickFit) -> None:
+    def prepare(self, store: ModelStore, should_stop: ShouldStop) -> None:
         """See that the store holds the transform, which may take a fit."""
         if self._codec.needs_transform:
-            found = self._learned() or store.transforms.best() or self._fitter.transform(quick_fit)
+            found = (
+                self._learned() or store.transforms.best() or self._fitter.transform(should_stop)
+            )
             name = store.add_transform(found)
             if not self._chosen or self._chosen[0] != name:
                 self._chosen = name, for_encoding(found)

@@ -11,7 +11,7 @@ from prefetch_rag.errors import describe
 from prefetch_rag.reporting.report import BuildReport
 from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.store.pruning import Listing
-from prefetch_rag.util.progress import SHOW_PROGRESS
+from prefetch_rag.util.progress import IN_FOREGROUND
 from prefetch_rag.util.threads import in_background
 
 logger = logging.getLogger(__name__)
@@ -68,12 +68,15 @@ class BuildHandle:
         return self._outcome.result(timeout)
 
     def cancel(self) -> None:
-        """Stop after the current step or quick fit. What is stored stays; nothing is pruned."""
+        """Stop after the current step. What is stored stays, and nothing is pruned.
+
+        A quick fit stops after its current prompt, and the next build goes on from there.
+        """
         self._feed.is_cancelled = True
 
 
 def _quietly(build: Callable[[], BuildReport]) -> BuildReport:
-    SHOW_PROGRESS.set(False)
+    IN_FOREGROUND.set(False)
     try:
         return build()
     except CancelledError:  # the interpreter is ending

@@ -7,6 +7,8 @@ from functools import partial
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.reporting.report import BuildReport
 from prefetch_rag.reuse.building.builder import ChunkBuilder, TokenisedChunk
+from prefetch_rag.reuse.calibration.fitter import ShouldStop, StoppedError
+from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.scheduling.scheduler import MAX_STEP_ROWS
 from prefetch_rag.util.files import require_free_disk
 from prefetch_rag.util.progress import progress
@@ -19,11 +21,19 @@ LOOKUPS_AT_ONCE = 8
 
 
 def prebuild(
-    builder: ChunkBuilder, chunks: Iterable[Chunk], total: int | None, since_ns: int
+    builder: ChunkBuilder,
+    chunks: Iterable[Chunk],
+    total: int | None,
+    since_ns: int,
+    is_cancelled: ShouldStop,
 ) -> BuildReport:
     """Each batch is durable before the next begins, so a killed build resumes where it was."""
     builder.introduce()
-    build, evicted = _Build(builder, since_ns), builder.store.quota.evicted
+    try:
+        build = _Build(builder, builder.calibrated(is_cancelled), since_ns)
+    except StoppedError:
+        return BuildReport()
+    evicted = builder.store.quota.evicted
     with progress("Storing KV", total) as advance:
         try:
             for done, chunk in enumerate(chunks, start=1):
@@ -52,11 +62,11 @@ def not_stored(builder: ChunkBuilder, chunks: list[Chunk]) -> list[Chunk]:
 class _Build:
     """A build gathers chunks until they fill a step of the model."""
 
-    def __init__(self, builder: ChunkBuilder, since_ns: int) -> None:
+    def __init__(self, builder: ChunkBuilder, quick_fit: QuickFit, since_ns: int) -> None:
         self.report = BuildReport()
         self._builder = builder
         self._since_ns = since_ns
-        self._quick_fit = builder.calibrated()
+        self._quick_fit = quick_fit
         self._batch: dict[str, TokenisedChunk] = {}
         self._batch_tokens = 0
         self._written = 0

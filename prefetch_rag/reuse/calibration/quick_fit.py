@@ -66,7 +66,7 @@ class QuickFit:
 
     @property
     def noise(self) -> float | None:
-        """Return the model's error that remains after the fit, if `Rehearsal.noise` measured it."""
+        """Return the model's error that remains after the fit, if a rehearsal measured it."""
         return float(self.content.metadata["noise"]) if "noise" in self.content.metadata else None
 
     def with_noise(self, noise: float | None) -> "QuickFit":

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from prefetch_rag.model.decoder import decode_greedily
 from prefetch_rag.model.loaded import LoadedModel
+from prefetch_rag.reuse.calibration.prompts import SamplePrompt
 from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.reuse.calibration.rehearsal import Rehearsal, Stored
-from prefetch_rag.reuse.preamble import FIXED_DAY
+from prefetch_rag.reuse.preamble import FIXED_DAY, Preamble
 from prefetch_rag.reuse.prefixes.recent import shared_length
 from prefetch_rag.scheduling.events import Steps
 from prefetch_rag.training.reuse.prompts import Context
@@ -36,12 +37,13 @@ class Teacher:
     def __init__(self, model: LoadedModel, quick_fit: QuickFit) -> None:
         self._model = model
         self._rehearsal = Rehearsal(model, quick_fit)
+        self._preamble = Preamble(model.runtime, model.encoder)
 
     def example(self, context: Context) -> Example | None:
         """Return the example, or None if the model's window is too short for it."""
         texts = ["".join(message.content for message in chat) + "." * 200 for chat in context.chats]
         longest = max(len(self._model.encoder.encode_text(text)[0]) for text in texts)
-        if longest + ANSWER_TOKENS > self._rehearsal.preamble.max_chunk_tokens:
+        if longest + ANSWER_TOKENS > self._preamble.max_chunk_tokens:
             return None
         return self._model.runtime.worker.run(self._teach(context))
 
@@ -65,10 +67,14 @@ class Teacher:
                 )
                 tails.append((prompt.ids[shared:], answer))
             kv = runtime.rotation.unrotated(sequence.read(0, shared), 0)
-        stored = yield from self._rehearsal.overwrite(
-            kv, first, context.chunks, " ".join(context.questions), context.question_first
-        )
-        if not stored.runs:
+        alone = {}
+        for text in context.chunks:
+            (alone[text],) = yield from self._preamble.prefill_chunks(
+                [encoder.encode_text(text)[0]]
+            )
+        question = " ".join(context.questions)
+        sample = SamplePrompt(first, context.chunks, question, context.question_first)
+        if not (stored := self._rehearsal.overwrite(kv, sample, alone)).runs:
             return None
         top = torch.stack(scores).topk(min(TOP_TOKENS, len(scores[0]) - 1)).indices
         return Example(first.ids[:shared], stored, tails, kv.to(runtime.dtype), top)

@@ -4,7 +4,7 @@ import random
 from typing import NamedTuple
 
 from prefetch_rag.model.text.chat import Message
-from prefetch_rag.reuse.calibration.regression import TEMPLATES
+from prefetch_rag.reuse.calibration.prompts import TEMPLATES
 from prefetch_rag.training.reuse.topics import Topic
 
 QUESTIONS_A_CONTEXT = 3

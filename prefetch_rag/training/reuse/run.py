@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from prefetch_rag.errors import PrefetchRagError
-from prefetch_rag.reuse.calibration.fitter import OutOfTimeError
+from prefetch_rag.reuse.calibration.fitter import StoppedError
 from prefetch_rag.store.tensor_file import (
     MissError,
     TensorFile,
@@ -98,7 +98,7 @@ class Run:
             if sensitivity.count >= MIN_EXAMPLES and done > FIT_UNTIL:
                 return
             if done > 1:
-                raise OutOfTimeError(f"only {sensitivity.count} examples have been read")
+                raise StoppedError(f"only {sensitivity.count} examples have been read")
 
     def _examples(self, first: int, held_out: bool) -> Iterator[tuple[int, Example]]:
         unfit = 0

@@ -1,0 +1,123 @@
+"""A survey reads the calibration prompts once, for the quick fit, its noise and the codec."""
+
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from prefetch_rag.model.loaded import LoadedModel
+from prefetch_rag.reuse.calibration.prompts import SamplePrompt, sample_passages, sample_prompt
+from prefetch_rag.reuse.calibration.quick_fit import QuickFit, place_features
+from prefetch_rag.reuse.calibration.quick_transform import query_moments, quick_transform
+from prefetch_rag.reuse.calibration.regression import Moments, solve
+from prefetch_rag.reuse.calibration.rehearsal import ANSWER_TOKENS, Rehearsal, stored_runs
+from prefetch_rag.reuse.calibration.transform_fit import Spread
+from prefetch_rag.reuse.preamble import Preamble
+from prefetch_rag.scheduling.events import Steps
+from prefetch_rag.store.tensor_file import TensorFile
+
+PROMPTS = 9
+# The last so many prompts also measure the noise, each with the fit to the prompts before it.
+REHEARSED = 4
+# Chunks of the usual length have this share of the noise that these short passages have.
+NOISE_SCALE = 0.78
+# A prompt is followed by a reply that copies, as answers do. The last queries are kept.
+COPIED_TOKENS, QUERIES = 16, 32
+
+
+@dataclass
+class Findings:
+    """These are the sums over the first `prompts` prompts."""
+
+    prompts: int = 0
+    moments: Moments = field(default_factory=Moments)
+    spread: Spread = field(default_factory=Spread)
+    queries: Any = 0
+    deviations: list[float] = field(default_factory=list)
+
+    def content(self) -> TensorFile:
+        parts = {name: vars(self)[name] for name in ("prompts", "queries", "deviations")}
+        for name in ("moments", "spread"):
+            parts |= {f"{name}.{key}": it for key, it in vars(vars(self)[name]).items()}
+        return TensorFile({name: torch.as_tensor(it).cpu() for name, it in parts.items()}, {})
+
+    @classmethod
+    def of(cls, content: TensorFile, device: torch.device) -> Self:
+        saved = content.tensors
+        sums = [saved[f"moments.{name}"].to(device, copy=True) for name in ("xx", "xy", "centre")]
+        return cls(
+            int(saved["prompts"]),
+            Moments(sums[0], sums[1], sums[2], int(saved["moments.count"])),
+            Spread(int(saved["spread.count"]), saved["spread.sums"], saved["spread.squares"]),
+            saved["queries"],
+            saved["deviations"].tolist(),
+        )
+
+
+class Survey:
+    def __init__(self, model: LoadedModel, findings: Findings) -> None:
+        self.findings = findings
+        self._model = model
+        self._preamble = Preamble(model.runtime, model.encoder)
+        self._alone: dict[str, Tensor] = {}
+
+    def read_next(self) -> Steps[None]:
+        """Compare the next prompt's passages, read alone, with the same passages in the prompt."""
+        runtime, encoder, found = self._model.runtime, self._model.encoder, self.findings
+        room = self._preamble.max_chunk_tokens
+        passages = sample_passages(encoder, found.prompts, room // 2)
+        yield from self._read_alone(passages)
+        # The passages of the topic before were counted with their own prompt.
+        for text in passages[len(passages) // 2 if found.prompts else 0 :]:
+            found.spread.add(self._alone[text].float())
+        sample = sample_prompt(encoder, found.prompts, passages, room - ANSWER_TOKENS)
+        copied = encoder.encode_text(passages[-1])[0]
+        ids = sample.prompt.ids + copied[:COPIED_TOKENS] if sample else copied
+        keep = min(QUERIES, len(ids))
+        with runtime.tuned_sequence() as sequence:
+            yield from sequence.compute(ids, range(len(ids)), keep, range(1, len(ids) - keep))
+            found.queries = found.queries + query_moments(runtime, sequence, len(ids))
+            if sample:
+                assert runtime.rotation
+                true = runtime.rotation.unrotated(sequence.read(0, len(sample.prompt.ids)), 0)
+                if found.prompts >= PROMPTS - REHEARSED:
+                    rehearsal = Rehearsal(self._model, (yield from self._solve()))
+                    found.deviations += yield from rehearsal.deviations(
+                        sequence, sample, self._alone
+                    )
+                yield from self._compare(sample, true)
+        found.prompts += 1
+
+    def quick_fit(self) -> Steps[QuickFit]:
+        quick_fit, deviations = (yield from self._solve()), self.findings.deviations
+        return quick_fit.with_noise(NOISE_SCALE * fmean(deviations) if deviations else None)
+
+    def transform(self) -> Steps[TensorFile]:
+        yield None
+        return quick_transform(self.findings.spread, self.findings.queries / self.findings.prompts)
+
+    def _solve(self) -> Steps[QuickFit]:
+        width = max(width for _, width in self._model.runtime.backend.kv_shapes)
+        return solve(self.findings.moments, width)
+
+    def _read_alone(self, passages: list[str]) -> Steps[None]:
+        self._alone = {text: kv for text, kv in self._alone.items() if text in passages}
+        for text in passages:
+            if text not in self._alone:
+                ids = self._model.encoder.encode_text(text)[0]
+                (kv,) = yield from self._preamble.prefill_chunks([ids])
+                self._alone[text] = kv.to(self._model.runtime.dtype)
+
+    def _compare(self, sample: SamplePrompt, true: Tensor) -> Steps[None]:
+        prompt, passages, _, is_first = sample
+        for at, row, length, order in stored_runs(
+            self._model.encoder, prompt, passages, len(prompt.ids)
+        ):
+            self.findings.moments.add(
+                self._alone[passages[order]][..., row : row + length, :].float(),
+                true[..., at : at + length, :],
+                place_features(range(row, row + length), order, is_first),
+            )
+            yield None

@@ -1,0 +1,76 @@
+"""A new model's quick fit is right, shows its progress, and can be cancelled."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import Ridge
+
+from prefetch_rag.reuse.calibration import regression, survey
+from prefetch_rag.reuse.calibration.quick_fit import as_rows, offset_features, place_features
+from prefetch_rag.util import progress
+from tests.helpers import PATIENCE_S
+from tests.tiny import A, B
+
+
+@pytest.fixture
+def new_model(monkeypatch, tmp_path):
+    monkeypatch.setenv("PREFETCH_RAG_CACHE", str(tmp_path / "cache"))
+
+
+def finish(steps):
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        return end.value
+
+
+@pytest.mark.parametrize("bias", [0, 300])
+def test_the_regression_is_scikit_learns_even_where_keys_have_a_large_bias(bias):
+    torch.manual_seed(0)
+    stored = torch.randn(2, 2, 2, 600, 4) + bias
+    true = stored + 0.5 * (stored - bias).flip(-1) + 0.3 + 0.1 * torch.randn_like(stored)
+    features = place_features(range(600), 2, False)
+    (moments := regression.Moments()).add(stored, true, features)
+    fit = finish(regression.solve(moments, 4))
+    ours = as_rows(fit.fold(stored) + offset_features(range(600)) @ fit.shifts(2, False) - stored)
+
+    rows = as_rows(stored)[1, 0].double().numpy()
+    rows = (rows - rows.mean(0)) / rows.std(0) / (regression.RIDGE * 600) ** 0.5
+    inputs = np.hstack([features.numpy() / regression.PLACE_RIDGE**0.5, rows])
+    theirs = Ridge(1, fit_intercept=False).fit(inputs, as_rows(true - stored)[1, 0])
+    np.testing.assert_allclose(ours[1, 0], theirs.predict(inputs), atol=2e-3)
+    assert not ours[0].any()
+
+
+def test_a_cancelled_build_stops_in_the_quick_fit_and_the_next_goes_on(
+    make_llm, new_model, monkeypatch
+):
+    read, began, go = [], threading.Event(), threading.Event()
+    read_next = survey.Survey.read_next
+
+    def watched(self):
+        read.append(self.findings.prompts)
+        began.set()
+        go.wait(PATIENCE_S)
+        return read_next(self)
+
+    monkeypatch.setattr(survey.Survey, "read_next", watched)
+    build = (llm := make_llm()).prebuild([A, B], wait=False)
+    began.wait(PATIENCE_S)
+    build.cancel()
+    go.set()
+    assert (build.result(PATIENCE_S).built, read) == (0, [0])
+    assert (llm.prebuild([A, B]).built, read) == (2, [*range(survey.PROMPTS)])
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_pipe_sees_the_progress(make_llm, new_model, monkeypatch, capsys, wait):
+    monkeypatch.setattr(progress, "FIRST_LINE_S", 0)
+    build = make_llm().prebuild([A, B], wait=wait)
+    assert (build if wait else build.result(PATIENCE_S)).built == 2
+    errors = capsys.readouterr().err
+    assert f"Calibrating this model (once): 1 of {survey.PROMPTS}, 0:00:" in errors
+    assert ("Storing KV: 1 of 2" in errors) == wait
