@@ -5,8 +5,6 @@
 #define BYTE_ROWS 6
 // With what rounding adds, this norm times `MAX_WEIGHT_NORM` fits 16 bits.
 #define MAX_INPUT_NORM 181
-// With what rounding adds, this sum of magnitudes times any byte fits 16 bits.
-#define MAX_INPUT_SUM 251
 
 typedef struct {
     int32_t quads[QUADS];
@@ -30,17 +28,14 @@ INLINE float larger_lane(vec places) {
 }
 
 // The smallest scale that keeps a rough row's sums within 16 bits.
-INLINE float rough_scale(int format, const float *values) {
-    vec pairs = splat(1e-30f), squares = splat(0), sums[2] = {0};
+INLINE float rough_scale(const float *values) {
+    vec pairs = splat(1e-30f), squares = splat(0);
     EACH(part, GROUP / LANES) {
         vec own = magnitude(load(values + part * LANES));
         pairs = larger(pairs, own + (vec)((lvec)own << 32));
         squares = multiply_add(own, own, squares);
-        sums[part * LANES / (GROUP / 2)] += own;
     }
-    float for_sums = format < INT8
-                         ? root(splat(larger_lane(squares)))[0] * (1.f / MAX_INPUT_NORM)
-                         : MAX(larger_lane(sums[0]), larger_lane(sums[1])) * (1.f / MAX_INPUT_SUM);
+    float for_sums = root(splat(larger_lane(squares)))[0] * (1.f / MAX_INPUT_NORM);
     return MAX(largest(pairs) * (1.f / INT8_MAX), for_sums);
 }
 
@@ -75,14 +70,12 @@ INLINE void round_inputs(int offset, const float *values, InputGroup *packed) {
 // Rows are packed in tiles: for each group, the inputs of each row.
 static inline void pack_bytes(const Matrix *matrix, int is_rough, const float *values,
                               InputGroup *packed, long row) {
-    int format = matrix->format, groups = matrix->inputs / GROUP;
-    int offset = weight_offset(format, is_rough);
+    int groups = matrix->inputs / GROUP, offset = weight_offset(matrix->format, is_rough);
     packed += row / BYTE_ROWS * BYTE_ROWS * groups + row % BYTE_ROWS;
     // In one loop, each group would wait for its own root and division.
     for (int at = 0; at < groups; at++)
-        packed[at * BYTE_ROWS].scale = offset > WEIGHT_OFFSET
-                                           ? rough_scale(format, values + at * GROUP)
-                                           : fine_scale(values + at * GROUP);
+        packed[at * BYTE_ROWS].scale = offset > WEIGHT_OFFSET ? rough_scale(values + at * GROUP)
+                                                              : fine_scale(values + at * GROUP);
     for (int at = 0; at < groups; at++)
         round_inputs(offset, values + at * GROUP, packed + at * BYTE_ROWS);
 }

@@ -91,6 +91,24 @@ INLINE void unpack(const int format, const char *block, int group, int first, co
 // Where products are summed in 16 bits, no norm of the weights that share such a sum may pass this.
 #define MAX_WEIGHT_NORM 176
 
+// Scales a group of signed bytes down to that norm, and raises them as `round_group` does.
+INLINE void shrink(Codes *codes) {
+#if SUMS_IN_SHORTS
+    ivec first = {0}, second = {0};
+    EACH(quad, QUADS) {
+        uvec squares = (uvec)squared_pairs(codes->quads[quad]);
+        first += (ivec)(squares & 0xffff), second += (ivec)(squares >> 16);
+    }
+    vec norm = root(larger(as_floats(first), as_floats(second)));
+    // The norm may be a little low, and the limit is lowered to match.
+    ivec factor = rounded(smaller((MAX_WEIGHT_NORM - 1) * 32768.f / norm, splat(32767)));
+    codes->scale *= 32768 / as_floats(factor);
+    factor |= factor << 16;
+    EACH(quad, QUADS)
+        codes->quads[quad] = (ivec)((bvec)scaled_bytes(codes->quads[quad], factor) + BYTE_OFFSET);
+#endif
+}
+
 // Rounds one group of 16-bit weights to bytes, as `unpack` would give them. Each lane's weights
 // begin `start` values into one of the `outputs`.
 INLINE void round_group(const int format, const bf16 *const *outputs, long start, Codes *codes) {

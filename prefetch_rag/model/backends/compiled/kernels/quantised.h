@@ -4,9 +4,9 @@
 //
 // Without VNNI, x86 multiplies pairs of bytes into 16-bit lanes, and widening those costs as much
 // again. So products stay in 16 bits for as long as their sum is sure to fit. That comes for free
-// with weights of six bits or fewer. With wider weights it needs inputs that are rounded a little
-// more coarsely, which only rough rows get. For those rows, 16-bit weights are rounded to bytes a
-// span at a time from where they lie in the checkpoint, so no second copy is needed.
+// with weights of six bits or fewer. Wider weights and their inputs must be rounded a little more
+// coarsely, which is done only for rough rows. The weights are rounded a span at a time from where
+// they lie, so no second copy is needed.
 #pragma once
 #include "byte_inputs.h"
 
@@ -20,7 +20,7 @@
 // These are the ways to sum a group's products.
 enum {
     WHOLE,     // all at once
-    LOWERED,   // the same, and each weight is lowered by `Codes.more`
+    LOWERED,   // the same, with weights that need no offset and are lowered by `Codes.more`
     HALVES,    // in two halves, of which the second is scaled by `Codes.more`
     WIDENED,   // each quad in 32 bits
     UNRAISED,  // the same, with weights that have no room for an offset
@@ -58,9 +58,12 @@ INLINE void add_rows(const int rows, const int vectors, const int way, const Cod
             EACH(r, rows) {
                 ivec own = splat_bits(inputs[r].quads[quad]);
                 EACH(v, vectors)
-                    sums[r][v] = is_wide
-                                     ? add_wide_products(way == WIDENED, sums[r][v], held[v], own)
-                                     : add_byte_products(sums[r][v], held[v], own);
+                    if (is_wide)
+                        sums[r][v] = add_wide_products(way == WIDENED, sums[r][v], held[v], own);
+                    else if (way == LOWERED && !step)
+                        sums[r][v] = byte_products(held[v], own);
+                    else
+                        sums[r][v] = add_byte_products(sums[r][v], held[v], own);
             }
         }
         EACH(r, rows)
@@ -80,14 +83,20 @@ INLINE void add_rows(const int rows, const int vectors, const int way, const Cod
 typedef struct {
     Codes codes[SPAN_GROUPS][PANEL / LANES];
     int groups;
+    long tile_groups;  // the inputs of one tile of rows are this many `InputGroup`s
     Prefetch ahead;
 } Span;
 
 INLINE void add_span_with(const int rows, const int way, Span *span, const InputGroup *inputs,
                           float *out) {
+    // The inputs of many rows outgrow the second cache, so the next tile's are fetched too.
+    const char *next = (const char *)(inputs + span->tile_groups);
+    const int pace = BYTE_ROWS * sizeof *inputs / PASSES;
     Prefetch ahead = span->ahead;
     for (unsigned long turn = 0, turns = span->groups * PASSES; turn < turns; turn++) {
         prefetch(&ahead);
+        if (rows == BYTE_ROWS)
+            EACH(line, (pace + 63) / 64) __builtin_prefetch(next + turn * pace + 64 * line, 0, 2);
         add_rows(rows, HELD_VECTORS, way, (Codes *)span->codes + turn * HELD_VECTORS,
                  inputs + turn / PASSES * BYTE_ROWS, out + turn % PASSES * HELD_VECTORS * LANES);
     }
@@ -109,16 +118,16 @@ INLINE int way_of(int format, int is_rough) {
     if (format == Q4_K) return LOWERED;
     if (format == Q6_K) return HALVES;
     if (!SUMS_IN_SHORTS) return WHOLE;
-    if (format == INT8 || format == Q8_0) return is_rough ? HALVES : UNRAISED;
+    if (format == INT8 || format == Q8_0) return is_rough ? WHOLE : UNRAISED;
     return format == INT4 ? WIDENED : WHOLE;
 }
 
-INLINE void unpack_group(const int format, int is_rough, const char *panel, unsigned long group,
-                         int first, Codes *codes) {
-    int offset = way_of(format, is_rough) == UNRAISED ? 0 : weight_offset(format, is_rough);
-    const char *block = panel + group / block_groups(format) * block_bytes(format);
-    unpack(format, block, group % block_groups(format), first, offset, codes);
-    if (has_whole_bytes(format)) codes->more = codes->scale;
+INLINE void unpack_group(const int format, int is_rough, const char *block, int group, int first,
+                         Codes *codes) {
+    int is_too_wide = SUMS_IN_SHORTS && has_whole_bytes(format);
+    int offset = is_too_wide || format == Q4_K ? 0 : weight_offset(format, is_rough);
+    unpack(format, block, group, first, offset, codes);
+    if (is_too_wide && is_rough) shrink(codes);
 }
 
 INLINE long panel_bytes(const Matrix *matrix) {
@@ -128,6 +137,7 @@ INLINE long panel_bytes(const Matrix *matrix) {
 INLINE void unpack_span_with(const int format, const Matrix *matrix, int is_rough, long panel,
                              long start, Span *span) {
     const char *weights = matrix->weights + panel * panel_bytes(matrix);
+    const unsigned size = block_groups(format);  // every span begins with a block
     Prefetch ahead = span->ahead;
     for (int v = 0; v < PANEL / LANES; v++) {
         const bf16 *outputs[LANES];
@@ -140,7 +150,8 @@ INLINE void unpack_span_with(const int format, const Matrix *matrix, int is_roug
             if (format < INT8)
                 round_group(format, outputs, (start + at) * GROUP, &span->codes[at][v]);
             else
-                unpack_group(format, is_rough, weights, start + at, v * LANES, &span->codes[at][v]);
+                unpack_group(format, is_rough, weights + (start + at) / size * block_bytes(format),
+                             at % size, v * LANES, &span->codes[at][v]);
         }
     }
     span->ahead = ahead;
@@ -153,19 +164,18 @@ __attribute__((noinline)) static void unpack_span(const Matrix *matrix, int is_r
             unpack_span_with(format, matrix, is_rough, panel, start, span);
 }
 
-// Adds a whole panel's part to `out[rows, PANEL]`. The weights stay in the registers while the
-// rows pass, which suits a few rows better than a span does.
-INLINE void add_panel_with(const int format, const char *panel, long groups,
-                           const InputGroup *inputs, unsigned rows, float *out) {
+// Adds one group's part to `out[rows, PANEL]`. The weights stay in the registers while the rows
+// pass, which suits a few rows better than a span does.
+INLINE void add_group(const int format, const char *block, const int group, long groups,
+                      const InputGroup *inputs, unsigned rows, float *out) {
     const int vectors = REGISTERS / 16, way = way_of(format, 0), passes = PANEL / LANES / vectors;
     const int pace = block_bytes(format) / block_groups(format) / passes;
-    const char *fetch = panel + LOOKAHEAD_BYTES;
-    for (long turn = 0; turn < groups * passes; turn++, fetch += pace) {
-        unsigned long group = (unsigned long)turn / passes, first = turn % passes * vectors * LANES;
+    const char *fetch = block + group * passes * pace + LOOKAHEAD_BYTES;
+    for (int first = 0; first < PANEL; first += vectors * LANES, fetch += pace) {
         Codes codes[HELD_VECTORS];
         EACH(line, (pace + 63) / 64) __builtin_prefetch(fetch + 64 * line, 0, 2);
-        EACH(v, vectors) unpack_group(format, 0, panel, group, first + v * LANES, codes + v);
-        const InputGroup *own = inputs + group * BYTE_ROWS;
+        EACH(v, vectors) unpack_group(format, 0, block, group, first + v * LANES, codes + v);
+        const InputGroup *own = inputs;
         float *to = out + first;
         for (unsigned row = 2; row <= rows; row += 2, to += 2 * PANEL) {
             add_rows(2, vectors, way, codes, own, to);
@@ -173,6 +183,14 @@ INLINE void add_panel_with(const int format, const char *panel, long groups,
         }
         if (rows % 2) add_rows(1, vectors, way, codes, own, to);
     }
+}
+
+// A block's groups are unrolled, so that the shifts which unpack them are constants.
+INLINE void add_panel_with(const int format, const char *block, long groups,
+                           const InputGroup *inputs, int rows, float *out) {
+    for (long at = 0; at < groups; at += block_groups(format), block += block_bytes(format))
+        EACH(group, block_groups(format))
+            add_group(format, block, group, groups, inputs + (at + group) * BYTE_ROWS, rows, out);
 }
 
 __attribute__((noinline)) static void add_panel(const Matrix *matrix, long panel,
@@ -209,6 +227,7 @@ static inline void multiply_bytes(Thread *thread, const Matrix *matrix, int is_r
     long turns = groups * PASSES * (1 + tiles), lines = (bytes + 64 * turns - 1) / (64 * turns);
     _Alignas(64) float sums[FEW_BYTE_ROWS * PANEL] = {0};
     Span span;
+    span.tile_groups = groups * BYTE_ROWS;
     SHARE(panel, (matrix->outputs + PANEL - 1) / PANEL) {
         int first = panel * PANEL, outputs = MIN(PANEL, matrix->outputs - first);
         const float *bias = matrix->bias ? matrix->bias + first : NULL;

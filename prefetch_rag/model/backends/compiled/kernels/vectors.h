@@ -54,6 +54,7 @@ INLINE vec as_floats(ivec values) { return __builtin_convertvector(values, vec);
 
 #if !SUMS_IN_SHORTS
 #define widened(sums) (sums)
+#define byte_products(weights, inputs) add_byte_products(splat_bits(0), weights, inputs)
 #define add_wide_products(are_raised, ...) add_byte_products(__VA_ARGS__)
 #endif
 

@@ -179,6 +179,12 @@ INLINE ivec add_byte_products(ivec sum, ivec weights, ivec inputs) {
 #define WEIGHT_OFFSET 64
 #define SUMS_IN_SHORTS 1
 
+INLINE ivec byte_products(ivec weights, ivec inputs) {
+    ivec products;
+    __asm__ volatile("vpmaddubsw %2, %1, %0" : "=v"(products) : "v"(weights), "v"(inputs));
+    return products;
+}
+
 // Each half of each lane of `sum` gains two products of bytes. It may wrap around on the way.
 INLINE ivec add_byte_products(ivec sum, ivec weights, ivec inputs) {
     ivec products;
@@ -186,6 +192,22 @@ INLINE ivec add_byte_products(ivec sum, ivec weights, ivec inputs) {
                      : "+v"(sum), "=&v"(products)
                      : "v"(weights), "v"(inputs));
     return sum;
+}
+
+// Each half of each lane gets the sum of the squares of its two signed bytes.
+INLINE ivec squared_pairs(ivec bytes) {
+    whole_bits sizes = SIMD(abs_epi8)((whole_bits)bytes);
+    // Only one factor may be 128, so such a square comes out a little low.
+    return (ivec)SIMD(maddubs_epi16)(sizes, SIMD(min_epu8)(sizes, SIMD(set1_epi8)(INT8_MAX)));
+}
+
+// Multiplies signed bytes by 16-bit fractions of 32768, and rounds to the nearest.
+INLINE ivec scaled_bytes(ivec bytes, ivec factors) {
+    whole_bits low = SIMD(srai_epi16)(SIMD(slli_epi16)((whole_bits)bytes, 8), 8);
+    whole_bits high = SIMD(srai_epi16)((whole_bits)bytes, 8);
+    low = SIMD(mulhrs_epi16)(low, (whole_bits)factors);
+    high = SIMD(mulhrs_epi16)(high, (whole_bits)factors);
+    return ((ivec)low & 0x00ff00ff) | (ivec)SIMD(slli_epi16)(high, 8);
 }
 
 // Adds up the two halves of each lane.
