@@ -62,8 +62,9 @@ class Planner:
         # The last token is always computed, because its scores are not stored.
         placements = _place(match, range(start, len(ids) - 1))
         stored, note = [run.positions for _, run in placements], None
+        is_first = match.question.is_first
         if share is None:
-            share = share_within_budget(noise, _commonality(match, ids, stored))
+            share = share_within_budget(noise, _commonality(match, ids, stored), is_first)
             if stored and (note := self._why_in_full(match, ids, start, stored, share)):
                 placements, stored = [], []
         candidates = Candidates(self.encoder, ids, stored, match.question.text)
@@ -73,7 +74,6 @@ class Planner:
             is_stale[run.start : run.stop] = True
         is_stale[repairs] = False
         stale, rows = np.flatnonzero(is_stale), (start + np.flatnonzero(~is_stale[start:])).tolist()
-        is_first = match.question.is_first
         return PrefillPlan(ids, placements, is_first, repairs, stale, rows, share, note)
 
     def _why_in_full(

@@ -8,7 +8,7 @@ from prefetch_rag.reuse import planning
 from prefetch_rag.reuse.calibration.fitter import QuickFitter
 from prefetch_rag.reuse.calibration.rehearsal import Rehearsal
 from prefetch_rag.reuse.calibration.survey import NOISE_SCALE
-from prefetch_rag.reuse.repair.budget import commonality
+from prefetch_rag.reuse.repair.budget import commonality, share_within_budget
 from prefetch_rag.reuse.repair.policy import RARE_ID
 from tests.helpers import ask, rag_prompt
 from tests.seams import model_of
@@ -46,6 +46,10 @@ def test_a_noisier_model_and_related_chunks_get_more_repair(with_noise):
     quiet, noisy = (with_noise(it, [A, B, C, *NEIGHBOURS]) for it in (0.001, 0.3))
     assert share_of(quiet, A, B, C) == pytest.approx(0.15, abs=0.01)
     assert share_of(quiet, A, B, C) + 0.05 < share_of(noisy, A, B, C) < share_of(noisy, *NEIGHBOURS)
+
+
+def test_chunks_behind_the_question_get_more_repair():
+    assert share_within_budget(0.3, 0.1, True) > share_within_budget(0.3, 0.1, False) + 0.1
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """The error budget sets each prompt's repair share, and says when stored KV is not worth using.
 
-The KL from a full prefill is about `noise * (APART + IN_COMMON * commonality) * (1 - share)**2`.
-The quick fit measures the model's noise. The two weights were fitted on SmolLM2-360M.
+The KL from a full prefill grows with the model's noise, which the quick fit measures, and with what
+the chunks have in common. It falls with the square of the share that is left stale. The weights
+were fitted on SmolLM2-360M.
 """
 
 import math
@@ -14,7 +15,9 @@ from prefetch_rag.reuse.repair.words import first_places
 
 # The budget is a KL, in nats a token.
 BUDGET = 0.0045
-APART, IN_COMMON = 0.015, 0.25
+APART, IN_COMMON = 0.015, 0.18
+# Chunks that stand behind the question should have read it, so their error is so much larger.
+QUESTION_FIRST = 1.6
 # A quick fit that has no measure of its noise is taken to be a rather noisy one.
 USUAL_NOISE = 0.4
 # The law was not measured below this share, where the openings of chunks would stay stale.
@@ -41,8 +44,10 @@ def commonality(ids: list[int], stored: Sequence[range], first: int) -> float:
     return common / total if total else 0.0
 
 
-def share_within_budget(noise: float | None, in_common: float) -> float:
-    unrepaired = (USUAL_NOISE if noise is None else noise) * (APART + IN_COMMON * in_common)
+def share_within_budget(noise: float | None, in_common: float, question_first: bool) -> float:
+    unrepaired = USUAL_NOISE if noise is None else noise
+    unrepaired *= APART + IN_COMMON * in_common * (1 + in_common)
+    unrepaired *= QUESTION_FIRST if question_first else 1
     return max(MIN_SHARE, 1 - math.sqrt(BUDGET / max(unrepaired, BUDGET)))
 
 
