@@ -4,19 +4,22 @@ INSTALLED := .venv/.installed
 REQUIRED := .venv/.required
 EXTRAS := langchain,llama-index,files,train,s3,ray,serve,dev
 FLOORS := .venv-floors
+# Two processes of one thread are quicker than one of two.
+PYTEST := pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -rsfE
+# uv writes no bytecode, so each module is compiled at its first import. That must be kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test check lint cookbook peers s3 arm floors
 
 demo: $(REQUIRED)
 	$(BIN)/prefetch-rag demo
 
-# Two processes of one thread are quicker than one of two.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -rsfE
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)
 
 # The tests that need no real model and no server.
 check: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -rsfE -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "not slow"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -26,7 +29,7 @@ lint: $(INSTALLED)
 
 # The quick tests, on the lowest versions that pyproject.toml allows.
 floors: $(FLOORS)/.installed
-	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest --numprocesses 2 --dist loadfile -rsfE -m "not slow"
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/$(PYTEST) -m "not slow"
 
 # Copies, because NLTK refuses data files that are hard links.
 $(FLOORS)/.installed: pyproject.toml
@@ -63,8 +66,11 @@ $(REQUIRED): pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -c constraints.txt -e .
 	touch $@
 
+# torch comes through pip, whose configuration may name the build that suits this machine.
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -c constraints.txt -e ".[$(EXTRAS)]"
+	$(BIN)/python -m pip install -q -c constraints.txt --no-deps --no-compile torch uv
+	$(BIN)/uv pip install --python $(BIN)/python --link-mode copy -c constraints.txt \
+	-e ".[$(EXTRAS)]"
 	touch $@ $(REQUIRED)
 
 $(BIN)/python:

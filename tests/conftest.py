@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import chromadb
@@ -163,3 +164,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"real_llm", "embeddings", "trained"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+    # Files with slow tests go first, so that no worker is left alone with one at the end.
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
+    gc.freeze()  # each full collection would otherwise walk every imported library
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its objects as leaked

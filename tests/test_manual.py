@@ -35,13 +35,19 @@ def test_the_readmes_code_answers_from_stored_chunks(code, capsys):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_and_is_saved_with_its_outputs(path, monkeypatch):
+def test_a_notebook_runs_and_is_saved_with_its_outputs(path, monkeypatch, tiny_folder):
     sample = runpy.run_path(ROOT / "cookbook" / "sample.py")
     smaller = {"MODEL": SMALL_MODEL, "CORPUS": sample["CORPUS"][:12]}
     if path.stem == "1-langchain":  # its stock model is slow
         smaller |= {"CORPUS": sample["CORPUS"][:2], "QUESTIONS": sample["QUESTIONS"][:2]}
+    text = path.read_text("utf-8")
+    if path.stem == "6-training":  # it writes several answers to each question
+        smaller["FOLDER"], text = Path.cwd(), text.replace(SMALL_MODEL, tiny_folder.as_posix())
+        for name, count in (("corpus.jsonl", 12), ("questions.jsonl", 5)):
+            lines = (sample["FOLDER"] / name).read_bytes().splitlines(keepends=True)
+            Path(name).write_bytes(b"".join(lines[:count]))
     monkeypatch.setitem(sys.modules, "sample", SimpleNamespace(**sample | smaller))
-    cells = [it for it in json.loads(path.read_text("utf-8"))["cells"] if it["cell_type"] == "code"]
+    cells = [it for it in json.loads(text)["cells"] if it["cell_type"] == "code"]
     with collect_reports() as reports:
         exec("\n".join("".join(cell["source"]) for cell in cells), {"__name__": "__main__"})
     assert reports and all(report.output_tokens for report in reports)

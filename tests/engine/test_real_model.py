@@ -135,7 +135,6 @@ def tokens_written_during_the_first_fetch(mode, store, chroma, prompt):
         model=SMALL_MODEL,
         store=store,
         reuse="off",
-        dtype="float32",
         max_new_tokens=32,
         retriever=RunnableLambda(lambda query: release.wait() and chroma.similarity_search(query)),
         prefetch=PrefetchConfig(mode=mode, entropy_threshold=3, max_retrievals=1, timeout_s=0.01),

@@ -19,6 +19,8 @@ from tests.tiny import ROWS, tiny_model, tiny_tokenizer
 
 # Keys, timeouts and retries mean nothing to a local model, so it refuses them.
 STANDARD = {"temperature": 0, "max_tokens": 100, "stop": []}
+# The tests with one of these in their names need a whole call or object. The others need a start.
+NEED_WHOLE_ANSWERS = ("calling", "tool_choice", "as_tools", "structured", "json_mode")
 
 
 @cache
@@ -35,6 +37,11 @@ def small():
     return {"model": folder, "tokenizer": tokenizer, "build_misses": False}
 
 
+@cache
+def small_llm(**settings):
+    return PredictivePrefetchLLM(**STANDARD | small() | settings)
+
+
 class TestChatModelUnits(ChatModelUnitTests):
     chat_model_class = PredictivePrefetchLLM
     standard_chat_model_params = STANDARD
@@ -48,6 +55,11 @@ class TestChatModel(ChatModelIntegrationTests):
     chat_model_params = property(lambda _: small())
     supports_json_mode = True
     supports_model_override = False
+
+    @pytest.fixture
+    def model(self, request):
+        is_whole = any(each in request.node.name for each in NEED_WHOLE_ANSWERS)
+        return small_llm(max_tokens=100 if is_whole else 8, **getattr(request, "param", None) or {})
 
     @pytest.mark.xfail(reason="the 135M model was never taught to call a tool unasked", run=False)
     def test_agent_loop(self):

@@ -5,6 +5,7 @@ import math
 import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -41,7 +42,7 @@ class ComputeConfig:
 def choose_compute_config(
     model: Any, device: torch.device, dtype: torch.dtype | None
 ) -> ComputeConfig:
-    """The fastest way to run the model in `dtype`, or without one, in any that loses nothing."""
+    """Find the fastest way to run the model in `dtype`, or else in any that loses nothing."""
     linears = [linear for _, linear in packable(model)]
     if device.type != "cpu" or is_fixed(model) or not linears:
         return ComputeConfig(dtype=_name(dtype or model.dtype))
@@ -50,7 +51,7 @@ def choose_compute_config(
     if torch.float32 in dtypes and all(fits_half(linear.weight) for linear in linears):
         candidates.append((torch.float32, "fbgemm-fp16"))
     best_dtype, backend = cheapest(candidates, lambda candidate: linears_cost(linears, *candidate))
-    attention = cheapest(list(KERNELS), lambda kernel: _attention_cost(kernel, best_dtype))
+    attention = _fastest_attention(best_dtype)
     return ComputeConfig(dtype=_name(best_dtype), backend=backend, attention=attention)
 
 
@@ -95,6 +96,12 @@ def workload_cost(sample: Sample, dtype: torch.dtype) -> float:
 def _time(sample: Sample, rows: int, dtype: torch.dtype) -> float:
     inputs = {width: torch.ones(rows, width, dtype=dtype) for _, width in sample}
     return _fastest(lambda: [linear(inputs[width]) for linear, width in sample])
+
+
+@cache
+def _fastest_attention(dtype: torch.dtype) -> str:
+    """The choice does not depend on the model, so a process makes it once."""
+    return cheapest(list(KERNELS), lambda kernel: _attention_cost(kernel, dtype))
 
 
 def _attention_cost(kernel: str, dtype: torch.dtype) -> float:
