@@ -55,10 +55,9 @@ cookbook: $(INSTALLED)
 	TRANSFORMERS_VERBOSITY=error PYTHONWARNINGS=ignore \
 	jupyter execute --inplace $(or $(NOTEBOOKS),cookbook/*.ipynb)
 
-# Builds llama.cpp for this CPU, then runs the benchmark: make peers ARGS="--quick"
+# This needs `ollama` and `llama-server`: make peers ARGS="DATA FILE.gguf --out FOLDER"
 peers: $(INSTALLED)
-	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(BIN)/python -m pip install -q \
-	-c constraints.txt --no-binary llama-cpp-python -e ".[peers]"
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[peers]"
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 # The demo needs no extra.

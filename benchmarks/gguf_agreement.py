@@ -6,11 +6,6 @@ It needs `llama-server` on the PATH. Both programs round activations to 8 bits, 
 compared with the file's weights in fp32.
 """
 
-import socket
-import subprocess
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -23,37 +18,13 @@ from benchmarks.cases import TEMPLATES, open_engine
 from benchmarks.data import read_corpus, read_questions
 from benchmarks.divergence import Scorer
 from benchmarks.output import print_table, run
+from benchmarks.peers.servers import llama_server
 from prefetch_rag.model.loading import load_stock
 from prefetch_rag.model.text.chat import Message
 
-HOST = "127.0.0.1"
 ANSWER_TOKENS = 24
 # The server tells only the likeliest tokens' probabilities, so all others count as one.
 TOLD_TOKENS = 40
-
-
-@contextmanager
-def llama_server(file: Path) -> Iterator[httpx.Client]:
-    with socket.create_server((HOST, 0)) as unused:
-        port = unused.getsockname()[1]
-    command = ["llama-server", "--model", str(file), "--host", HOST, "--port", str(port)]
-    command += ["--ctx-size", "2048", "--parallel", "1", "--threads", str(torch.get_num_threads())]
-    client = httpx.Client(base_url=f"http://{HOST}:{port}", timeout=None, trust_env=False)
-    with subprocess.Popen([*command, "--log-disable", "--no-warmup"]) as server, client:
-        try:
-            while not _is_ready(client):
-                if server.poll() is not None:
-                    raise RuntimeError(f"llama-server did not load {file}")
-                time.sleep(0.2)
-            yield client
-        finally:
-            server.kill()
-
-
-def _is_ready(client: httpx.Client) -> bool:
-    with suppress(httpx.TransportError):
-        return client.get("/health").is_success
-    return False
 
 
 def their_prompt(client: httpx.Client, messages: list[Message]) -> list[int]:
@@ -83,7 +54,10 @@ def kl_of(expected: Tensor, actual: Tensor) -> float:
 def measure(file: Path, chats: list[list[Message]]) -> list[object]:
     engine, plain = open_engine(str(file), reuse="off"), load_stock(str(file), torch.float32).model
     scorer, same_prompts, kls, agreed = Scorer(engine), 0, [], []
-    with llama_server(file) as client:
+    with (
+        llama_server(file) as server,
+        httpx.Client(base_url=server.url, timeout=None, trust_env=False) as client,
+    ):
         for messages in chats:
             chat = [each.as_dict() for each in messages]
             ids = engine.tokenizer.apply_chat_template(chat, add_generation_prompt=True)[

@@ -1,1 +1,1 @@
-"""prefetch-rag against every peer, each in a process of its own, on the same questions."""
+"""This benchmark compares us with Ollama and llama.cpp on the same GGUF file."""

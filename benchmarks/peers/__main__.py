@@ -1,104 +1,107 @@
-"""python -m benchmarks.peers --data FOLDER"""
+"""Time us, Ollama and llama.cpp on one GGUF file, and score our answers.
 
-import json
-import random
-import time
-from contextlib import ExitStack, closing
-from dataclasses import replace
+python -m benchmarks.peers DATA FILE --out FOLDER --timed 40 --scored 20
+
+`ollama` and `llama-server` must be on the PATH. A run adds to what the folder holds, so repeat it
+to resume, with higher counts to add prompts, or with another file to get both in one table.
+A file's first run also times its first start, so `PREFETCH_RAG_CACHE` must not know the file yet.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 
-from benchmarks.data import SAMPLE, Split, read_questions
-from benchmarks.output import print_table, run
-from benchmarks.peers.fidelity import divergences
-from benchmarks.peers.job import Job
-from benchmarks.peers.lineup import LIMIT, STOCK, Lineup
-from benchmarks.peers.plots import draw
-from benchmarks.peers.processes import Process, serve
-from benchmarks.peers.summary import Round
-from benchmarks.pipeline import TOP_K
-from benchmarks.vectors import open_chroma
-from prefetch_rag.cli import DEFAULT_MODEL
-from prefetch_rag.model.backends.cpu import cpu_name
-from prefetch_rag.util.openmp import release_openmp_threads
+from benchmarks.data import Split
+from benchmarks.output import run
+from benchmarks.peers.arms import PEERS
+from benchmarks.peers.measuring import Track
+from benchmarks.peers.results import Race, Results, Scored, Start
+from benchmarks.peers.summary import draw, print_tables
+from benchmarks.workloads.arm import ScoringArm
+from benchmarks.workloads.judging import References, judge
+from benchmarks.workloads.prompts import WORKLOADS, Group, Messages, Prompt
 from prefetch_rag.util.progress import progress
 
-QUICK_QUESTIONS, SCORED_QUESTIONS = 3, 8
-APPROXIMATE = ("ours", "llama_cpp_native", "openvino_native")
+WORKLOAD_NAMES = ("passages", "articles")
+WARM_UP = [{"role": "user", "content": "Say yes, and nothing else."}]
+
+Numbered = tuple[str, int, Group]
+
+
+@dataclass(frozen=True)
+class SteeredPrompt(Prompt):
+    system: str
+
+    def messages(self) -> Messages:
+        return _steered(super().messages(), self.system)
 
 
 def main(
-    data: Annotated[Path, typer.Option(help="Holds corpus.jsonl and questions.jsonl.")] = SAMPLE,
-    model: str = DEFAULT_MODEL,
-    questions: Annotated[int, typer.Option(min=1, help="With 5 chunks; a third else.")] = 24,
-    chunks: Annotated[list[int] | None, typer.Option(help="By default 1, 5 and 10.")] = None,
-    skip: Annotated[list[str] | None, typer.Option(help="Arms with this in their name.")] = None,
-    quick: Annotated[bool, typer.Option(help="3 questions, 5 chunks, fewer trials.")] = False,
+    data: Annotated[Path, typer.Argument(help="The folder that holds the question sets.")],
+    file: Annotated[Path, typer.Argument(help="The GGUF file.", exists=True, dir_okay=False)],
+    out: Annotated[Path, typer.Option(help="It gets the results, the plot and our store.")],
+    timed: Annotated[int, typer.Option(min=0, help="Time one prompt of so many groups.")] = 40,
+    scored: Annotated[int, typer.Option(min=0, help="Score all prompts of so many groups.")] = 20,
+    peer: Annotated[list[str] | None, typer.Option(help=f"One of {', '.join(PEERS)}.")] = None,
+    system: Annotated[str, typer.Option(help="It ends every system message.")] = "",
     split: Split = "test",
-    max_new_tokens: int = 64,
-    out: Annotated[Path, typer.Option(help="Gets peers.json and peers.png.")] = Path("build"),
 ) -> None:
-    quick = quick or data == SAMPLE  # it has too few questions for more
-    asked, count = iter(read_questions(data, split)), QUICK_QUESTIONS if quick else questions
-    # No question comes twice, or a cache of prompts would answer it.
-    rounds = [
-        Round(each, list(islice(asked, count if each == TOP_K else -(-count // 3))))
-        for each in chunks or ([TOP_K] if quick else [1, TOP_K, 10])
-    ]
-    if not all(each.questions for each in rounds):
-        raise typer.BadParameter(f"{data} has too few {split} questions for that")
-    trials = [each.text for each in read_questions(data, "tune")[: 2 if quick else 3]]
-    threads, capability = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
-    title = f"{model}, {data.name}; {cpu_name()} ({capability}), {threads} threads"
-    vectors = open_chroma(data)
-    # Only what the questions retrieve is stored. What a fetch finds beyond that is a miss.
-    wanted = [(text, TOP_K) for text in trials]
-    wanted += [(question.text, each.chunks) for each in rounds for question in each.questions]
-    corpus = [it for text, count in wanted for it in vectors.similarity_search(text, count)]
-    with serve(vectors) as port, ExitStack() as stack:
-        base = Job("", model, port, threads, max_new_tokens)
-        arms = Lineup(base, corpus, trials, quick).arms()
-        jobs = {arm: job() for arm, job in arms.items() if not any(it in arm for it in skip or [])}
-        release_openmp_threads()
-        processes, starts = {}, {}
-        for arm, job in jobs.items():
-            began = time.perf_counter()
-            processes[arm] = stack.enter_context(closing(Process(job)))
-            processes[arm].answer(trials[0], TOP_K)
-            starts[arm] = time.perf_counter() - began
-            if job.options.get("compile"):
-                processes[arm].answer(trials[1], 2 * max(each.chunks for each in rounds))
-        print(title)
-        rows = ([arm, f"{starts[arm]:.1f}", jobs[arm].options] for arm in jobs if LIMIT not in arm)
-        print_table(["", "From starting to the first answer, s", "Settings"], rows)
-        for each in rounds:
-            _take_turns(processes, each)
-            if STOCK in jobs:
-                pairs = zip(each.questions[:SCORED_QUESTIONS], each.samples[STOCK], strict=False)
-                answers = {question.text: sample.text for question, sample in pairs}
-                scored = {arm: processes[arm] for arm in jobs if jobs[arm].module in APPROXIMATE}
-                each.kl = divergences(replace(base, chunks=each.chunks), scored, answers)
-            each.print_tables()
-
+    if unknown := set(peer or []) - set(PEERS):
+        raise typer.BadParameter(f"there is no peer {unknown.pop()!r}")
     out.mkdir(parents=True, exist_ok=True)
-    figures = {each.chunks: {arm: each.figures(arm) for arm in jobs} for each in rounds}
-    settings = {arm: job.options for arm, job in jobs.items()}
-    whole = {"setup": title, "settings": settings, "start_s": starts, "chunks": figures}
-    (out / "peers.json").write_text(json.dumps(whole, indent=1))
-    draw(figures, title, out / "peers.png")
+    results, store = Results(out / "peers.jsonl"), out / "kv"
+    groups = list(islice(_groups(data, split, system), max(timed, scored)))
+
+    def missing(kind: type[Race | Scored], count: int) -> list[Numbered]:
+        done = {(it.workload, it.number) for it in results.of(kind).get(file.name, [])}
+        return [it for it in groups[:count] if it[:2] not in done]
+
+    is_new = file.name not in results.of(Start)
+    if groups and (is_new or missing(Race, timed)):
+        track = Track(file, store)
+        if is_new:
+            results.add(track.start(groups[0][2].prompts[0]))
+        if races := missing(Race, timed):
+            with ExitStack() as stack, progress("Timing", len(races)) as advance:
+                track.open_peers(peer or list(PEERS), stack, _steered(WARM_UP, system))
+                for workload, number, group in races:
+                    results.add(track.race(workload, number, group.prompts[0]))
+                    advance()
+    if unscored := missing(Scored, scored):
+        ours, references = ScoringArm(str(file), store=store), References(str(file))
+        with progress("Scoring", len(unscored)) as advance:
+            for workload, number, group in unscored:
+                judged = list(judge(group, ours, references))
+                results.add(Scored(file=file.name, workload=workload, number=number, judged=judged))
+                advance()
+    print_tables(results)
+    if races_by_file := results.of(Race):
+        draw(races_by_file, out / "peers.png")
 
 
-def _take_turns(processes: dict[str, Process], round: Round) -> None:
-    round.samples = {arm: [] for arm in processes}
-    with progress(f"Answering from the top {round.chunks}", len(round.questions)) as advance:
-        for question in round.questions:
-            for arm in random.Random(question.id).sample(list(processes), len(processes)):
-                round.samples[arm].append(processes[arm].answer(question.text, round.chunks))
-            advance()
+def _groups(data: Path, split: Split, system: str) -> Iterator[Numbered]:
+    """Yield the groups of the two workloads in turn."""
+    sources = [WORKLOADS[name].groups(data, split) for name in WORKLOAD_NAMES]
+    for number, groups in enumerate(zip(*sources, strict=False)):
+        for name, group in zip(WORKLOAD_NAMES, groups, strict=True):
+            prompts: list[Prompt] = [
+                SteeredPrompt(**vars(it), system=system) for it in group.prompts
+            ]
+            yield name, number, Group(prompts)
 
 
-run(main)
+def _steered(messages: Messages, system: str) -> Messages:
+    if not system:
+        return messages
+    own = [it["content"] for it in messages if it["role"] == "system"]
+    others = [it for it in messages if it["role"] != "system"]
+    return [{"role": "system", "content": "\n\n".join([*own, system])}, *others]
+
+
+if __name__ == "__main__":
+    run(main)

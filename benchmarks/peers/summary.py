@@ -1,84 +1,105 @@
-"""From the samples to the tables and the JSON file."""
+"""This module turns a run's results into tables and a plot."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
-from benchmarks.data import Question
 from benchmarks.output import print_table
-from benchmarks.peers.lineup import LIMIT, OURS, WIDTHS
-from benchmarks.peers.processes import Sample
-from benchmarks.scoring import ratio_text
-from prefetch_rag.reporting.scoring import contains_gold, f1
+from benchmarks.peers.results import OURS, Race, Results, Scored, Start
+from benchmarks.scoring import mean_text, ratio_text
+from benchmarks.workloads.judging import Judged
+from prefetch_rag.reporting.scoring import Tally, contains_gold
 
-TIMES_MS: dict[str, Callable[[Sample], float]] = {
-    "First token": lambda sample: 1000 * sample.first_token_s,
-    "Each later token": lambda sample: 1000 * sample.token_s,
-    "Whole answer": lambda sample: 1000 * sample.total_s,
-}
+COLOURS = {OURS: "#08519c", "llama.cpp": "#d95f02", "Ollama": "#636363"}
 
 
-@dataclass
-class Round:
-    """Every arm's answers with one number of chunks."""
+def print_tables(results: Results) -> None:
+    races = results.of(Race)
+    headings = ["File", "Peer", "Its instructions", "Prompts", "Same prompt", "Tokens: in, out"]
+    headings += ["Seconds: peer, ours", "First token", "Whole answer", "Right: peer, ours"]
+    rows = (
+        [file, peer, *_race_cells(peer, [it for it in own if peer in it.answers])]
+        for file, own in races.items()
+        for peer in sorted({name for it in own for name in it.instructions})
+    )
+    print_table(headings, rows)
+    print_table(
+        ["File", "Prompts", "Computed", "KL", "Same text", "Right: full, ours", "Lost, won"],
+        (
+            [file, *_scored_cells([each for it in own for each in it.judged])]
+            for file, own in results.of(Scored).items()
+        ),
+    )
+    headings = ["File", "MB", "To the first stored chunk", "Peak memory until then"]
+    rows = (_start_cells(it, races.get(file, [])) for file, (it,) in results.of(Start).items())
+    print_table([*headings, "Peak memory while answering, less the call's KV"], rows)
 
-    chunks: int
-    questions: list[Question]
-    samples: dict[str, list[Sample]] = field(default_factory=dict)
-    kl: dict[str, list[float]] = field(default_factory=dict)
 
-    def times_ms(self, arm: str) -> dict[str, list[float]]:
-        titles = list(TIMES_MS)[: 2 if arm.startswith(LIMIT) else None]
-        return {title: list(map(TIMES_MS[title], self.samples[arm])) for title in titles}
+def _race_cells(peer: str, races: list[Race]) -> list[object]:
+    ours = [it.answers[OURS] for it in races]
+    firsts, wholes = zip(
+        *(zip(*(it.seconds(arm) for it in races), strict=True) for arm in (peer, OURS)), strict=True
+    )
+    right = (
+        sum(contains_gold(it.answers[arm].text, it.golds) for it in races) for arm in (peer, OURS)
+    )
+    shortest = (min(each.output_tokens for each in it.answers.values()) for it in races)
+    return [
+        " ".join(races[-1].instructions[peer]) or "none",
+        len(races),
+        sum(it.answers[peer].prompt_tokens == it.answers[OURS].prompt_tokens for it in races),
+        f"{fmean(it.prompt_tokens for it in ours):.0f}, {fmean(shortest):.0f}",
+        ", ".join(f"{fmean(each):.1f}" for each in wholes),
+        ratio_text(*firsts),
+        ratio_text(*wholes),
+        ", ".join(map(str, right)),
+    ]
 
-    def figures(self, arm: str) -> dict[str, Any]:
-        samples = self.samples[arm]
-        figures: dict[str, Any] = {
-            title: {"median_ms": np.median(ms), "p95_ms": np.percentile(ms, 95), "each_ms": ms}
-            for title, ms in self.times_ms(arm).items()
-        }
-        answers = [(it.text, q.answers) for it, q in zip(samples, self.questions, strict=True)]
-        return figures | {
-            "gold": fmean(contains_gold(*each) for each in answers),
-            "f1": fmean(f1(*each) for each in answers),
-            "tokens": fmean(each.tokens for each in samples),
-            "kl": fmean(self.kl[arm]) if arm in self.kl else None,
-            "peak_mb": samples[-1].peak_mb,
-            "libraries_mb": samples[-1].libraries_mb,
-            "answers": [each.text for each in samples],
-            "reports": [each.report.model_dump() for each in samples if each.report],
-        }
 
-    def print_tables(self) -> None:
-        print(f"\nTop {self.chunks}, {len(self.questions)} questions. Median, 95th percentile:")
-        headings = [*(f"{title}, ms" for title in TIMES_MS), "Tokens", "KL", "Gold", "F1"]
-        print_table(["", *headings, "Peak MB; above libraries"], map(self._row, self.samples))
-        for own in (f"{OURS}, {width}" for width in WIDTHS):
-            if own in self.samples:
-                rows = map(partial(self._ratios, own), (arm for arm in self.samples if arm != own))
-                print_table([f"Mean, over that of {own}", *TIMES_MS], rows)
+def _scored_cells(judged: list[Judged]) -> list[object]:
+    verdicts = [(bool(it.is_full_right), bool(it.is_right)) for it in judged]
+    tally = Tally.of(verdicts)
+    return [
+        len(judged),
+        f"{sum(it.computed_tokens for it in judged) / sum(it.prompt_tokens for it in judged):.0%}",
+        mean_text([it.kl for it in judged], [it.compared_tokens for it in judged]),
+        sum(it.text == it.full_text for it in judged),
+        ", ".join(str(sum(each)) for each in zip(*verdicts, strict=True)),
+        f"{tally.lost}, {tally.won}",
+    ]
 
-    def _row(self, arm: str) -> list[str]:
-        it = self.figures(arm)
-        times = [f"{it[t]['median_ms']:,.0f}, {it[t]['p95_ms']:,.0f}" for t in TIMES_MS if t in it]
-        if arm.startswith(LIMIT):
-            return [arm, *times, *"------"]
-        memory = f"{it['peak_mb']:,.0f}; {it['peak_mb'] - it['libraries_mb']:,.0f}"
-        divergence = "-" if it["kl"] is None else f"{it['kl']:.4f}"
-        return [
-            arm,
-            *times,
-            f"{it['tokens']:.0f}",
-            divergence,
-            f"{it['gold']:.2f}",
-            f"{it['f1']:.2f}",
-            memory,
-        ]
 
-    def _ratios(self, own: str, arm: str) -> list[str]:
-        ours, theirs = self.times_ms(own), self.times_ms(arm)
-        return [arm, *(ratio_text(theirs[t], ours[t]) if t in theirs else "-" for t in TIMES_MS)]
+def _start_cells(start: Start, races: list[Race]) -> list[object]:
+    answering_mb = max((it.peak_mb - it.kv_mb for it in races), default=0)
+    return [
+        start.file,
+        f"{start.file_mb:,.0f}",
+        f"{start.seconds:.0f} s, {start.seconds / start.prefill_s:.1f} prefills",
+        *(
+            f"{it / start.file_mb:.2f}x the file" if it else ""
+            for it in (start.peak_mb, answering_mb)
+        ),
+    ]
+
+
+def draw(races: dict[str, list[Race]], path: Path) -> None:
+    """Draw each answer as a line from its first token to its end, over its prompt's length."""
+    figure = Figure(figsize=(1 + 4.5 * len(races), 4.2), layout="constrained")
+    panels = figure.subplots(1, len(races), sharey=True, squeeze=False)[0]
+    for axes, (file, own) in zip(panels, races.items(), strict=True):
+        for race in own:
+            for arm in race.answers:
+                # The arms stand side by side, so that none hides another.
+                tokens = race.answers[OURS].prompt_tokens * (1 + 0.004 * list(COLOURS).index(arm))
+                axes.plot([tokens] * 2, race.seconds(arm), "o-", color=COLOURS[arm], markevery=[1])
+        axes.set_title(f"{file}\n{own[0].machine}", size=10)
+        axes.set_xlabel("Tokens in the prompt")
+        axes.grid(axis="y", alpha=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylim(bottom=0)
+    panels[0].set_ylabel("Seconds: from the first token (line)\nto the whole answer (dot)")
+    keys = [Line2D([], [], marker="o", color=it, label=arm) for arm, it in COLOURS.items()]
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
+    figure.savefig(path, dpi=100)

@@ -32,9 +32,12 @@ class Arm:
             **defaults | {"max_new_tokens": MAX_NEW_TOKENS} | settings,
         )
 
-    def ask(self, prompt: Prompt, messages: Messages, **options: Any) -> Reply:
+    def retrieve(self, prompt: Prompt) -> None:
         self._found[prompt.question.text] = prompt.chunks
         self._retriever.invoke(prompt.question.text)
+
+    def ask(self, prompt: Prompt, messages: Messages, **options: Any) -> Reply:
+        self.retrieve(prompt)
         message = self.llm.invoke(messages, **options)
         return Reply(message.text, Report(**message.response_metadata["prefetch_rag"]))
 
