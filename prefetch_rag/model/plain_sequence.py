@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from prefetch_rag.model.cache_values import fill, values_of
 from prefetch_rag.model.placement import device_of
 from prefetch_rag.model.positions import longrope_switch, reset_dynamic_rope
 from prefetch_rag.scheduling.events import Steps
@@ -61,6 +62,22 @@ class PlainSequence:
 
     def resume(self, state: State) -> None:
         self._ids, self._cache = list(state.ids), copy.deepcopy(state.cache)
+
+    @property
+    def ids(self) -> list[int]:
+        return list(self._ids)
+
+    def read(self) -> dict[str, Tensor]:
+        """Return the whole state as tensors that can be saved."""
+        return values_of(self._cache)
+
+    def write(self, ids: list[int], values: dict[str, Tensor]) -> bool:
+        """Go on behind `ids` from what `read` gave, and say whether that fits the model."""
+        before, self._ids, self._cache = (self._ids, self._cache), [], None
+        self.step(ids[:2], [0, 1], 1)  # the model alone knows how to lay out its cache
+        fits = fill(self._cache, values)
+        self._ids, self._cache = (list(ids), self._cache) if fits else before
+        return fits
 
     def step(self, tokens: list[int], positions: list[int], keep: int) -> Tensor:
         start = positions[0]

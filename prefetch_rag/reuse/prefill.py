@@ -91,7 +91,8 @@ class Prefiller:
         prompt, encoder, why = match.prompt, self.planner.encoder, sequence.fallback_reason
         closed = encoder.closed_length(request) if isinstance(request, Chat) else len(prompt.text)
         ids, boundaries = prompt.ids + answer, [] if answer else boundaries_of(match, closed)
-        restored = done = self.prefixes.restore_state(sequence, match, ids)
+        restored, fault = self.prefixes.restore_state(sequence, match, ids)
+        done = restored
         for boundary in boundaries if self.prefixes.keeps_states(sequence) else ():
             if done < boundary < len(ids):
                 yield from sequence.compute(ids, range(done, boundary), keep=1)
@@ -100,7 +101,7 @@ class Prefiller:
         logits = yield from sequence.compute(ids, range(done, len(ids)), keep=1)
         ends = (tokens_of(prompt, chunk.start, chunk.stop).stop for chunk in match.chunks)
         misses = [None if end <= restored else why for end in ends]
-        return PrefillResult(logits[0], restored, notes=[why], misses=misses)
+        return PrefillResult(logits[0], restored, notes=[why, fault], misses=misses)
 
     def _calibration(self) -> tuple[Literal["fitted"] | None, str | None]:
         quick_fit = self.chunks.quick_fit

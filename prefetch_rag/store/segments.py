@@ -47,19 +47,21 @@ class Segments:
                 range(start, stop), self._model_store / "prefixes" / name[:2] / (name + SUFFIX)
             )
 
-    def read(self, segment: Segment) -> Tensor:
-        """Return a segment's KV, or raise `MissError`."""
+    def read(self, segment: Segment) -> dict[str, Tensor]:
+        """Return a segment's tensors, or raise `MissError`."""
         content = read_tensor_file(segment.path)
         if content.metadata.get("key") != segment.path.stem:
             raise MissError("its file holds another prompt's KV")
-        return content.tensors["kv"]
+        return content.tensors
 
-    def write(self, segment: Segment, kv: Tensor, text: str, chunks: list[str]) -> None:
+    def write(
+        self, segment: Segment, tensors: dict[str, Tensor], text: str, chunks: list[str]
+    ) -> None:
         """`text` runs up to the segment's end; `chunks` are the hashes of those begun in it."""
         require_free_disk(self._model_store)
         metadata = {"shelf": self._model_store.name, "key": segment.path.stem, "text": text}
         write_tensor_file(
-            segment.path, TensorFile({"kv": kv}, metadata | {"chunks": json.dumps(chunks)})
+            segment.path, TensorFile(tensors, metadata | {"chunks": json.dumps(chunks)})
         )
 
     def account(self, used: Sequence[Segment], written: Sequence[Segment]) -> None:

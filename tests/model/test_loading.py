@@ -134,6 +134,32 @@ def test_a_hybrid_keeps_its_state_behind_each_chunk(make_llm):
     assert hits(report) == [("a", True), ("c", False)]
 
 
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_a_hybrids_saved_states_outlive_its_llm_until_they_are_forgotten(make_llm, store, family):
+    retriever = AsyncPrefetchRetriever(retriever=retriever_of(lambda _: documents(a=A, b=B, c=C)))
+    model = tiny_model(family, **HYBRIDS[family])
+
+    def afresh(*chunks):
+        llm = make_llm(model, retriever=retriever, reuse="exact", prefetch={"mode": "off"})
+        text, report = ask(llm, rag_prompt(*chunks))
+        assert text == stock_text(model, tiny_tokenizer(), rag_prompt(*chunks), 12)
+        return llm, report
+
+    retriever.invoke("all")
+    assert afresh(A, B)[1].reused_tokens == 0
+    assert hits(afresh(A, C)[1]) == [("a", True), ("c", False)]
+    for path in store.rglob("prefixes/*/*"):
+        path.write_bytes(path.read_bytes()[:-1])
+    assert "a saved prefix was not used: its file is damaged" in afresh(A, B)[1].notes
+    llm, report = afresh(A, B)
+    assert hits(report) == [("a", True), ("b", True)]
+    llm.forget(ids=["b"])
+    afresh(A, B)
+    saved = [path.read_bytes() for path in store.rglob("prefixes/*/*")]
+    assert any(A[:30].encode() in each for each in saved)
+    assert not any(B[:30].encode() in each for each in saved)
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 def test_a_bitsandbytes_model_answers_as_stock_and_stays_whole(make_llm, tmp_path, bits):
     # On a CPU with bf16, bitsandbytes needs widths that are multiples of its block.

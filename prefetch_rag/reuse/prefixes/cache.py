@@ -1,4 +1,4 @@
-"""The prefix cache: what earlier calls left in memory and, with `reuse="exact"`, on disk."""
+"""The prefix cache holds what earlier calls left in memory and, with `reuse="exact"`, on disk."""
 
 import math
 
@@ -41,7 +41,7 @@ class PrefixCache:
     def restore(
         self, sequence: TunedSequence, match: Match, ids: list[int]
     ) -> tuple[Prefix, str | None]:
-        """Give the sequence the longest known prefix of `ids`. Also returns any fault."""
+        """Give the sequence the longest known prefix of `ids`, and return it with any fault."""
         self._follow_deletions()
         scope, prefix = match.lease.scope, Prefix([])
         own, is_dropped = self._recent.last_turn(scope, match.prompt)
@@ -85,7 +85,7 @@ class PrefixCache:
         try:
             return self._keep_tuned(sequence, whole, turn, match)
         except OSError as error:
-            return f"this prompt's KV was not saved: {describe(error)}"
+            return _not_saved(error)
 
     def _keep_tuned(
         self, sequence: TunedSequence, whole: Prefix, turn: Turn, match: Match
@@ -98,18 +98,30 @@ class PrefixCache:
         return self._note_on(too_large)
 
     def keeps_states(self, sequence: PlainSequence) -> bool:
-        return self._states.serves(sequence)
+        return self._states.serves(sequence) or bool(self._saved and sequence.can_resume)
 
-    def restore_state(self, sequence: PlainSequence, match: Match, ids: list[int]) -> int:
-        """Resume a sequence on the plain path, and return how many tokens it then holds."""
+    def restore_state(
+        self, sequence: PlainSequence, match: Match, ids: list[int]
+    ) -> tuple[int, str | None]:
+        """Resume a sequence on the plain path. Return how many tokens it holds, and any fault."""
         self._follow_deletions()
-        return self._states.restore(match.lease.scope, sequence, ids)
+        scope = match.lease.scope
+        restored = self._states.restore(scope, sequence, ids)
+        if not (self._saved and sequence.can_resume):
+            return restored, None
+        return self._saved.load_state(scope, ids[:-1], sequence, restored)
 
     def keep_state(self, sequence: PlainSequence, match: Match) -> str | None:
-        """Keep the state of a sequence on the plain path, or say why it is too large."""
+        """Keep the state of a sequence on the plain path, or say why it was not kept."""
         if self._has_lapsed(match):
             return None
-        return self._note_on(self._states.keep(match.lease.scope, sequence))
+        too_large = self._states.keep(match.lease.scope, sequence)
+        if not (self._saved and sequence.can_resume):
+            return self._note_on(too_large)
+        try:
+            return self._saved.save_state(match, sequence)
+        except OSError as error:
+            return _not_saved(error)
 
     def _note_on(self, too_large: int) -> str | None:
         if not too_large:
@@ -135,3 +147,7 @@ class PrefixCache:
     def clear(self) -> None:
         self._recent.clear()
         self._states.clear()
+
+
+def _not_saved(error: OSError) -> str:
+    return f"this prompt's KV was not saved: {describe(error)}"

@@ -1,5 +1,8 @@
-"""Exact prefixes on the plain path. A recurrent state cannot be cut back to an earlier token, so
-it is kept at the places where later prompts are likely to part from this one."""
+"""This module keeps exact prefixes in memory for the plain path.
+
+A recurrent state cannot be cut back to an earlier token, so it is kept at the places where later
+prompts are likely to part from this one.
+"""
 
 from bisect import bisect_right
 
