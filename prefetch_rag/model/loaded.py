@@ -13,6 +13,7 @@ from prefetch_rag.model.generation_config import end_tokens
 from prefetch_rag.model.positions import context_window
 from prefetch_rag.model.runtime import shared_runtime
 from prefetch_rag.model.text.prompt import PromptEncoder
+from prefetch_rag.util.heap import trim_heap
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -38,6 +39,7 @@ class LoadedModel:
             self.name += f"/{settings.gguf_file}"
         self.signature = identity.signature
         self.encoder = PromptEncoder(tokenizer, context_window(model.config))
+        trim_heap()
         sample = self.encoder.encode_text(_SELF_CHECK_TEXT)[0]
         weights = identity.fingerprint + _QUANTISED.get(dtype, "")
         request = LoadRequest(loading.text_model(model), weights, device, dtype, sample)

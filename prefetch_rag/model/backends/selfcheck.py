@@ -19,6 +19,9 @@ from prefetch_rag.model.sequence import TunedSequence
 
 LENGTH = 24
 FAR_POSITION = 200
+# Where linears round their inputs to bytes, the least difference makes two passes round otherwise.
+# That moves single rows of SmolLM3-3B's logits by up to 0.17.
+BYTE_TOLERANCE = 0.35
 
 
 def check(plain: Any, tuned: Backend, sample: list[int]) -> Capabilities:
@@ -112,6 +115,8 @@ def error_of(actual: Tensor, expected: Tensor) -> Tensor:
 
 def _tolerance(model: Any) -> float:
     """A quantiser may round a row by what the rows beside it hold."""
+    if getattr(model, "rounds_inputs_to_bytes", False):
+        return BYTE_TOLERANCE
     is_precise = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
     return 1e-3 if is_precise else 0.1
 

@@ -18,6 +18,7 @@ from prefetch_rag.model.gguf_files.tokenizer import end_tokens_of, tokenizer_not
 from prefetch_rag.model.gguf_files.weights import Weights
 from prefetch_rag.model.loading import Checkpoint
 from prefetch_rag.model.measurements import measured_once
+from prefetch_rag.util.heap import trim_heap
 
 _FLOATS = {Type.F32, Type.F16, Type.BF16}
 # A second LLM on the same file shares the first one's model, and must not read it in again.
@@ -28,15 +29,17 @@ def load_gguf(path: Path, tokenizer: Any, dtype: torch.dtype | None, is_cpu: boo
     """Load the file's model, and its own tokenizer unless one is given."""
     file = GgufFile(path)
     identity = measured_once(Identity, stamp_of([path]), partial(_identity_of, file))
+    notes = []
+    if tokenizer is None:  # building it takes much memory for a while, so the weights come later
+        tokenizer, notes = tokenizer_of(file), tokenizer_notes(file)
+        trim_heap()
     try:
         model, note = _load(file, dtype, is_cpu)
     except PrefetchRagError:
         raise
     except Exception as error:  # a config's own checks raise classes of several libraries
         raise file.error(describe(error)) from error
-    notes = [note] if note and not dtype else []
-    if tokenizer is None:
-        tokenizer, notes = tokenizer_of(file), notes + tokenizer_notes(file)
+    notes = [note, *notes] if note and not dtype else notes
     model.generation_config.eos_token_id = end_tokens_of(file, tokenizer) or None
     return Checkpoint(model, tokenizer, identity, notes)
 

@@ -67,6 +67,7 @@ class Weights:
         model.model.rotary_emb = type(model.model.rotary_emb)(self._config)
         norms = {name: self._values(name) for name, _ in model.named_parameters()}
         model.load_state_dict(norms, assign=True)
+        model.rounds_inputs_to_bytes = bool(formats)
         return self._with_rope(model.requires_grad_(False).eval())
 
     def suits_kernels(self) -> bool:

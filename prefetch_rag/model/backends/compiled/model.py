@@ -71,6 +71,7 @@ class CompiledModel(nn.Module):
         self._head = last["head"]
         self._coarse_head = None if format else coarse_head(model, kernels, kept)
         self.formats = {Format(it.format) for each in matrices for it in each.values()}
+        self.rounds_inputs_to_bytes = max(self.formats) >= Format.INT8
         self.has_rough_rows = kernels.gains_by_rough_rows(self.formats)
         self._layers = list(map(self._as_layer, range(len(parts)), model.model.layers, matrices))
         self._array = (Layer * len(parts))(*self._layers)
