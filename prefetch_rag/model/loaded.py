@@ -39,11 +39,11 @@ class LoadedModel:
             self.name += f"/{settings.gguf_file}"
         self.signature = identity.signature
         self.encoder = PromptEncoder(tokenizer, context_window(model.config))
-        trim_heap()
         sample = self.encoder.encode_text(_SELF_CHECK_TEXT)[0]
         weights = identity.fingerprint + _QUANTISED.get(dtype, "")
         request = LoadRequest(loading.text_model(model), weights, device, dtype, sample)
         self.runtime = shared_runtime(request, is_ours, backends)
+        trim_heap()
         self.check_weights = loading.watch_weights([] if is_ours else model.parameters())
         self.generation_config = copy.deepcopy(model.generation_config)
         self.end_tokens = end_tokens(self.generation_config, tokenizer)

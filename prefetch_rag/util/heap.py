@@ -5,6 +5,6 @@ from contextlib import suppress
 
 
 def trim_heap() -> None:
-    """glibc keeps what was freed in small pieces, which is much after a tokenizer was built."""
+    """glibc keeps memory that was freed in small pieces, and loading a model frees much of that."""
     with suppress(AttributeError, OSError, TypeError):  # other C libraries have no such call
         ctypes.CDLL(None).malloc_trim(0)

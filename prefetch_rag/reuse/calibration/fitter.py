@@ -14,6 +14,7 @@ from prefetch_rag.reuse.preamble import model_id
 from prefetch_rag.store.model_store import read_calibration, write_calibration
 from prefetch_rag.store.tensor_file import MissError, TensorFile
 from prefetch_rag.util.files import cache_dir
+from prefetch_rag.util.heap import trim_heap
 from prefetch_rag.util.progress import progress
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,8 @@ class QuickFitter:
         quick_fit = worker.run(finished.quick_fit())
         self._write("quick-fit", quick_fit.content)
         self._finish(finished)
+        del finished
+        trim_heap()
         return quick_fit
 
     def transform(self, should_stop: ShouldStop) -> TensorFile:
