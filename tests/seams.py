@@ -93,4 +93,4 @@ def foresee(components):
 
 def first_layer(steps, length):
     """The keys and values that the last of these steps left, as `[2, heads, length, width]`."""
-    return torch.cat(steps[-1].layers[0])[:, :, :length].clone()
+    return steps[-1].cache.read(0, length)[0].clone()

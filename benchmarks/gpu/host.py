@@ -1,12 +1,15 @@
 """Time what the host adds to a GPU's work, on any machine: python -m benchmarks.gpu.host
 
 The public class runs on the Triton back end, with the KV shape of Llama 3.1 8B. What the device
-would do is left out: its caches hold no memory, and each step answers with a random token. The
-first run builds the chunks, which takes a few minutes.
+would do is left out: its pages hold no memory, and each step answers with a random token. The
+first run builds the chunks.
 """
 
 import random
 import time
+from collections.abc import Callable
+from functools import partial
+from math import nan
 from statistics import mean, median
 from typing import Any, ClassVar, Self
 
@@ -22,13 +25,13 @@ from benchmarks.gpu.models import (
 )
 from benchmarks.output import print_table, run
 from langchain_prefetch_rag import PredictivePrefetchLLM
+from prefetch_rag import collect_reports
 from prefetch_rag.engine.components import Components
 from prefetch_rag.model.backends.base import LoadRequest
 from prefetch_rag.model.backends.cpu import cpu_name
-from prefetch_rag.model.backends.gpu.backend import TritonBackend
+from prefetch_rag.model.backends.gpu.backend import MIN_ROW_COST, TritonBackend
 from prefetch_rag.model.backends.gpu.devices import Device
 from prefetch_rag.model.backends.modules import ModuleBackend
-from prefetch_rag.model.kv_cache import KVCache
 from prefetch_rag.util.files import cache_dir
 
 # The rest of the model is narrow, so that a CPU can build the chunks.
@@ -48,13 +51,15 @@ class Steps:
 
 
 class HostOnly(TritonBackend):
+    row_cost = MIN_ROW_COST  # a fast GPU's, which makes the drafts longest
+
     @classmethod
     def load(cls, request: LoadRequest) -> Self:
         def download(kept: int) -> list[list[float]]:
             if Steps.wait_s:
                 time.sleep(Steps.wait_s)
             Steps.returned.append(time.perf_counter())
-            return [[random.randrange(256, 2000), 0]] * kept
+            return [[random.randrange(256, 2000), 0, nan]] * kept
 
         backend = cls(request.model, Device("no device", 0, 0))
         backend.capabilities = ModuleBackend.load(request).capabilities
@@ -64,8 +69,8 @@ class HostOnly(TritonBackend):
         )
         return backend
 
-    def new_cache(self, capacity: int) -> KVCache:
-        return KVCache(self.kv_shapes, capacity, self.model.dtype, torch.device("meta"))
+    def new_page(self) -> torch.Tensor:
+        return torch.empty(self._page_shape, dtype=self.dtype, device="meta")
 
 
 class OnHostOnly(PredictivePrefetchLLM):
@@ -85,28 +90,38 @@ def main() -> None:
     PredictivePrefetchLLM(**settings).prebuild(chunks)
     torch.set_num_threads(1)  # the few tensors that stand in for the device's need no more
     llm, rows = OnHostOnly(**settings), []
+    stream = partial(_stream, llm)
     for count in CHUNKS:
-        first, busy, _ = _medians(llm, chunks[:count], wait_s=0)
-        idle = _medians(llm, chunks[:count], STEP_S)[2]
-        rows.append((count * CHUNK_TOKENS, f"{first:.1f} ms", f"{busy:.2f} ms", f"{idle:.2f} ms"))
+        first, whole, _ = _medians(llm.invoke, chunks[:count], wait_s=0)
+        streamed = _medians(stream, chunks[:count], wait_s=0)[1]
+        idle = _medians(stream, chunks[:count], STEP_S)[2]
+        later = (f"{each:.2f} ms" for each in (whole, streamed, idle))
+        rows.append((count * CHUNK_TOKENS, f"{first:.1f} ms", *later))
     print(f"{cpu_name()}; the median of {REPEATS} calls.")
-    print_table(["Stored tokens", "To the first step", "Each later token", "Between steps"], rows)
+    columns = ["To the first step", "Each later token", "When streamed", "Between its steps"]
+    print_table(["Stored tokens", *columns], rows)
 
 
-def _medians(llm: PredictivePrefetchLLM, chunks: list[str], wait_s: float) -> list[float]:
+def _stream(llm: PredictivePrefetchLLM, prompt: str, **options: Any) -> None:
+    for _ in llm.stream(prompt, **options):
+        pass
+
+
+def _medians(answer: Callable[..., object], chunks: list[str], wait_s: float) -> list[float]:
     Steps.wait_s = wait_s
-    runs = [_times(llm, chunks) for _ in range(1 + REPEATS)]
+    runs = [_times(answer, chunks) for _ in range(1 + REPEATS)]
     return [1000 * median(each) for each in zip(*runs[1:], strict=True)]
 
 
-def _times(llm: PredictivePrefetchLLM, chunks: list[str]) -> tuple[float, float, float]:
+def _times(answer: Callable[..., object], chunks: list[str]) -> tuple[float, float, float]:
     """Return the time to the first launch, from one launch to the next, and from a result to it."""
     prompt = make_prompt(chunks)
     Steps.launched.clear()
     Steps.returned.clear()
-    began = time.perf_counter()
-    report = llm.invoke(prompt, max_new_tokens=TOKENS).response_metadata["prefetch_rag"]
-    assert report["reused_tokens"] > len(chunks) * CHUNK_TOKENS / 2, report["notes"]
+    with collect_reports() as reports:
+        began = time.perf_counter()
+        answer(prompt, max_new_tokens=TOKENS)
+    assert reports[0].reused_tokens > len(chunks) * CHUNK_TOKENS / 2, reports[0].notes
     launched, returned = Steps.launched[-TOKENS // 2 :], Steps.returned[-TOKENS // 2 :]
     gaps = (next_one - back for back, next_one in zip(returned, launched[1:], strict=False))
     return Steps.launched[0] - began, (launched[-1] - launched[0]) / len(launched[1:]), mean(gaps)

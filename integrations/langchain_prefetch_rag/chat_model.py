@@ -109,7 +109,8 @@ class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
         run_manager: CallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> ChatResult:
-        return generate_from_stream(self._stream(messages, stop, run_manager, **kwargs))
+        chunks = self._stream(messages, stop, run_manager, _is_unheard(run_manager), **kwargs)
+        return generate_from_stream(chunks)
 
     async def _agenerate(
         self,
@@ -118,18 +119,20 @@ class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
         run_manager: AsyncCallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> ChatResult:
-        return await agenerate_from_stream(self._astream(messages, stop, run_manager, **kwargs))
+        chunks = self._astream(messages, stop, run_manager, _is_unheard(run_manager), **kwargs)
+        return await agenerate_from_stream(chunks)
 
     def _stream(
         self,
         messages: list[BaseMessage],
         stop: list[str] | None = None,
         run_manager: CallbackManagerForLLMRun | None = None,
+        _is_whole: bool = False,
         **kwargs: Any,
     ) -> Iterator[ChatGenerationChunk]:
         listeners = Listeners.of(run_manager) or Listeners.current()
         answer, reply = self._chat(messages, overrides_of(stop, kwargs), lead_of(listeners))
-        with closing(pieces_of(answer, listeners)) as pieces:
+        with closing(pieces_of(answer, listeners, _is_whole)) as pieces:
             for message in filter(None, map(reply.chunk, pieces)):
                 chunk = ChatGenerationChunk(message=message)
                 if run_manager:
@@ -142,11 +145,12 @@ class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
         messages: list[BaseMessage],
         stop: list[str] | None = None,
         run_manager: AsyncCallbackManagerForLLMRun | None = None,
+        _is_whole: bool = False,
         **kwargs: Any,
     ) -> AsyncIterator[ChatGenerationChunk]:
         listeners = Listeners.of(run_manager) or Listeners.current()
         answer, reply = self._chat(messages, overrides_of(stop, kwargs), lead_of(listeners))
-        async with aclosing(apieces_of(answer, listeners)) as pieces:
+        async with aclosing(apieces_of(answer, listeners, _is_whole)) as pieces:
             async for piece in pieces:
                 if message := reply.chunk(piece):
                     chunk = ChatGenerationChunk(message=message)
@@ -166,6 +170,11 @@ class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
     def _last_chunk(self, answer: Answer, reply: Reply) -> ChatGenerationChunk:
         metadata = self._metadata(answer.report)
         return ChatGenerationChunk(message=reply.last_chunk(answer.report, metadata))
+
+
+def _is_unheard(run_manager: Any) -> bool:
+    """Say whether no handler wants a run's tokens one by one."""
+    return not run_manager or all(handler.ignore_llm for handler in run_manager.handlers)
 
 
 def _as_format(schema: Mapping[str, Any]) -> dict[str, Any]:

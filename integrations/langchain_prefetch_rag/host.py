@@ -89,8 +89,10 @@ def overrides_of(stop: list[str] | None, options: dict[str, Any]) -> dict[str, A
     return overrides if stop is None else overrides | {"stop": stop}
 
 
-def pieces_of(answer: Answer, listeners: Listeners | None) -> Generator[Piece, None, None]:
-    with _langchain_errors(), closing(answer.events()) as events:
+def pieces_of(
+    answer: Answer, listeners: Listeners | None, is_whole: bool = False
+) -> Generator[Piece, None, None]:
+    with _langchain_errors(), closing(answer.events(is_whole)) as events:
         for event in events:
             if not isinstance(event, Notice):
                 yield event
@@ -98,9 +100,11 @@ def pieces_of(answer: Answer, listeners: Listeners | None) -> Generator[Piece, N
                 listeners.tell(event)
 
 
-async def apieces_of(answer: Answer, listeners: Listeners | None) -> AsyncGenerator[Piece, None]:
+async def apieces_of(
+    answer: Answer, listeners: Listeners | None, is_whole: bool = False
+) -> AsyncGenerator[Piece, None]:
     with _langchain_errors():
-        async with aclosing(answer.aevents()) as events:
+        async with aclosing(answer.aevents(is_whole)) as events:
             async for event in events:
                 if not isinstance(event, Notice):
                     yield event

@@ -47,23 +47,23 @@ class Responses:
         self._calls: list[ToolCallBlock] = []
 
     def whole(self) -> CompletionResponse:
-        for _ in self.stream():
+        for _ in self.stream(is_whole=True):
             pass
         return self._last(delta=None)
 
     async def awhole(self) -> CompletionResponse:
-        async for _ in self.astream():
+        async for _ in self.astream(is_whole=True):
             pass
         return self._last(delta=None)
 
-    def stream(self) -> Generator[CompletionResponse, None, None]:
-        with _llama_index_errors(), closing(self._answer.events()) as events:
+    def stream(self, is_whole: bool = False) -> Generator[CompletionResponse, None, None]:
+        with _llama_index_errors(), closing(self._answer.events(is_whole)) as events:
             yield from filter(None, map(self._take, events))
         yield self._last(delta="")
 
-    async def astream(self) -> AsyncGenerator[CompletionResponse, None]:
+    async def astream(self, is_whole: bool = False) -> AsyncGenerator[CompletionResponse, None]:
         with _llama_index_errors():
-            async with aclosing(self._answer.aevents()) as events:
+            async with aclosing(self._answer.aevents(is_whole)) as events:
                 async for event in events:
                     if response := self._take(event):
                         yield response

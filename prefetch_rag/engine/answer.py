@@ -60,9 +60,10 @@ class Answer:
         with closing(self.events()) as events:
             yield from (each for each in events if isinstance(each, str))
 
-    def events(self) -> Generator[Event, None, None]:
+    def events(self, is_whole: bool = False) -> Generator[Event, None, None]:
+        """With `is_whole`, the text comes in one piece, and no token wakes the reader."""
         pieces: queue.SimpleQueue[_Piece | None] = queue.SimpleQueue()
-        outcome = self._start(pieces.put)
+        outcome = self._start(pieces.put, is_whole)
         try:
             while piece := pieces.get():
                 yield piece.take()
@@ -70,7 +71,7 @@ class Answer:
         finally:
             self._end(outcome)
 
-    async def aevents(self) -> AsyncGenerator[Event, None]:
+    async def aevents(self, is_whole: bool = False) -> AsyncGenerator[Event, None]:
         loop = self._reader.loop = asyncio.get_running_loop()
         pieces: asyncio.Queue[_Piece | None] = asyncio.Queue()
 
@@ -79,7 +80,7 @@ class Answer:
             if piece or not loop.is_closed():
                 loop.call_soon_threadsafe(pieces.put_nowait, piece)
 
-        outcome = self._start(deliver)
+        outcome = self._start(deliver, is_whole)
         try:
             while piece := await pieces.get():
                 yield piece.take()
@@ -87,9 +88,12 @@ class Answer:
         finally:
             self._end(outcome)
 
-    def _start(self, deliver: Callable[[_Piece | None], None]) -> Future[FinishReason]:
+    def _start(
+        self, deliver: Callable[[_Piece | None], None], is_whole: bool
+    ) -> Future[FinishReason]:
         self._started = time.perf_counter()
         steps = self._job(Recorder(self.report, self._started))
+        steps = _gathered(steps) if is_whole else steps
         steps = _paced(steps, deliver, self._runtime.scheduler.budget)
         try:
             outcome = self._runtime.worker.submit(steps, Priority.ANSWER, self._max_calls)
@@ -108,6 +112,24 @@ class Answer:
         self._log(self.report)
         for reports in self._collectors:
             reports.append(self.report)
+
+
+def _gathered(steps: Steps[FinishReason]) -> Steps[FinishReason]:
+    """Hold the reasoning and the text back until the answer has ended."""
+    thought, said = list[str](), list[str]()
+    with closing(steps):
+        while True:
+            try:
+                event = next(steps)
+            except StopIteration as end:
+                reason: FinishReason = end.value
+                break
+            if isinstance(event, Text | Reasoning):
+                (said if isinstance(event, Text) else thought).append(event.text)
+            else:
+                yield event
+    yield from (it for it in (Reasoning("".join(thought)), Text("".join(said))) if it.text)
+    return reason
 
 
 def _paced(

@@ -1,4 +1,4 @@
-"""The token loop."""
+"""The token loop picks each token, and lets repairs and fetches come before it."""
 
 import time
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from prefetch_rag.engine.joining import Joiner
 from prefetch_rag.engine.recorder import Recorder
 from prefetch_rag.model.decoder import Decoder, Drafting
 from prefetch_rag.model.sampling import Sampler
+from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.model.text.reply import ReplyReader
 from prefetch_rag.prefetch.fetch import Fetched
 from prefetch_rag.prefetch.prefetcher import Prefetcher
@@ -28,9 +29,11 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.drafting = self.drafting._replace(is_greedy=self.sampler.is_greedy)
+        if isinstance(self.context.sequence, TunedSequence):
+            self.context.sequence.chooser = self.sampler.ahead
 
     def run(self, max_new_tokens: int) -> Steps[list[int]]:
-        """Yields the answer's text. Returns the tokens whose KV the sequence holds."""
+        """Yield the answer's text, and return the tokens whose KV the sequence holds."""
         context, report, reader = self.context, self.recorder.report, self.reader
         if self.prefetcher:
             yield from self.prefetcher.start()
@@ -59,7 +62,7 @@ class Loop:
         return decoder.ids
 
     def _fetch(self, decoder: Decoder, index: int, remaining: int) -> Steps[Decoder]:
-        """Let the prefetcher act. Returns the decoder to go on with, a new one if chunks joined."""
+        """Let the prefetcher act, and return the decoder, which is a new one if chunks joined."""
         if not self.prefetcher:
             return decoder
         written = self.reader.reasoning + self.reader.text

@@ -1,7 +1,7 @@
-"""The way of a request: encode, match, wait for KV memory, load, then the token loop."""
+"""A request is encoded and matched, waits for KV memory, loads its chunks, and is answered."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 from prefetch_rag.config import ServerDecoding
 from prefetch_rag.engine.components import Components
@@ -29,7 +29,6 @@ from prefetch_rag.reuse.matching.spans import ChunkMatch
 from prefetch_rag.reuse.prefill import Prefiller
 from prefetch_rag.reuse.prefixes.recent import Turn
 from prefetch_rag.scheduling.events import Called, Steps, Wait
-from prefetch_rag.util.threads import in_background
 
 
 @dataclass(frozen=True)
@@ -43,14 +42,11 @@ class Pipeline:
     working_kv_mb: float | None
 
     def run(self, call: Call, recorder: Recorder) -> Steps[FinishReason]:
-        """One job on the model's thread."""
+        """Answer a call, as one job on the model's thread."""
         runtime, report = self.model.runtime, recorder.report
         lease = Lease(call.source.scope, self.chunks.store.deletions.mark())
-        if is_long(call.request):  # the other calls must not wait while it is tokenised
-            yield Wait(encoded := in_background(partial(self._encode_and_match, call)))
-            prompt, chunks = encoded.result()
-        else:
-            prompt, chunks = self._encode_and_match(call)
+        matching = partial(self._encode_and_match, call)
+        prompt, chunks = yield from runtime.aside(matching, is_long(call.request))
         report.prompt_tokens, call = len(prompt.ids), self._within_room(call, prompt)
 
         prefetchers = yield from self.fetching.prepare(call)
@@ -84,9 +80,11 @@ class Pipeline:
                 return (yield from self._generate(call, context, room, prefetcher, recorder))
 
     def _encode_and_match(self, call: Call) -> tuple[Prompt, list[ChunkMatch]]:
-        prompt = self.model.encoder.encode(call.request, known=self.chunks.known_tokens)
+        find = cache(self.chunks.model_store.find)  # both stages search the same text
+        known = partial(self.chunks.known_tokens, find)
+        prompt = self.model.encoder.encode(call.request, known=known)
         self._check_length(prompt, call)
-        chunks = match_chunks(prompt, self.chunks.model_store, call.source.retrieved)
+        chunks = match_chunks(prompt, find, call.source.retrieved)
         if isinstance(call.request, str):
             # Its special tokens are the template's, except within a chunk.
             prompt = self.model.encoder.protect(prompt, (range(it.start, it.stop) for it in chunks))
@@ -102,16 +100,15 @@ class Pipeline:
         recorder: Recorder,
     ) -> Steps[FinishReason]:
         model, decoding, report = self.model, call.decoding, recorder.report
+        runtime, drafter = model.runtime, self.components.drafter
         reader, constraint, end_tokens = output_of(call, context.match.prompt, model, report)
         report.note(unsupported_note(model.generation_config, decoding))
         loop = Loop(
             context,
             Joiner(model.encoder, self.chunks, room, recorder),
             prefetcher,
-            self.components.sampler(
-                decoding, model.generation_config, constraint, model.runtime.device
-            ),
-            Drafting(decoding.drafts, model.runtime.row_cost, self.components.drafter),
+            self.components.sampler(decoding, model.generation_config, constraint, runtime.device),
+            Drafting(decoding.drafts, runtime.row_cost, drafter, runtime.longest_draft),
             reader,
             end_tokens,
             recorder,

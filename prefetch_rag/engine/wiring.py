@@ -38,4 +38,4 @@ def make_prefiller(
 
     planner = Planner(model.encoder, components.repair_policy, runtime.backend.rates)
     chunks = ChunkCache(store, model_store, why_unused, runtime.backend.rates)
-    return Prefiller(prefixes, chunks, planner, calibration.note)
+    return Prefiller(prefixes, chunks, planner, calibration.note, runtime.aside)

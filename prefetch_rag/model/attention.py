@@ -57,6 +57,8 @@ class Step:
         """A back end may compute these positions with less precision, unless they are scored."""
         self.is_greedy = False
         """A back end may then give the logits of unlikely tokens with less precision."""
+        self.choose: Callable[[Tensor], Tensor] | None = None
+        """A back end may call this with the scored rows' logits, and return its tokens too."""
         self.windows: set[int | None] = set()
         self.queries: dict[int, Queries] = {}
         self.hidden: dict[int, Tensor] = {}

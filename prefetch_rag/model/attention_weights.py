@@ -1,4 +1,4 @@
-"""A row's attention over the cache, worked out after its step and on demand."""
+"""A row's attention over the cache is worked out after its step and on demand."""
 
 from itertools import groupby
 
@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from prefetch_rag.model.attention import Step
+from prefetch_rag.model.kv_cache import KEYS
 
 
 def attention_of(step: Step, layer: int, position: int) -> Tensor:
     """Return a row's weights as `[heads, keys]`, for the keys that it sees. The last is its own."""
     query, window, weigh = step.queries[layer]
-    keys = step.layers[layer][0][0, :, _seen(position, window)]
+    keys = step.cache.side(KEYS, slice(layer, layer + 1), _seen(position, window))[0]
     stacked = query[:, step.row_of(position)].reshape(len(keys), -1, keys.shape[-1])
     return weigh(stacked, keys).float().flatten(0, 1)
 
@@ -36,7 +37,7 @@ def attention_weights(step: Step, position: int) -> Tensor:
 def _of_layers(step: Step, layers: list[int], position: int) -> Tensor:
     """Weigh in one product for neighbours that share a `weigh`, which saves a GPU many launches."""
     _, window, weigh = step.queries[layers[0]]
-    keys = step.cache.blocks[0][layers[0] : layers[-1] + 1, 0, :, _seen(position, window)]
+    keys = step.cache.side(KEYS, slice(layers[0], layers[-1] + 1), _seen(position, window))
     queries = torch.stack([step.queries[each].rows for each in layers])[:, :, step.row_of(position)]
     return weigh(queries.reshape(*keys.shape[:2], -1, keys.shape[-1]), keys).float().flatten(0, 2)
 

@@ -19,6 +19,7 @@ class Drafting(NamedTuple):
     is_on: bool = True
     row_cost: Callable[[], float] = lambda: Backend.row_cost
     drafter: Callable[[list[int]], Drafter] = Drafter
+    longest: Callable[[], int] = lambda: Backend.longest_draft
     is_greedy: bool = False
     """The caller always picks the best token, so a shortlist of the vocabulary is enough."""
 
@@ -78,6 +79,7 @@ class Decoder:
     def draft(self, limit: int, likely: list[int]) -> list[int]:
         if not self._drafting.is_on or self._sequence.fallback_reason:
             return []
+        limit = min(limit, self._drafting.longest())
         return self.drafter.draft(limit, likely, self._drafting.row_cost())
 
     def attention_weights(self) -> Tensor:

@@ -18,6 +18,11 @@ def pinned(tensor: Tensor, device: torch.device) -> Tensor:
         return tensor.pin_memory()
 
 
+def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to a device. On CUDA this does not wait for the work that is queued there."""
+    return pinned(tensor, device).to(device, non_blocking=device.type == "cuda")
+
+
 def free_bytes(device: torch.device) -> float:
     """Return what torch could still allocate on a CUDA device. Other devices set no limit."""
     if device.type != "cuda":
@@ -45,7 +50,7 @@ class DeviceCopies:
                     for name, tensor in run.stored.items()
                     if name not in ("ids", "ends")
                 },
-                features=self._upload(run.features),
+                features=uploaded(run.features, self._device),
                 shifts=None if run.shifts is None else self._copy(run.shifts),
             )
             for run in runs
@@ -57,9 +62,6 @@ class DeviceCopies:
     def _copy(self, tensor: Tensor) -> Tensor:
         if (kept := self._copies.get(id(tensor))) and kept[0]() is tensor:
             return kept[1]
-        if (copy := self._upload(tensor)) is not tensor:
+        if (copy := uploaded(tensor, self._device)) is not tensor:
             self._copies.put(id(tensor), (weakref.ref(tensor), copy), copy.nbytes)
         return copy
-
-    def _upload(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._device, non_blocking=self._device.type == "cuda")

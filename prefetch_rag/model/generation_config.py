@@ -1,10 +1,9 @@
 """What a model's generation config means here, by transformers' own logits processors."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
-from torch import Tensor
 
 from prefetch_rag.config import Decoding
 
@@ -42,19 +41,13 @@ def unsupported_note(config: Any, decoding: Decoding) -> str | None:
     return f"{NOT_APPLIED}: {', '.join(names)}" if names else None
 
 
-class OnAnswer:
-    """Shows a processor the answer alone. Chunks that join make the prompt longer meanwhile."""
+class OnAnswer(NamedTuple):
+    """This processor sees the answer alone, since chunks that join make the prompt longer."""
 
-    def __init__(self, processor: Processor) -> None:
-        self._processor = processor
-        self._picked = -1
-
-    def __call__(self, history: Tensor, scores: Tensor) -> Any:
-        self._picked += 1
-        return self._processor(history[:, history.shape[1] - self._picked :], scores)
+    processor: Processor
 
 
-def penalties(config: Any, decoding: Decoding) -> Iterator[Processor]:
+def penalties(config: Any, decoding: Decoding, device: Any) -> Iterator[Processor]:
     if config.sequence_bias:
         yield transformers.SequenceBiasLogitsProcessor(config.sequence_bias)
     if (penalty := decoding.repetition_penalty or config.repetition_penalty or 1) != 1:
@@ -64,11 +57,11 @@ def penalties(config: Any, decoding: Decoding) -> Iterator[Processor]:
     if config.bad_words_ids:
         yield transformers.NoBadWordsLogitsProcessor(config.bad_words_ids, config.eos_token_id)
     if config.suppress_tokens:
-        yield transformers.SuppressTokensLogitsProcessor(config.suppress_tokens)
+        yield transformers.SuppressTokensLogitsProcessor(config.suppress_tokens, device)
 
 
-def length_rules(config: Any, decoding: Decoding, device: Any) -> Iterator[Processor]:
-    """How an answer may begin and end. A grammar decides that in their place."""
+def length_rules(config: Any, decoding: Decoding, device: Any) -> Iterator[Processor | OnAnswer]:
+    """Yield the rules for how an answer may begin and end. A grammar takes their place."""
     if (ends := config.eos_token_id) is not None:
         if config.min_new_tokens:
             yield OnAnswer(
@@ -86,12 +79,14 @@ def length_rules(config: Any, decoding: Decoding, device: Any) -> Iterator[Proce
         )
     if config.begin_suppress_tokens:
         yield OnAnswer(
-            transformers.SuppressTokensAtBeginLogitsProcessor(config.begin_suppress_tokens, 0)
+            transformers.SuppressTokensAtBeginLogitsProcessor(
+                config.begin_suppress_tokens, 0, device
+            )
         )
 
 
 def warpers(config: Any, decoding: Decoding) -> Iterator[Processor]:
-    """For sampling, behind the temperature."""
+    """Yield what sampling applies after the temperature. None of it reads the text."""
     if top_k := next(k for k in (decoding.top_k, config.top_k, GENERATE_TOP_K) if k is not None):
         yield transformers.TopKLogitsWarper(top_k)
     if top_p := decoding.top_p or config.top_p:

@@ -1,4 +1,4 @@
-"""What a row looked like inside the model, in the layers at 30-45% of its depth."""
+"""This module shows what a row looked like in the layers at 30-45% of its depth."""
 
 from functools import partial
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from prefetch_rag.model.attention import Step, by_step
 from prefetch_rag.model.attention_weights import attention_of
+from prefetch_rag.model.kv_cache import VALUES
 
 RECENT_KEYS = 16
 
@@ -35,7 +36,7 @@ def _keep(layer: int, _module: Any, _inputs: Any, options: dict[str, Any], outpu
 
 
 def inner_state(step: Step, position: int) -> Tensor:
-    """The band's mean hidden state, then the values and the attention of its outer two layers.
+    """Return the band's mean hidden state, and the values and attention of its outer two layers.
 
     Attention is four numbers a head: its entropy, its peak, and its weight on the first key and
     on the latest ones. Each layer of it reads all the keys again, which is why two must do.
@@ -43,7 +44,8 @@ def inner_state(step: Step, position: int) -> Tensor:
     hidden = torch.stack([rows[step.row_of(position)] for rows in step.hidden.values()])
     outer = min(step.hidden), max(step.hidden)
     parts = [hidden.float().mean(0)]
-    parts += [step.layers[layer][1][0, :, position].flatten() for layer in outer]
+    own = slice(position, position + 1)
+    parts += [step.cache.side(VALUES, slice(it, it + 1), own).flatten() for it in outer]
     for layer in outer:
         weights = attention_of(step, layer, position)
         spread = -(weights * (weights + 1e-12).log()).sum(-1)

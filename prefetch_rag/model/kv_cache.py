@@ -1,4 +1,4 @@
-"""The memory that holds one request's KV."""
+"""A cache is the memory that holds one request's KV."""
 
 from functools import cached_property
 
@@ -7,9 +7,11 @@ from torch import Tensor
 
 from prefetch_rag.model.kv_layout import own_part
 
+KEYS, VALUES = 0, 1
+
 
 class KVCache:
-    """Room for `capacity` positions, in which each layer has its own shape.
+    """This is room for `capacity` positions, in which each layer has its own shape.
 
     Outside of it, KV is always `[layers, key or value, heads, positions, width]`, with the heads
     and the width of the largest layer.
@@ -28,11 +30,11 @@ class KVCache:
             torch.empty(depth, 2, heads, capacity, width, dtype=dtype, device=device)
             for heads, width in shapes[::depth]
         ]
-        """One tensor for all layers if they are alike, and otherwise one for each."""
+        """There is one tensor for all layers if they are alike, and otherwise one for each."""
 
     @cached_property
     def layers(self) -> list[tuple[Tensor, Tensor]]:
-        """Each layer's keys and values, as `[1, heads, capacity, width]`."""
+        """Return each layer's keys and values, as `[1, heads, capacity, width]`."""
         return [(keys[None], values[None]) for block in self.blocks for keys, values in block]
 
     def padded_shape(self, rows: int) -> tuple[int, int, int, int, int]:
@@ -52,6 +54,13 @@ class KVCache:
             own_part(layer, *shape).copy_(block[0, ..., start:stop, :])
         return kv
 
+    def side(self, side: int, layers: slice, rows: slice) -> Tensor:
+        """Return the `KEYS` or `VALUES` of like layers, as `[layers, heads, rows, width]`."""
+        if self.is_uniform:
+            return self.blocks[0][layers, side, :, rows]
+        parts = [block[:, side, :, rows] for block in self.blocks[layers]]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
     def write(self, kv: Tensor, at: int, layers: slice = slice(None)) -> None:
         rows = slice(at, at + kv.shape[3])
         if self.is_uniform:
@@ -60,6 +69,12 @@ class KVCache:
         for layer, block, shape in zip(kv, self.blocks[layers], self.shapes[layers], strict=True):
             block[0, ..., rows, :] = own_part(layer, *shape)
 
-    def copy_from(self, other: "KVCache", length: int) -> None:
-        for own, its in zip(self.blocks, other.blocks, strict=True):
+    def share(self, length: int) -> "KVCache":
+        """Return the first positions, in a cache that nothing may write to."""
+        shared = KVCache(self.shapes, length, self.dtype, self.device)
+        shared.restore(self, length)
+        return shared
+
+    def restore(self, shared: "KVCache", length: int) -> None:
+        for own, its in zip(self.blocks, shared.blocks, strict=True):
             own[..., :length, :] = its[..., :length, :]

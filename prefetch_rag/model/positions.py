@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,11 +20,15 @@ class Rotation:
 
     def tables(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """cos and sin as `[layers, 1, positions, pairs]`. Negative positions undo a turn."""
-        layers = len(self.frequencies)
-        is_shared = bool((self.frequencies == self.frequencies[0]).all())
-        distinct = self.frequencies[:1] if is_shared else self.frequencies
+        layers, distinct = len(self.frequencies), self._distinct
         angles = positions.to(distinct)[:, None] * distinct[:, None, None, :]
         return angles.cos().expand(layers, -1, -1, -1), angles.sin().expand(layers, -1, -1, -1)
+
+    @cached_property
+    def _distinct(self) -> Tensor:
+        """Comparing the layers waits for the device, so it is done once."""
+        is_shared = bool((self.frequencies == self.frequencies[0]).all())
+        return self.frequencies[:1] if is_shared else self.frequencies
 
     def rotate_(self, keys: Tensor, cos: Tensor, sin: Tensor) -> None:
         """Rotate fp32 keys in place. A pure rotation, so YaRN's scale is applied only once."""

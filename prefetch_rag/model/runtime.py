@@ -1,4 +1,4 @@
-"""A model's back end, thread and scheduler, shared by every LLM object that runs it."""
+"""A runtime holds a model's back end, thread and scheduler for every LLM object that runs it."""
 
 import logging
 import math
@@ -6,8 +6,10 @@ import os
 import threading
 import traceback
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -21,13 +23,15 @@ from prefetch_rag.model.loading import addresses
 from prefetch_rag.model.plain_sequence import PlainSequence
 from prefetch_rag.model.positions import context_window
 from prefetch_rag.model.sequence import TunedSequence
-from prefetch_rag.scheduling.events import Rows, Steps
+from prefetch_rag.scheduling.events import Rows, Steps, Wait
 from prefetch_rag.scheduling.scheduler import Scheduler
 from prefetch_rag.scheduling.worker import Worker
 from prefetch_rag.util.openmp import has_lasting_threads, release_openmp_threads
+from prefetch_rag.util.threads import in_background
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 DEFAULT_KV_MB = 4096
 # The rest of a GPU's free memory is for hot chunks, kept prefixes, and the user's other models.
 KV_SHARE = 0.6
@@ -58,17 +62,34 @@ class Runtime:
         self.capabilities = self.backend.capabilities
         model = self.backend.model
         self.device = self.backend.device
+        self.scheduler.budget.free_bytes = partial(free_bytes, self.device)
         self.dtype: torch.dtype = model.dtype
         self.rotation = None if self.why_not_relocatable() else self.backend.rotation
         free_mb = free_bytes(self.device) / 2**20
         self.kv_cap_mb = DEFAULT_KV_MB if free_mb == math.inf else round(KV_SHARE * free_mb)
-        """What `working_kv_mb=None` stands for."""
+        """This is what `working_kv_mb=None` stands for."""
         self.why_no_kernels = None if self.note else why_slower(request, self.backend)
 
     def row_cost(self) -> float:
         """Return what a drafted row costs now, as a share of its request's step."""
-        sharing = max(1, self.scheduler.budget.running) if self.device.type == "cpu" else 1
+        sharing = max(1, self.scheduler.budget.running)
         return self.backend.row_cost * sharing / (1 + self.backend.row_cost * (sharing - 1))
+
+    def longest_draft(self) -> int:
+        """Return the most tokens that a call may draft, so that one step can score every call's."""
+        own_rows = self.backend.scored_rows // max(1, self.scheduler.budget.running)
+        return max(0, min(self.backend.longest_draft, own_rows - 1))
+
+    def aside(self, work: Callable[[], T], is_long: bool = False) -> Steps[T]:
+        """Do work that needs no model on another thread, if it would hold up other calls.
+
+        A job that waits misses a step. On a CPU that costs more than any short work does.
+        """
+        is_shared = self.device.type != "cpu" and self.worker.job_count > 1
+        if not (is_long or is_shared):
+            return work()
+        yield Wait(result := in_background(work))
+        return result.result()
 
     def why_not_relocatable(self) -> str | None:
         """Say why KV cannot be stored for use at other positions, if it cannot."""

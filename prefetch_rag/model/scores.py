@@ -1,24 +1,26 @@
-"""What the token loop asks of a row of logits: its best token and its entropy."""
+"""The token loop asks a row of logits for its best token and its entropy."""
 
 import torch
 from torch import Tensor
 
 
 class Summarised(Tensor):
-    """A row of logits on a device, whose step has already sent these figures to the host.
+    """This is a row of logits on a device, whose step has already sent these figures to the host.
 
     Anything that is computed from it is a plain tensor, so the figures cannot go stale.
     """
 
     best: int
     entropy: float
+    chosen: int | None
+    """The call's sampler chose this token within the step, if it chose one."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def of(cls, logits: Tensor, best: int, entropy: float) -> "Summarised":
+    def of(cls, logits: Tensor, best: int, entropy: float, chosen: int | None) -> "Summarised":
         row = logits.as_subclass(cls)
-        row.best, row.entropy = best, entropy
+        row.best, row.entropy, row.chosen = best, entropy, chosen
         return row
 
 

@@ -1,7 +1,8 @@
-"""A request's handle on the KV that a back end keeps for it."""
+"""A sequence is a request's handle on the KV that a back end keeps for it."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class TunedSequence:
-    """One request's KV, of which any rows may be computed in any state of the rest.
+    """This is one request's KV, of which any rows may be computed in any state of the rest.
 
     Prefill, repair, replay and checking drafts are all steps. A row overwrites its own position
     and sees the positions before it.
@@ -33,21 +34,21 @@ class TunedSequence:
         """`length` is the most positions that it is expected to need. It grows if it must."""
         self.backend = backend
         self.windows: set[int | None] = set()
-        """The attention windows that the last step met."""
+        """The last step met these attention windows."""
+        self.chooser: Callable[[list[int], Tensor], Tensor] | None = None
+        """A step may call this with a text and its last rows' logits, to choose their tokens."""
         self._should_preempt = should_preempt
         self._cache = backend.allocate(length, is_final=True) if length else backend.new_cache(0)
         self._last: Step | None = None
 
     @property
     def note(self) -> str | None:
-        """Why steps are slower than they should be, if they are."""
+        """Say why steps are slower than they should be, if they are."""
         return self.backend.note
 
     def reserve(self, length: int) -> None:
         if length > self._cache.capacity:
-            grown = self.backend.allocate(length)
-            grown.copy_from(self._cache, self._cache.capacity)
-            self._cache = grown
+            self._cache = self.backend.grown(self._cache, length)
 
     def release(self) -> None:
         """Give the memory back to the back end. The sequence is empty afterwards."""
@@ -68,13 +69,11 @@ class TunedSequence:
 
     def share(self, length: int) -> KVCache:
         """Return the first positions in a form that outlives this call, for `restore`."""
-        shared = KVCache(self._cache.shapes, length, self._cache.dtype, self._cache.device)
-        shared.copy_from(self._cache, length)
-        return shared
+        return self._cache.share(length)
 
     def restore(self, shared: KVCache, length: int) -> None:
         self.reserve(length)
-        self._cache.copy_from(shared, length)
+        self._cache.restore(shared, length)
 
     def place(self, runs: list[StoredRows]) -> None:
         """Decode, correct and rotate stored KV into its positions."""
@@ -140,7 +139,9 @@ class TunedSequence:
         if not (positions := list(positions)):
             return []
         tokens = [ids[at] for at in positions]
-        yield (asked := Compute(Rows(self, tokens, positions, keep, frozenset(rough), is_greedy)))
+        choose = partial(self.chooser, ids) if self.chooser else None
+        rows = Rows(self, tokens, positions, keep, frozenset(rough), is_greedy, choose)
+        yield (asked := Compute(rows))
         logits: list[Tensor] = asked.logits.result(timeout=0)
         return logits
 

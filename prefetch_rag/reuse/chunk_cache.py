@@ -1,4 +1,4 @@
-"""Reading one model's stored chunks for a prompt."""
+"""The chunk cache reads one model's stored chunks for a prompt."""
 
 import os
 import threading
@@ -12,6 +12,7 @@ from prefetch_rag.model.backends.cpu import cpu_name
 from prefetch_rag.model.measurements import measured_once
 from prefetch_rag.model.text.splicing import Known
 from prefetch_rag.reuse.calibration.quick_fit import QuickFit
+from prefetch_rag.reuse.matching.matcher import Find
 from prefetch_rag.reuse.matching.spans import ChunkMatch
 from prefetch_rag.reuse.payoff import NOT_IN_MEMORY, ReadingRate
 from prefetch_rag.scheduling.events import Steps, Wait
@@ -44,10 +45,10 @@ class ChunkCache:
         self.model_store.refresh()
         self.quick_fit = None if why_unused else self.read_quick_fit()
 
-    def known_tokens(self, text: str) -> list[Known]:
+    def known_tokens(self, find: Find, text: str) -> list[Known]:
         """Return the chunks in a text whose entries, and so whose tokens, are in memory."""
         store = self.model_store
-        found = ((start, key, store.hot.get(key)) for start, key in store.find(text))
+        found = ((start, key, store.hot.get(key)) for start, key in find(text))
         return [
             Known(at, at + key.length, hot[1].ids, hot[1].ends) for at, key, hot in found if hot
         ]
@@ -84,7 +85,7 @@ class ChunkCache:
     def download(self, chunks: list[ChunkMatch], has_retriever: bool) -> Steps[str | None]:
         """Bring entries into memory while the model serves other calls.
 
-        Returns what is wrong with a remote store.
+        It returns what is wrong with a remote store.
         """
         if self.why_unused:
             return None
@@ -107,7 +108,7 @@ class ChunkCache:
         return "the store is too large to list: only an AsyncPrefetchRetriever's chunks are found"
 
     def load(self, chunks: list[ChunkMatch], why_not: str | None) -> list[ChunkMatch]:
-        """Give each chunk its entry, or the reason that it has none. Returns those that count."""
+        """Give each chunk its entry, or the reason that it has none. Return those that count."""
         kept: list[ChunkMatch] = []
         unended: list[ChunkMatch] = []
         for chunk in chunks:

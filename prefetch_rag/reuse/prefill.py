@@ -1,6 +1,8 @@
 """A prefill restores a prefix, plans, places stored KV, and computes the remaining rows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -42,6 +44,8 @@ class Prefiller:
     chunks: ChunkCache
     planner: Planner
     calibration_note: str | None
+    aside: Callable[[Callable[[], PrefillPlan]], Steps[PrefillPlan]]
+    """This makes a plan without holding up the steps of other calls."""
 
     def prefill(
         self,
@@ -64,11 +68,12 @@ class Prefiller:
         moved = self.prefixes.restore_moved(sequence, match, start) if may_move else []
         between = sorted(set(range(start, end := max(moved, default=start - 1) + 1)) - set(moved))
         prefix = prefix._replace(staleness=prefix.staleness.extended(np.array(moved, np.int64), []))
-        noise = self.chunks.quick_fit.noise if self.chunks.quick_fit else None
-        plan = self.planner.plan(match, ids, end, share, noise)
+        quick_fit = self.chunks.quick_fit
+        noise = quick_fit.noise if quick_fit else None
+        plan = yield from self.aside(partial(self.planner.plan, match, ids, end, share, noise))
         if len(plan.stale):
-            assert self.chunks.quick_fit
-            sequence.place(stored_rows(plan, self.chunks.quick_fit))
+            assert quick_fit
+            sequence.place(stored_rows(plan, quick_fit))
         # A prompt that leaves no row stale is exact, and rounding must not take that from it.
         rough = plan.repairs if len(plan.stale) else []
         logits = (yield from sequence.compute(ids, between + plan.rows, keep=1, rough=rough))[0]

@@ -1,12 +1,16 @@
-"""The cap on the KV of running requests. They are admitted in the order of their arrival."""
+"""The budget caps the KV of running requests, and admits them in the order of their arrival."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from math import inf
 
 from prefetch_rag.errors import PrefetchRagError
+
+# A request may take this share of the free memory. The rest is for the steps themselves.
+FREE_SHARE = 0.8
 
 
 @dataclass(eq=False)
@@ -19,6 +23,8 @@ class Reservation:
 class KVBudget:
     def __init__(self) -> None:
         self.running = 0
+        self.free_bytes: Callable[[], float] = lambda: inf
+        """This says how much memory the device has left, which other users of it may change."""
         self._held = 0
         self._queue: deque[Reservation] = deque()
 
@@ -52,7 +58,11 @@ class KVBudget:
         reservation.size = size
 
     def _admit(self) -> None:
+        """A request waits for free memory only while there is another that will give some back."""
+        room = FREE_SHARE * self.free_bytes() if len(self._queue) > (not self.running) else inf
         while self._queue and self._held + self._queue[0].size <= self._queue[0].cap:
+            if (room := room - self._queue[0].size) < 0 and self.running:
+                return
             reservation = self._queue.popleft()
             self._held += reservation.size
             self.running += 1

@@ -1,6 +1,6 @@
-"""What a job on the model's thread yields."""
+"""A job on the model's thread yields these events."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from math import inf
@@ -11,28 +11,28 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Text:
-    """The next piece of the answer. It is never taken back."""
+    """This is the next piece of the answer. It is never taken back."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class Reasoning:
-    """The next piece of what the model thinks before it answers."""
+    """This is the next piece of what the model thinks before it answers."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class Called:
-    """The answer's tool calls, each a name with its arguments. They come last."""
+    """These are the answer's tool calls, each a name with its arguments. They come last."""
 
     calls: list[Any]
 
 
 @dataclass(frozen=True)
 class Notice:
-    """Something that callbacks and tracers are told as it happens."""
+    """Callbacks and tracers are told this as it happens."""
 
     kind: Literal["prefetch", "join", "miss"]
     data: dict[str, Any]
@@ -47,20 +47,22 @@ class Wait:
 
 
 class Rows(NamedTuple):
-    """Tokens to compute in a sequence, each at its position."""
+    """These tokens are to be computed in a sequence, each at its position."""
 
     sequence: Any
     tokens: list[int]
     positions: list[int]
     keep: int
-    """How many of the last need logits."""
+    """This many of the last need logits."""
     rough: frozenset[int] = frozenset()
     """These positions may be computed with less precision."""
     is_greedy: bool = False
     """Only the best token will be picked, so the logits of unlikely ones may be less precise."""
+    choose: Callable[[Any], Any] | None = None
+    """A back end may call this with the logits, so that tokens are chosen within the step."""
 
     def head(self, count: int) -> "Rows":
-        """The first rows, or all where that would split those that need logits."""
+        """Return the first rows, or all where that would split those that need logits."""
         if len(self.tokens) - count < max(self.keep, 1):
             return self
         return self._replace(tokens=self.tokens[:count], positions=self.positions[:count], keep=0)
@@ -74,17 +76,18 @@ class Compute:
     """Park the job until the scheduler has put all these rows through the model."""
 
     rows: Rows
-    """Those that are still to do."""
+    """These rows are still to do."""
     logits: Future[Any] = field(default_factory=Future)
 
     def advance(self, done: Rows, logits: Any) -> None:
-        self.rows = self.rows.after(len(done.tokens))
-        if not self.rows.tokens:
+        if done is self.rows:
             self.logits.set_result(logits)
+        else:
+            self.rows = self.rows.after(len(done.tokens))
 
 
 class Preempted(Exception):
-    """Ends a step between two layers. A step can always be run again from its start."""
+    """This ends a step between two layers. A step can always be run again from its start."""
 
 
 # At `None`, the job may be cancelled, or give way to another.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from prefetch_rag.chunk import content_hash
 from prefetch_rag.store.keys import ChunkKey
-from prefetch_rag.util.files import TEMPORARY_PREFIX, list_dir, names_in, write_atomically
+from prefetch_rag.util.files import TEMPORARY_PREFIX, names_in, write_atomically
 
 WRITE_TRIES = 5
 
@@ -65,8 +65,10 @@ class Aliases:
     def id_of(self, key: ChunkKey) -> str:
         """Return a text's only id, or else its hash: of several, any may be another tenant's."""
         with suppress(OSError, ValueError, KeyError, TypeError):
-            (record,) = list_dir(self._root / "by-text" / key.digest)
-            return str(json.loads(record.read_bytes())["id"])
+            # Every chunk of a prompt may be asked for, and strings are twice as quick as paths.
+            (name,) = names_in(folder := f"{self._root}/by-text/{key.digest}")
+            with open(f"{folder}/{name}", "rb", buffering=0) as record:  # noqa: PTH123
+                return str(json.loads(record.read())["id"])
         return key.digest
 
     def _keys_under(self, id_hash: str) -> list[ChunkKey]:

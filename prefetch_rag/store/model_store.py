@@ -55,7 +55,7 @@ class Entry:
 
 
 def entry_path(model_store: Path, key: ChunkKey) -> Path:
-    return model_store / "chunks" / key.digest[:2] / (key.name + SUFFIX)
+    return model_store / f"chunks/{key.digest[:2]}/{key.name}{SUFFIX}"
 
 
 def read_calibration(path: Path, model_store: str) -> TensorFile:

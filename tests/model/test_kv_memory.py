@@ -1,18 +1,25 @@
 """How much KV a call is charged and given, and when a fast device passes stored KV over."""
 
+import threading
+
 import pytest
 import torch
 from transformers import AutoConfig
 
+from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchRagError
+from prefetch_rag.engine import pipeline, wiring
 from prefetch_rag.model import device_memory, room
 from prefetch_rag.model.backends.base import Rates
 from prefetch_rag.model.backends.modules import ModuleBackend
 from prefetch_rag.model.kv_layout import plain_kv_layers
 from prefetch_rag.model.kv_transfer import StoredRows
-from prefetch_rag.reuse import payoff
-from tests.helpers import ask, documents, faults, hits, rag_prompt, until
+from prefetch_rag.reuse import chunk_cache, payoff
+from prefetch_rag.reuse.planning import Planner
+from prefetch_rag.store import model_store
+from tests.helpers import PATIENCE_S, ask, documents, faults, hits, rag_prompt, retriever_of, until
 from tests.model.test_families import reference
+from tests.scheduling.test_batching import at_once
 from tests.seams import runtime_of, watch_steps
 from tests.tiny import ROWS, A, B, C, chat_ids, stock_text, tiny_model, tiny_tokenizer
 
@@ -72,6 +79,54 @@ def test_running_out_of_memory_fails_that_call_alone(make_llm, components):
     with pytest.raises(PrefetchRagError, match="ran out of memory in this call"):
         llm.invoke(PROMPT)
     assert llm.invoke("Why?").text == stock_text(tiny_model(), tiny_tokenizer(), "Why?", 12)
+
+
+@pytest.mark.parametrize(("free_bytes", "most_in_a_step"), [(2**30, 3), (1000, 1)])
+def test_calls_take_turns_once_others_have_taken_the_devices_memory(
+    make_llm, components, free_bytes, most_in_a_step
+):
+    sharing = []
+    watch_steps(components, lambda _, steps: sharing.append(len(steps)))
+    llm, prompts = make_llm(max_new_tokens=3), ["Why?", "Who?", "When?"]
+    runtime_of(llm).scheduler.budget.free_bytes = lambda: free_bytes
+    texts = [each.result()[0] for each in at_once(llm, [(prompt, {}) for prompt in prompts])]
+    assert texts == [stock_text(tiny_model(), tiny_tokenizer(), it, 3) for it in prompts]
+    assert max(sharing) == most_in_a_step
+
+
+def test_on_a_busy_device_matching_and_planning_leave_the_models_thread(make_llm, monkeypatch):
+    llm, threads = make_llm(max_new_tokens=2), set()
+    llm.prebuild([A, B, C])
+    expected = llm.invoke(PROMPT).text
+    for owner, name in ((pipeline, "match_chunks"), (Planner, "plan")):
+
+        def watched(*arguments, name=name, own=getattr(owner, name)):  # noqa: B008
+            threads.add((name, threading.current_thread().name))
+            return own(*arguments)
+
+        monkeypatch.setattr(owner, name, watched)
+    monkeypatch.setattr(runtime_of(llm), "device", torch.device("meta"))
+    assert [each.result()[0] for each in at_once(llm, [(PROMPT, {})] * 2)] == [expected] * 2
+    assert threads == {(name, "prefetch-rag background") for name in ("match_chunks", "plan")}
+
+
+def test_retrieved_chunks_are_unpacked_together_and_pinned_before_any_call(make_llm, monkeypatch):
+    make_llm().prebuild(chunks := documents(a=A, b=B))
+    together, read, pinned = threading.Barrier(2), model_store.read_tensor_file, []
+
+    def read_together(path):
+        if "chunks" in path.parts:
+            together.wait(PATIENCE_S)  # a later read would wait alone, and fail
+        return read(path)
+
+    monkeypatch.setattr(chunk_cache, "UNPACKING_THREADS", 2)
+    monkeypatch.setattr(model_store, "read_tensor_file", read_together)
+    monkeypatch.setattr(wiring, "pinned", lambda it, device: pinned.append(it) or it)
+    retriever = AsyncPrefetchRetriever(retriever=retriever_of(lambda _: chunks), look_ahead=False)
+    llm = make_llm(retriever=retriever, max_new_tokens=1)
+    retriever.invoke("What was the total?")
+    until(lambda: sum(each.dim() == 5 and each.dtype != torch.bfloat16 for each in pinned) == 2)
+    assert hits(ask(llm, rag_prompt(A, B))[1]) == [("a", True), ("b", True)]
 
 
 def test_a_chunk_stays_on_the_device_while_it_is_in_memory_and_has_room():

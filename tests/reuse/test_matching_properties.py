@@ -1,6 +1,7 @@
 """Seeded property tests of our own matching, codec, drafts and streaming."""
 
-from itertools import pairwise
+from collections import Counter
+from itertools import pairwise, takewhile
 
 import pytest
 import torch
@@ -91,6 +92,23 @@ def test_a_draft_is_what_once_followed_the_last_token(ids, limit):
     dearer = Drafter(ids).draft(limit, [], row_cost=0.2)
     assert dearer == draft[: len(dearer)]
     assert not Drafter(ids).draft(limit, [], row_cost=1)
+
+
+@given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=15), max_size=5))
+def test_a_growing_text_gets_the_drafts_of_a_search_through_all_of_it(parts):
+    def guess(text):
+        votes = Counter()
+        for at in range(1, len(ids)):
+            pairs = zip(ids[:at][::-1], text[:-13:-1], strict=False)
+            votes[ids[at]] += 5 ** len([*takewhile(lambda it: it[0] == it[1], pairs)]) - 1
+        return max(sorted(+votes), key=votes.get, default=None)
+
+    drafter = Drafter(ids := [])
+    for part in parts:
+        ids += part
+        draft = drafter.draft(3, [], row_cost=0)
+        assert draft == [guess(ids + draft[:at]) for at in range(len(draft))]
+        assert len(draft) == 3 or guess(ids + draft) is None
 
 
 @pytest.mark.parametrize(

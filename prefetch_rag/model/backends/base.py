@@ -1,12 +1,13 @@
-"""The interface of a back end, which keeps each request's KV and runs the steps on it."""
+"""A back end keeps each request's KV and runs the steps on it."""
 
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from math import inf, prod
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +22,8 @@ from prefetch_rag.model.plain_sequence import PlainSequence
 from prefetch_rag.model.positions import Rotation, frequency_tables
 from prefetch_rag.scheduling.events import Rows
 from prefetch_rag.scheduling.scheduler import MAX_STEP_ROWS
+
+T = TypeVar("T")
 
 # Capacity comes in these units, so that the next request usually fits the same memory.
 CAPACITY_UNIT = 256
@@ -40,21 +43,21 @@ class LoadRequest(NamedTuple):
     device: torch.device
     dtype: torch.dtype | None
     sample: list[int]
-    """The tokens that the self-check reads."""
+    """The self-check reads these tokens."""
 
 
 @dataclass
 class Capabilities:
     plain_reason: str | None = None
-    """Why the tuned path cannot run this model."""
+    """This says why the tuned path cannot run this model."""
     fixed_reason: str | None = None
-    """Why its keys cannot be moved to other positions."""
+    """This says why its keys cannot be moved to other positions."""
     tuned_length: int = 0
-    """The longest text that the tuned path serves."""
+    """The tuned path serves texts of up to this length."""
     table_of_layer: list[int | None] = field(default_factory=list)
     interleaved: bool = False
     can_resume: bool = False
-    """Whether the plain path reads on correctly from a copy of its cache."""
+    """This says whether the plain path reads on correctly from a copy of its cache."""
 
     def rotation(self, model: Any) -> Rotation:
         tables = frequency_tables(model)
@@ -67,35 +70,40 @@ class Capabilities:
 
 @dataclass
 class Rates:
-    """How long a device takes to compute, in seconds."""
+    """A device takes this long to compute, in seconds."""
 
     step_s: float
-    """A step of one row."""
+    """This is the time of a step of one row."""
     row_s: float
-    """Each further row of a long step."""
+    """Each further row of a long step adds this."""
 
 
 class Backend(ABC):
     """Only the model's thread may use a back end. Other code reaches it through a sequence."""
 
     capabilities: Capabilities
-    """What `selfcheck.check` found."""
+    """`selfcheck.check` found these."""
     dtype_name: str
-    """The dtype of the weights. Saved prefixes are named by it."""
+    """This is the dtype of the weights. Saved prefixes are named by it."""
     description: str
     note: str | None = None
-    """Why its steps are slower than they should be. Every report repeats this."""
+    """This says why its steps are slower than they should be. Every report repeats this."""
     rates: Rates | None = None
     """A back end has these if it may compute a chunk sooner than the chunk can be loaded."""
     step_rows = MAX_STEP_ROWS
-    """The most rows that an accelerator should read in one step."""
+    """An accelerator should read at most this many rows in one step."""
+    scored_rows = sys.maxsize
+    """One step can score this many rows without reading the weights twice."""
     row_cost = 0.05
-    """What one more row adds to a step of one, as a share of its time. Drafts follow it."""
+    """One more row adds this share of its time to a step of one. Drafts follow it."""
+    longest_draft = 8
+    """With its token, a draft this long has the most rows that the modules replay as a graph."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        """A module with the `config`, the cache's `dtype`, and the rotary tables."""
+        """This module has the `config`, the cache's `dtype`, and the rotary tables."""
         self.device = device_of(model)
+        self.dtype: torch.dtype = model.dtype
         self._spare: KVCache | None = None
 
     @classmethod
@@ -120,10 +128,10 @@ class Backend(ABC):
         return self.capabilities.rotation(self.model)
 
     def kv_bytes(self, tokens: int) -> int:
-        return int(2 * tokens * sum(map(prod, self.kv_shapes)) * self.model.dtype.itemsize)
+        return int(2 * tokens * sum(map(prod, self.kv_shapes)) * self.dtype.itemsize)
 
     def new_cache(self, capacity: int) -> KVCache:
-        return KVCache(self.kv_shapes, capacity, self.model.dtype, self.device)
+        return KVCache(self.kv_shapes, capacity, self.dtype, self.device)
 
     def allocate(self, tokens: int, is_final: bool = False) -> KVCache:
         """Return room for one request. With `is_final`, it is not expected to need more.
@@ -139,11 +147,13 @@ class Backend(ABC):
         # On a CPU, room that is never written takes no memory.
         roomy = tokens if is_final and self.device.type != "cpu" else tokens + tokens // 4
         capacity = roomy + -roomy % CAPACITY_UNIT
-        try:
-            return self.new_cache(capacity)
-        except torch.OutOfMemoryError:
-            self.trim()
-        return self.new_cache(capacity)
+        return self._making_room(partial(self.new_cache, capacity))
+
+    def grown(self, cache: KVCache, tokens: int) -> KVCache:
+        """Return a cache with the same KV, and room for this many tokens."""
+        grown = self.allocate(tokens)
+        grown.restore(cache, cache.capacity)
+        return grown
 
     def free(self, cache: KVCache) -> None:
         if cache.capacity:
@@ -157,7 +167,7 @@ class Backend(ABC):
     def place(self, cache: KVCache, runs: list[StoredRows]) -> None:
         """Decode, correct and rotate stored KV into a cache."""
         if self.device.type != "cpu":
-            runs = self._copies.of(runs)
+            runs = self._making_room(partial(self._copies.of, runs))
         if rest := [run for run in runs if not self.place_by_kernel(cache, run)]:
             place_by_torch(rest, cache, self.rotation)
 
@@ -166,10 +176,10 @@ class Backend(ABC):
         return False
 
     def step(self, batch: list[Rows]) -> list[list[Tensor]]:
-        """Compute the rows of several requests in one pass. Returns each one's rows of logits."""
+        """Compute the rows of several requests in one pass, and return each one's logits."""
         steps = [rows.sequence.begin(rows.positions, rows.keep) for rows in batch]
         for step, rows in zip(steps, batch, strict=True):
-            step.rough, step.is_greedy = rows.rough, rows.is_greedy
+            step.rough, step.is_greedy, step.choose = rows.rough, rows.is_greedy, rows.choose
         scores = iter(self.score([token for rows in batch for token in rows.tokens], steps))
         return [list(islice(scores, rows.keep)) for rows in batch]
 
@@ -188,6 +198,13 @@ class Backend(ABC):
     def plain_sequence(self, reason: str) -> PlainSequence:
         """A back end needs this only if its capabilities do not cover the model's whole window."""
         raise NotImplementedError(reason)
+
+    def _making_room(self, allocate: Callable[[], T]) -> T:
+        try:
+            return allocate()
+        except torch.OutOfMemoryError:
+            self.trim()
+        return allocate()
 
     @cached_property
     def _copies(self) -> DeviceCopies:

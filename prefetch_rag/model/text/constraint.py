@@ -38,20 +38,36 @@ class Constraint:
         self._matcher = LLMatcher(vocabulary, grammar.lark, log_level=0)
         self._check("this schema cannot be enforced")
 
-    def apply(self, logits: Tensor) -> Tensor:
-        allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
+    def mask(self) -> Tensor:
+        """Return `[1, vocabulary]`, which is 0 for each token that may not come next."""
+        allowed = _as_rows([self._matcher.compute_logit_bias()])
         self._check("the answer cannot go on within its schema")
-        if allowed[self._quote] and self._is_in_json() and self._is_looping():
+        if allowed[0, self._quote] and self._is_in_json() and _is_looping(self._since_quote):
             self._report.note("a JSON string kept repeating itself, and was closed there")
-            allowed.zero_()[self._quote] = 1
-        # A model's head is often wider than its vocabulary.
-        allowed = torch.nn.functional.pad(allowed, (0, len(logits) - len(allowed)))
-        return logits.masked_fill((allowed == 0).to(logits.device), -torch.inf)
+            allowed.zero_()[0, self._quote] = 1
+        return allowed
+
+    def masks_along(self, draft: list[int]) -> Tensor | None:
+        """Return the next token's mask, and the mask behind each drafted token that is allowed.
+
+        It stops short of any case that `mask` would report, and may so return None.
+        """
+        matcher, said, masks = self._matcher, self._since_quote, []
+        for token in [*draft, None]:
+            allowed = matcher.compute_logit_bias()
+            if matcher.is_error() or (allowed[self._quote] and _is_looping(said)):
+                break
+            masks.append(allowed)
+            if token is None or token >= len(allowed) or not allowed[token]:
+                break
+            matcher = matcher.deep_copy() if matcher is self._matcher else matcher
+            matcher.consume_token(token)
+            said = self._said_with(said, token)
+        return _as_rows(masks) if masks else None
 
     def take(self, token: int) -> None:
         self._matcher.consume_token(token)
-        is_quote = b'"' in self._vocabulary.decode_bytes([token])
-        self._since_quote = [] if is_quote else [*self._since_quote, token]
+        self._since_quote = self._said_with(self._since_quote, token)
         self._check("the model's penalties leave no token that the schema allows")
 
     def require_whole(self, max_new_tokens: int) -> None:
@@ -62,14 +78,21 @@ class Constraint:
                 f"bound the schema's strings and lists, or switch any reasoning off"
             )
 
-    def _is_looping(self) -> bool:
-        said = self._since_quote
-        for turn in range(1, MAX_TURN_TOKENS + 1):
-            length = max(LOOP_TURNS * turn, MIN_LOOP_TOKENS)
-            if len(said) >= length and said[-length:-turn] == said[turn - length :]:
-                return True
-        return False
+    def _said_with(self, said: list[int], token: int) -> list[int]:
+        return [] if b'"' in self._vocabulary.decode_bytes([token]) else [*said, token]
 
     def _check(self, problem: str) -> None:
         if self._matcher.is_error():
             raise PrefetchRagError(f"{problem}: {self._matcher.get_error().splitlines()[0]}")
+
+
+def _is_looping(said: list[int]) -> bool:
+    for turn in range(1, MAX_TURN_TOKENS + 1):
+        length = max(LOOP_TURNS * turn, MIN_LOOP_TOKENS)
+        if len(said) >= length and said[-length:-turn] == said[turn - length :]:
+            return True
+    return False
+
+
+def _as_rows(masks: list[bytes]) -> Tensor:
+    return torch.frombuffer(bytearray().join(masks), dtype=torch.uint8).view(len(masks), -1)

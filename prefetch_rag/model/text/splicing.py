@@ -7,13 +7,14 @@ join a letter to the space behind it, so a text may be cut there and tokenised i
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
 from tokenizers import Tokenizer, models
 
 # A cut lies behind the match, and within this many characters of a chunk's edge.
 _CUT, _REACH = re.compile(r"[A-Za-z](?= [A-Za-z])"), 200
+_LAST_CUT = re.compile(f".*{_CUT.pattern}", re.DOTALL)
 # A vocabulary writes a space as itself, as a byte-level stand-in, or as SentencePiece does.
 _JOINS = re.compile("[A-Za-z][ \u0120\u2581]")
 _PROBE = "It's a ferry,\n\n which left at 7:45 on the NORTH pier: caf\u00e9 au lait.  The end"
@@ -49,11 +50,11 @@ def spliced(
     text: str, known: Iterable[Known], encode: Encode, adds_special: bool
 ) -> tuple[list[int], list[int]]:
     """Return a text's ids and end offsets. Only what lies between the chunks is tokenised."""
-    ids, ends, done = list[int](), [], 0
+    ids, ends, done = list[int](), list[int](), 0
 
     def add(own_ids: list[int], own_ends: list[int], offset: int) -> None:
         ids.extend(own_ids)
-        ends.append(np.array(own_ends, np.int64) + offset)
+        ends.extend([end + offset for end in own_ends])
 
     for chunk in sorted(known, key=lambda each: (each.start, -each.stop)):
         if chunk.start >= done and (rows := _inner_rows(text, chunk)):
@@ -61,17 +62,17 @@ def spliced(
             add(chunk.ids[rows], chunk.ends[rows], chunk.start)
             done, adds_special = chunk.start + chunk.ends[rows.stop - 1], False
     add(*encode(text[done:], adds_special), done)
-    return ids, np.maximum.accumulate(np.concatenate(ends)).tolist()
+    return ids, ends if ends == sorted(ends) else list(accumulate(ends, max))
 
 
 def _inner_rows(text: str, chunk: Known) -> slice | None:
     """Return the chunk's tokens from its first cut to its last, if it has two."""
     start, stop, _, ends = chunk
     first = _CUT.search(text, start, min(stop, start + _REACH))
-    last = [*_CUT.finditer(text, max(start, stop - _REACH), stop)][-1:]
-    if not (first and last) or first.end() >= last[0].end():
+    last = _LAST_CUT.match(text, max(start, stop - _REACH), stop)
+    if not (first and last) or first.end() >= last.end():
         return None
-    cuts = [each.end() - start for each in (first, *last)]
+    cuts = [each.end() - start for each in (first, last)]
     before, within = (bisect_left(ends, cut) for cut in cuts)
     # A letter is one byte, so exactly one token ends with it.
     is_aligned = within < len(ends) and [ends[before], ends[within]] == cuts

@@ -53,6 +53,8 @@ class Delimited:
     def push(self, piece: str, is_last: bool = False) -> str:
         if self.rest is not None:
             return ""
+        if not self._strings:
+            return piece
         text = self._held + piece
         if found := [(at, each) for each in self._strings if (at := text.find(each)) >= 0]:
             cut, string = min(found)

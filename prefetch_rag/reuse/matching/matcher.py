@@ -1,23 +1,25 @@
-"""The match stage: which stored or retrieved chunks a prompt holds, and where."""
+"""The match stage finds which stored or retrieved chunks a prompt holds, and where."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prefetch_rag.model.text.prompt import Prompt
 from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
 from prefetch_rag.reuse.matching.rewritten import Haystack
 from prefetch_rag.reuse.matching.spans import ChunkMatch
 from prefetch_rag.store.keys import ChunkKey
-from prefetch_rag.store.model_store import ModelStore
 
 PHRASE_CHARACTERS = 32
 
+# This returns where stored chunks stand in a text.
+Find = Callable[[str], set[tuple[int, ChunkKey]]]
+
 
 def match_chunks(
-    prompt: Prompt, store: ModelStore, retrieved: RecentRetrievals | None
+    prompt: Prompt, find: Find, retrieved: RecentRetrievals | None
 ) -> list[ChunkMatch]:
     """Return the chunks in order, each before those that lie inside it. This reads no entry."""
     named = retrieved.find(prompt.text) if retrieved else {}
-    stored = {hit for hit in store.find(prompt.text) if not _is_coincidence(prompt.text, *hit)}
+    stored = {hit for hit in find(prompt.text) if not _is_coincidence(prompt.text, *hit)}
     places = sorted({*named, *stored}, key=lambda hit: (hit[0], -hit[1].length))
     chunks = [
         ChunkMatch(named.get((start, key), key.digest), key, start, (start, key) in named)
@@ -28,7 +30,7 @@ def match_chunks(
         for chunk in (each for each in chunks if each.is_retrieved):
             chunk.sources, chunk.retrieved_ns = retrieved.arrival(chunk.id, chunk.key)
     if prompt.escaped_results:
-        chunks += list(_match_escaped_results(prompt, store, chunks))
+        chunks += list(_match_escaped_results(prompt, find, chunks))
     return sorted(chunks, key=lambda chunk: chunk.start)
 
 
@@ -59,10 +61,10 @@ def _match_rewritten(
 
 
 def _match_escaped_results(
-    prompt: Prompt, store: ModelStore, known: list[ChunkMatch]
+    prompt: Prompt, find: Find, known: list[ChunkMatch]
 ) -> Iterator[ChunkMatch]:
     haystack = Haystack(prompt.text, [range(each.start, each.stop) for each in known])
     for result in prompt.escaped_results:
-        for start, key in sorted(store.find(result), key=lambda hit: (hit[0], -hit[1].length)):
+        for start, key in sorted(find(result), key=lambda hit: (hit[0], -hit[1].length)):
             if form := haystack.claim(result[start : start + key.length], must_be_whole=True):
                 yield ChunkMatch(key.digest, key, form.start, is_retrieved=False, rewritten=form)

@@ -47,7 +47,7 @@ class ChunkMatch:
             for run in matching_runs(
                 prompt, self.start + at, ids[first:last], ends[first:last], offset
             ):
-                yield run._replace(row=first + run.row)
+                yield TokenRun(run.position, first + run.row, run.length)
 
     def as_chunk(self, prompt: Prompt) -> Chunk:
         """Return the chunk with its own text, which the prompt may hold in another form."""

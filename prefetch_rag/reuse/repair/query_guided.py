@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.reuse.repair.policy import Candidates, token_rarity
-from prefetch_rag.reuse.repair.words import first_places, words_of
+from prefetch_rag.reuse.repair.words import previous_places, words_of
 
 # Weights of a log-linear score, fitted to attention times squared error, and rounded.
 NEAR_THE_QUESTION = 0.9
@@ -38,22 +38,23 @@ def query_guided(candidates: Candidates) -> NDArray[np.float64]:
     tokens = np.array(ids + _tokens_of(encoder, question))
     words, ends_sentence = words_of(encoder, tokens)
     words, asked = np.split(words, [len(ids)])
-    rarity, first_seen = token_rarity(tokens[: len(ids)]), first_places(words)
+    rarity, at = token_rarity(tokens[: len(ids)]), candidates.positions
     scores = (
         NEAR_THE_QUESTION * np.log(_relevance(words, rarity, asked) + 0.02)
         + ENDS_A_SENTENCE * ends_sentence[: len(ids)]
         + IS_RARE * rarity
     )
-    for run in stored:
-        own, offsets = slice(run.start, run.stop), np.arange(len(run))
-        # Read alone, the chunk could not know that this word had come up before.
-        echo = rarity[own] * ((first_seen[own] < run.start) & (first_places(words[own]) == offsets))
-        scores[own] += (
-            OPENS_ITS_CHUNK * np.exp(-offsets / OPENING_TOKENS)
-            + ECHOES_EARLIER_TEXT * echo
-            + FOLLOWS_AN_ECHO * np.convolve(echo, _AFTER_ECHO)[: len(run)]
-        )
-    of_stored: NDArray[np.float64] = scores[candidates.positions]
+    lengths = [len(run) for run in stored]
+    starts, before = np.repeat([run.start for run in stored], lengths), previous_places(words)[at]
+    # Read alone, the chunk could not know that this word had come up before.
+    echo = rarity[at] * ((before >= 0) & (before < starts))
+    by_run = np.split(echo, np.cumsum(lengths[:-1], dtype=np.int64))
+    after_echo = np.concatenate([np.convolve(it, _AFTER_ECHO)[: len(it)] for it in by_run])
+    of_stored: NDArray[np.float64] = scores[at] + (
+        OPENS_ITS_CHUNK * np.exp((starts - at) / OPENING_TOKENS)
+        + ECHOES_EARLIER_TEXT * echo
+        + FOLLOWS_AN_ECHO * after_echo
+    )
     return of_stored
 
 
@@ -67,5 +68,9 @@ def _relevance(
     words: NDArray[np.int64], rarity: NDArray[np.float64], asked: NDArray[np.int64]
 ) -> NDArray[np.float64]:
     """Return how densely the question's telling words stand around each position."""
-    matches = rarity * np.isin(words, asked) / np.sqrt(np.bincount(words)[words])
+    counts = np.bincount(words, minlength=asked.max(initial=0) + 1)
+    is_asked, matches = np.zeros(len(counts), bool), np.zeros(len(words))
+    is_asked[asked] = True
+    at = np.flatnonzero(is_asked[words])
+    matches[at] = rarity[at] / np.sqrt(counts[words[at]])
     return np.convolve(matches, _NEARNESS)[_REACHES * REACH_BEFORE :][: len(words)]

@@ -42,20 +42,21 @@ def launch_all(device, dtype):
     extra_norm = None if is_llama else norm(2560)
     rowwise.add_and_normalise(residual, branch, extra_norm, 1.0, norm(2560, has_bias=not is_llama))
     rowwise.activate(branch, branch if is_llama else None, is_gelu=not is_llama)
-    rowwise.summarise(blank(2, 128256), inputs.scored, residual)
-    # Each tiling once, and the widest heads at the largest, which needs the most shared memory.
-    for heads, rows in ((LLAMA, 1), (PHI, 64), (LLAMA, 2048), (GEMMA, 512)):
+    rowwise.summarise(blank(2, 128256, dtype=torch.float32), inputs.scored, residual)
+    # The widest heads need the most shared memory. Between them, the GPUs get every other tiling.
+    other = {"A100": (LLAMA, 1), "A10": (PHI, 64)}.get(device.name, (LLAMA, 2048))
+    for heads, rows in ((GEMMA, 512), other):
         queries = blank(rows, heads.queries, heads.width)
         attending.attend(queries, inputs, 3, heads, 0.1, None, device, queries)
     heads, pairs = (LLAMA, 64) if is_llama else (PHI, 16)
     width, table = heads.width, blank(2, pairs, dtype=torch.float32)
     norms = None if is_llama else (norm(width), norm(width))
     tables = None if device.name == "L4" else (table, table)
-    attending.rotate_and_write([branch] * 3, inputs, 3, heads, norms, tables, branch)
+    attending.rotate_and_write([branch] * 3, inputs, 3, heads, norms, tables, device, branch)
     stored = {"codes": blank(500, dtype=torch.int8), "basis": blank(1, dtype=torch.bfloat16)}
     stored |= {"steps": table, "means": table}
     run = StoredRows(stored, None, slice(0, 500), 0, residual[:, :3], tables and table, "transform")
-    placing.place(run, blank(2, 2, heads.keys, 1, width), table)
+    placing.place(run, inputs.tables, blank(2, 2, heads.keys, device.page_tokens, width), table)
 
 
 def main(capabilities):

@@ -21,8 +21,9 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from prefetch_rag.model.backends.compiled.families import FAMILIES as KNOWN
-from prefetch_rag.model.backends.gpu import batches
+from prefetch_rag.model.backends.gpu import backend, batches
 from prefetch_rag.model.backends.gpu.backend import TritonBackend
+from prefetch_rag.model.backends.gpu.checks import check_placing
 from prefetch_rag.model.backends.graphs import RECORDERS
 from prefetch_rag.model.scores import Summarised, entropy
 from tests import CAN_INTERPRET
@@ -31,7 +32,7 @@ from tests.model.backends.test_graphs import Recording, empty, refusing
 from tests.model.backends.test_kernels import FAMILIES, bf16_model, error, in_fp32
 from tests.model.test_families import ORIGINAL, rope
 from tests.scheduling.test_batching import at_once
-from tests.seams import first_layer, foresee, runtime_of
+from tests.seams import foresee, runtime_of
 from tests.tiny import (
     A,
     B,
@@ -85,6 +86,17 @@ def interpreter(monkeypatch):
     return interpreter
 
 
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Skip the long part of the self-check, for tests that compare with a reference themselves."""
+    monkeypatch.setattr(backend, "check_steps", lambda *_: None)
+    monkeypatch.setattr(backend, "check_placing", lambda *_: None)
+
+
+def small_model():
+    return tiny_model(num_key_value_heads=1, num_hidden_layers=1)
+
+
 def on_kernels(llm):
     return isinstance(runtime_of(llm).backend, TritonBackend)
 
@@ -100,7 +112,7 @@ def test_every_family_of_the_kernels_is_tried():
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_family_scores_as_stock(interpreter, make_llm, picked, scores, name):
+def test_a_family_scores_as_stock(interpreter, unchecked, make_llm, picked, scores, name):
     model = bf16_model(name, **MODELS[name])
     llm = make_llm(model, max_new_tokens=2)
     assert (ask(llm, PROMPT)[1].notes, on_kernels(llm)) == ([], True)
@@ -109,11 +121,14 @@ def test_a_family_scores_as_stock(interpreter, make_llm, picked, scores, name):
     assert picked == expected.argmax(-1).tolist()
     assert all(isinstance(row, Summarised) for row in scores)
     assert list(map(entropy, scores)) == pytest.approx(list(map(entropy, expected)), abs=1e-3)
+    if name in ("gemma3", "smollm3", "phi"):  # they rotate by layer, or only some channels
+        with torch.inference_mode():
+            check_placing(runtime_of(llm).backend)
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [("bfloat16", 0.06), ("float16", 0.005)])
 def test_16_bits_with_an_adapter_score_as_stock(
-    interpreter, make_llm, picked, scores, dtype, limit
+    interpreter, unchecked, make_llm, picked, scores, dtype, limit
 ):
     model = with_adapter(bf16_model("mistral", num_key_value_heads=1).to(getattr(torch, dtype)))
     weights = {name: each.data_ptr() for name, each in model.named_parameters()}
@@ -123,7 +138,9 @@ def test_16_bits_with_an_adapter_score_as_stock(
     assert weights == {name: each.data_ptr() for name, each in model.named_parameters()}
 
 
-def test_a_quantised_model_keeps_its_own_linears(interpreter, make_llm, tmp_path, picked, scores):
+def test_a_quantised_model_keeps_its_own_linears(
+    interpreter, unchecked, make_llm, tmp_path, picked, scores
+):
     tiny_model(intermediate_size=128, num_key_value_heads=4).save_pretrained(tmp_path / "model")
     config = BitsAndBytesConfig(load_in_4bit=True)
     load = partial(AutoModelForCausalLM.from_pretrained, quantization_config=config)
@@ -133,12 +150,59 @@ def test_a_quantised_model_keeps_its_own_linears(interpreter, make_llm, tmp_path
     assert error(scores[0], expected[0]) < 0.02
 
 
+def watch_caches(components):
+    """Return a list that gets the cache of each call in each step."""
+    caches = []
+
+    def watching(kind):
+        def score(self, tokens, steps):
+            caches.extend(step.cache for step in steps)
+            return kind.score(self, tokens, steps)
+
+        return type(kind.__name__, (kind,), {"score": score})
+
+    components.backends = tuple(map(watching, components.backends))
+    return caches
+
+
+def test_a_later_call_takes_a_prefixs_pages_by_reference(
+    interpreter, unchecked, make_llm, components
+):
+    model, caches = small_model(), watch_caches(components)
+    llm, prompts = make_llm(model, max_new_tokens=2), [PROMPT, PROMPT + " And who said so?"]
+    for prompt in prompts:
+        assert ask(llm, prompt)[0] == stock_text(model, tiny_tokenizer(), prompt, 2)
+    first, second = caches[0], caches[-1]
+    assert first.blocks[0] is second.blocks[0] and first.blocks[-1] is not second.blocks[-1]
+
+
+def test_sampling_with_penalties_and_a_grammar_waits_once_for_each_step(
+    request, unchecked, monkeypatch, make_llm, components, picked
+):
+    form = {"type": "json_object", "schema": {"enum": ["north pier", "south quay", 1874]}}
+    options = {"temperature": 1.5, "top_p": 0.9, "repetition_penalty": 1.3, "seed": 3}
+    expected, report = ask(make_llm(small_model(), **options), "Where?", response_format=form)
+    request.getfixturevalue("interpreter")
+    whole, caches, reads = foresee(components), watch_caches(components), []
+    # The first two drafted tokens are right, and the grammar forbids the next.
+    whole += [0] * report.prompt_tokens + picked[:3] + ids_of("{")
+    llm = make_llm(in_fp32(small_model()), **options)
+    caches.clear()
+    for name in ("tolist", "item", "__int__", "__float__", "__bool__"):
+        own = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda it, own=own: reads.append(it) or own(it))
+    text, report = ask(llm, "Where?", response_format=form)
+    assert len(reads) == len(caches) > 2
+    assert (text, report.drafted_tokens, on_kernels(llm)) == (expected, 2, True)
+
+
 def test_stored_chunks_repairs_and_joins_give_what_the_modules_give(
-    request, make_llm, store, scores, steps
+    request, unchecked, make_llm, components, store, scores
 ):
     model, chunks = tiny_model(), documents(a=A[:200], b=B[:200])
     prefetch = {"mode": "sync", "entropy_threshold": 0, "max_retrievals": 1}
     retriever = retriever_of(lambda _: chunks[:1])
+    caches = watch_caches(components)
 
     def answer(store):
         scores.clear()
@@ -148,7 +212,7 @@ def test_stored_chunks_repairs_and_joins_give_what_the_modules_give(
         text, report = ask(llm, rag_prompt(B[:200]))
         assert (hits(report), faults(report)) == ([("b", True), ("a", True)], [])
         facts = text, report.reused_tokens, report.repaired_tokens, report.exact
-        return on_kernels(llm), facts, torch.stack(scores), first_layer(steps, 100)
+        return on_kernels(llm), facts, torch.stack(scores), caches[-1].read(0, 100)[0].clone()
 
     _, expected, logits, kv = answer(store / "modules")
     request.getfixturevalue("interpreter")
@@ -212,7 +276,7 @@ def test_steps_that_cannot_be_graphs_still_run_on_the_kernels(
     interpreter, monkeypatch, make_llm, recorder, cause
 ):
     monkeypatch.setitem(RECORDERS, "cpu", recorder)
-    model = tiny_model(num_key_value_heads=1, num_hidden_layers=1)
+    model = small_model()
     text, report = ask(llm := make_llm(model, max_new_tokens=1), "Why?")
     assert (text, on_kernels(llm)) == (stock_text(model, tiny_tokenizer(), "Why?", 1), True)
     assert "not replayed as graphs" in report.notes[0] and cause in report.notes[0]
@@ -250,7 +314,7 @@ def test_a_kernel_that_fails_gives_way_to_the_modules_and_says_so(
 ):
     module = import_module(f"prefetch_rag.model.backends.gpu.{module}")
     monkeypatch.setattr(module, name, fault(getattr(module, name)))
-    model = tiny_model(num_key_value_heads=1, num_hidden_layers=1)
+    model = small_model()
     text, report = ask(make_llm(model), PROMPT)
     assert text == stock_text(model, tiny_tokenizer(), PROMPT, 12)
     assert "without the GPU kernels" in report.notes[0] and cause in report.notes[0]
@@ -259,19 +323,20 @@ def test_a_kernel_that_fails_gives_way_to_the_modules_and_says_so(
 @given(st.lists(st.tuples(st.integers(1, 400), st.floats(0, 1)), min_size=1, max_size=80))
 def test_batches_keep_every_row_in_order_and_fit_a_replay(sizes):
     parts = [
-        batches.Part(number, 512, list(range(rows)), list(range(rows)), round(share * rows))
+        batches.Part(number, list(range(rows)), list(range(rows)), round(share * rows))
         for number, (rows, share) in enumerate(sizes, start=1)
     ]
     seen = []
     for batch in batches.batches_of(parts, 256):
-        inputs = batches.Inputs(*batches.packed(batch, 256, 8, 0))
+        batches.pack(batch, array := batches.unfilled(256), 8, 0)
+        inputs = batches.Inputs(*array)
         blocks = list(zip(inputs.starts, inputs.counts, strict=True))[: batches.max_blocks(256, 8)]
         rows = [row for start, count in blocks for row in range(start, start + count)]
         scored = set(inputs.scored[: batches.MAX_SCORED])
-        assert all(len(set(inputs.caches[at : at + count])) == 1 for at, count in blocks if count)
-        seen += [(inputs.caches[row], inputs.positions[row], row in scored) for row in rows]
+        assert all(len(set(inputs.tables[at : at + count])) == 1 for at, count in blocks if count)
+        seen += [(inputs.tables[row], inputs.positions[row], row in scored) for row in rows]
     assert seen == [
-        (part.address, at, at >= len(part.tokens) - part.keep)
+        (part.table, at, at >= len(part.tokens) - part.keep)
         for part in parts
         for at in part.positions
     ]

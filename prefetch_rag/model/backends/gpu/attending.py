@@ -1,7 +1,7 @@
-"""Kernels for attention of rows at explicit positions, over the caches of several requests.
+"""These kernels let rows at explicit positions attend over the pages of several requests.
 
-A cache is `[layers, key or value, KV heads, capacity, width]`. Each row carries its cache's
-address, so a graph serves caches that were allocated after it was recorded.
+A page is `[layers, key or value, KV heads, PAGE, width]`. Each row carries the address of its
+request's table of pages, so a graph serves pages that were allocated after it was recorded.
 """
 
 from typing import NamedTuple
@@ -69,8 +69,8 @@ def _turned(
 @triton.jit(do_not_specialize=["layer", "rows"])
 def _rotate_and_write(
     query, key, value, query_stride, key_stride, value_stride, out, watched,
-    positions, caches, capacities, slots, query_norm, key_norm, epsilon, cos, sin, layer, rows,
-    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr,
+    positions, tables, slots, query_norm, key_norm, epsilon, cos, sin, layer, rows,
+    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
     LANES: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """The first programs take the query heads of all rows, and the others the KV heads."""
@@ -87,19 +87,17 @@ def _rotate_and_write(
     else:
         lane = (program - first_for_kv) * LANES + tl.arange(0, LANES)[:, None]
         row, head = lane // G, lane % G
-        address = tl.load(caches + row, row < rows, 0)
-        is_real = address != 0
-        capacity, position = (
-            tl.load(capacities + row, is_real, 0),
-            tl.load(positions + row, is_real, 0),
-        )
-        to = address.to(out.dtype) + ((layer * 2 * G + head) * capacity + position) * D + channel
+        table = tl.load(tables + row, row < rows, 0)
+        is_real = table != 0
+        position = tl.load(positions + row, is_real, 0)
+        page = tl.load(table.to(tables.dtype) + position // PAGE, is_real, 0).to(out.dtype)
+        to = page + ((layer * 2 * G + head) * PAGE + position % PAGE) * D + channel
         own = key + row * key_stride + head * D
         x = _turned(own, is_real, key_norm, epsilon, cos, sin, row, D, PAIRS, COLUMNS)
         inside = is_real & (channel < D)
         tl.store(to, x, inside)
         values = tl.load(value + row * value_stride + head * D + channel, inside, 0.0)
-        tl.store(to + capacity * (G * D), values, inside)
+        tl.store(to + G * PAGE * D, values, inside)
 
 
 def rotate_and_write(
@@ -108,10 +106,11 @@ def rotate_and_write(
     layer: int,
     heads: Heads,
     norms: tuple[Norm, Norm] | None,
-    tables: tuple[Tensor, Tensor] | None,
+    turns: tuple[Tensor, Tensor] | None,
+    device: Device,
     watched: Tensor,
 ) -> Tensor:
-    """Write the rows' keys and values to their caches, and return their rotated queries.
+    """Write the rows' keys and values to their pages, and return their rotated queries.
 
     The scored rows' queries also go to `watched`.
     """
@@ -121,9 +120,9 @@ def rotate_and_write(
     programs = triton.cdiv(rows * heads.queries, lanes) + triton.cdiv(rows * heads.keys, lanes)
     _rotate_and_write[(programs,)](
         *projected, *(each.stride(0) for each in projected), out, watched,
-        inputs.positions, inputs.caches, inputs.capacities, inputs.slots, *weights,
-        *(tables or (None, None)), layer, rows,
-        *heads, tables[0].shape[1] if tables else 0, lanes, heads.columns, **OPTIONS,
+        inputs.positions, inputs.tables, inputs.slots, *weights, *(turns or (None, None)),
+        layer, rows, *heads, turns[0].shape[1] if turns else 0, device.page_tokens,
+        lanes, heads.columns, **OPTIONS,
     )  # fmt: skip
     return out
 
@@ -137,8 +136,8 @@ def _product(left, right, onto):
 
 @triton.jit(do_not_specialize=["layer", "window"])
 def _attend(
-    queries, out, totals, positions, caches, capacities, starts, counts, scale, layer, window,
-    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr,
+    queries, out, totals, positions, tables, starts, counts, scale, layer, window,
+    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
     LANES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """One program takes a block of rows, one KV head, and one split of the keys that they see.
@@ -155,27 +154,28 @@ def _attend(
         own = row * H + kv_head * (H // G) + lane % (H // G)
         query = tl.load(queries + own[:, None] * D + channel, channel < D, 0.0)
         position = tl.load(positions + row).to(tl.int32)
-        capacity = tl.load(capacities + start)
-        cache = tl.multiple_of(tl.load(caches + start).to(queries.dtype), 16)
-        keys = cache + (layer * 2 * G + kv_head) * capacity * D
-        values = keys + capacity * (G * D)
+        table = tl.load(tables + start).to(tables.dtype)
+        plane = (layer * 2 * G + kv_head) * (PAGE * D)
 
         # Nothing outside this span is read, since it may never have been written.
         first, last = tl.maximum(tl.min(position, 0) - window + 1, 0), tl.max(position, 0)
-        tiles = (last - first) // KEYS + 1
-        share = (tiles + tl.num_programs(2) - 1) // tl.num_programs(2)
+        lowest, end = first // KEYS, last // KEYS + 1
+        share = (end - lowest + tl.num_programs(2) - 1) // tl.num_programs(2)
         best, total = tl.full([LANES], -1e30, tl.float32), tl.zeros([LANES], tl.float32)
         mixed = tl.zeros([LANES, COLUMNS], tl.float32)
-        for tile in range(split * share, tl.minimum(tiles, (split + 1) * share)):
-            key = tl.arange(0, KEYS) + first + tile * KEYS
-            at, inside = key[:, None] * D + channel, (key[:, None] <= last) & (channel < D)
+        at = tl.arange(0, KEYS)[:, None] * D + channel
+        for tile in range(lowest + split * share, tl.minimum(end, lowest + (split + 1) * share)):
+            page = tl.multiple_of(tl.load(table + tile * KEYS // PAGE).to(queries.dtype), 16)
+            keys = page + plane + tile * KEYS % PAGE * D + at
+            key = tl.arange(0, KEYS) + tile * KEYS
+            inside = ((key >= first) & (key <= last))[:, None] & (channel < D)
             nothing = tl.zeros([LANES, KEYS], tl.float32)
-            scores = _product(query, tl.trans(tl.load(keys + at, inside, 0.0)), nothing) * scale
+            scores = _product(query, tl.trans(tl.load(keys, inside, 0.0)), nothing) * scale
             distance = position[:, None] - key[None, :]
             scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
             higher = tl.maximum(best, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(best - higher)
-            seen = tl.load(values + at, inside, 0.0)
+            seen = tl.load(keys + G * PAGE * D, inside, 0.0)
             mixed = _product(weights.to(seen.dtype), seen, mixed * fade[:, None])
             best, total = higher, total * fade + tl.sum(weights, 1)
         total = tl.maximum(total, 1e-30)
@@ -188,12 +188,12 @@ def _attend(
 
 @triton.jit(do_not_specialize=["rows"])
 def _merge_splits(
-    parts, totals, caches, out, rows,
+    parts, totals, tables, out, rows,
     H: tl.constexpr, D: tl.constexpr, SPLITS: tl.constexpr,
     LANES: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     own, channel = tl.program_id(0) * LANES + tl.arange(0, LANES), tl.arange(0, COLUMNS)
-    is_real = (tl.load(caches + own // H, own // H < rows, 0) != 0)[:, None]
+    is_real = (tl.load(tables + own // H, own // H < rows, 0) != 0)[:, None]
     at = own[:, None] * SPLITS + tl.arange(0, SPLITS)[None, :]
     logs = tl.load(totals + at, is_real, 0.0)
     weights = tl.exp2(logs - tl.max(logs, 1)[:, None])
@@ -225,15 +225,15 @@ def attend(
         parts = totals.new_empty(*totals.shape, heads.width)
     _attend[(max_blocks(rows, block_rows), heads.keys, splits)](
         queries, parts, totals,
-        inputs.positions, inputs.caches, inputs.capacities, inputs.starts, inputs.counts,
+        inputs.positions, inputs.tables, inputs.starts, inputs.counts,
         scaling * 1.4426950408889634, layer, window or 2**30,
-        *heads, lanes, 64 if columns <= 128 else 32, columns,
+        *heads, device.page_tokens, lanes, 64 if columns <= 128 else 32, columns,
         num_warps=8 if lanes * columns >= 128 * 128 else 4,
         num_stages=3 if device.shared_bytes >= ROOMY_BYTES else 2, **OPTIONS,
     )  # fmt: skip
     if splits > 1:
         merged = max(1, TILE // (splits * columns))
         _merge_splits[(triton.cdiv(rows * heads.queries, merged),)](
-            parts, totals, inputs.caches, out, rows,
+            parts, totals, inputs.tables, out, rows,
             heads.queries, heads.width, splits, merged, columns, **OPTIONS,
         )  # fmt: skip

@@ -1,8 +1,9 @@
-"""The Triton kernels as a back end."""
+"""This back end runs a model on the Triton kernels."""
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from itertools import pairwise
+from math import isnan
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -12,8 +13,8 @@ from prefetch_rag.errors import PrefetchRagError, describe
 from prefetch_rag.model.attention import Queries, Step, key_weights
 from prefetch_rag.model.backends.base import Backend, BackendError, LoadRequest, Rates
 from prefetch_rag.model.backends.compiled.families import why_unknown
-from prefetch_rag.model.backends.compiled.placing import TRANSFORM_CODECS, suits_kernel
-from prefetch_rag.model.backends.gpu.batches import Part
+from prefetch_rag.model.backends.compiled.placing import TRANSFORM_CODECS
+from prefetch_rag.model.backends.gpu.batches import MAX_SCORED, Part
 from prefetch_rag.model.backends.gpu.checks import (
     CheckError,
     check_placing,
@@ -21,6 +22,7 @@ from prefetch_rag.model.backends.gpu.checks import (
     time_steps,
 )
 from prefetch_rag.model.backends.gpu.devices import Device, described, is_interpreted, why_unserved
+from prefetch_rag.model.backends.gpu.pages import PagedCache
 from prefetch_rag.model.backends.graphs import RECORDERS
 from prefetch_rag.model.backends.selfcheck import check
 from prefetch_rag.model.copying import copy_modules
@@ -34,13 +36,16 @@ from prefetch_rag.model.scores import Summarised
 from prefetch_rag.scheduling.events import Preempted
 
 if TYPE_CHECKING:
-    from prefetch_rag.model.backends.gpu.network import Outputs
+    from prefetch_rag.model.backends.gpu.runner import Result, Signals
 
 # A drafted row also costs the host a little, however cheap it is on the device.
 MIN_ROW_COST = 0.01
 
 
 class TritonBackend(Backend):
+    scored_rows = MAX_SCORED
+    longest_draft = 15  # with its token, it fills a bucket
+
     def __init__(self, model: Any, device: Device, borrowed: Iterable[int] = ()) -> None:
         """`model` is our copy of the modules. Weights at `borrowed` addresses are the user's."""
         # These import Triton, which a machine without a GPU need not have.
@@ -54,6 +59,9 @@ class TritonBackend(Backend):
         self.dtype_name = str(model.dtype).removeprefix("torch.")
         self.description = f"{self.dtype_name}, Triton kernels ({device.name})"
         self._place = place
+        self._vocabulary = model.config.vocab_size
+        (heads, width), layers = self.kv_shapes[0], len(self.kv_shapes)
+        self._page_shape = layers, 2, heads, device.page_tokens, width
 
     @classmethod
     def load(cls, request: LoadRequest) -> Self | None:
@@ -111,14 +119,35 @@ class TritonBackend(Backend):
         self.runner.drop_graphs()
         check_steps(self, sample)
 
+    def new_page(self) -> Tensor:
+        return torch.empty(self._page_shape, dtype=self.dtype, device=self.device)
+
+    def new_cache(self, capacity: int) -> PagedCache:
+        form = self.dtype, self.device, self._page_shape[3]
+        cache = PagedCache(self.kv_shapes, *form, partial(self._making_room, self.new_page))
+        cache.grow(capacity)
+        return cache
+
+    def allocate(self, tokens: int, is_final: bool = False) -> KVCache:
+        return self.new_cache(tokens)
+
+    def grown(self, cache: KVCache, tokens: int) -> KVCache:
+        _paged(cache).grow(tokens)
+        return cache
+
+    def free(self, cache: KVCache) -> None:
+        """Pages need no freeing: each goes back to torch's allocator with its last holder."""
+
     def score(self, tokens: list[int], steps: list[Step]) -> Iterable[Tensor]:
-        logits, summaries = self._run(tokens, steps, 0)
-        pairs = zip(logits, summaries, strict=True)
-        return [Summarised.of(row, int(best), entropy) for row, (best, entropy) in pairs]
+        logits, summaries, _ = self._run(tokens, steps, 0)
+        return [
+            Summarised.of(row, int(best), entropy, None if isnan(chosen) else int(chosen))
+            for row, (best, entropy, chosen) in zip(logits.unbind(), summaries, strict=True)
+        ]
 
     def forward(self, tokens: list[int], steps: list[Step], shift: int) -> Tensor:
         if steps[0].copies is None:
-            return self._run(tokens, steps, shift)[0]
+            return self._run(tokens, steps, shift).logits
         # Several texts take turns at the same positions, so each needs a replay of its own.
         (step,), at = steps, steps[0].positions
         starts = [0, *(row for row in range(1, len(at)) if at[row] <= at[row - 1]), len(at)]
@@ -131,40 +160,60 @@ class TritonBackend(Backend):
 
     def place_by_kernel(self, cache: KVCache, run: StoredRows) -> bool:
         is_suited = run.codec in TRANSFORM_CODECS and not self.rotation.interleaved
-        if is_suited := is_suited and suits_kernel(run, cache.read(run.at, run.at + run.length)):
-            self._place(run, cache.blocks[0], self.rotation.frequencies)
+        if is_suited := is_suited and _suits_kernel(run, self._page_shape):
+            table = _paged(cache).table_for(range(run.at, run.at + run.length))
+            self._place(run, table, cache.blocks[0], self.rotation.frequencies)
         return is_suited
 
     def plain_sequence(self, reason: str) -> PlainSequence:
         return PlainSequence(self.model, self.model.config._attn_implementation, reason)
 
-    def _run(
-        self, tokens: list[int], steps: list[Step], shift: int
-    ) -> tuple[Tensor, list[list[float]]]:
+    def _run(self, tokens: list[int], steps: list[Step], shift: int) -> "Result":
         def give_way() -> None:
             if any(step.should_preempt and step.should_preempt() for step in steps):
                 raise Preempted
 
         # On a device, an index out of range would end the process's use of it.
-        if max(tokens) >= (vocabulary := self.model.config.vocab_size):
+        if max(tokens) >= (vocabulary := self._vocabulary):
             raise PrefetchRagError(f"the model has {vocabulary} tokens, but got id {max(tokens)}")
         parts, row, slot = [], 0, 0
         for step in steps:
             own = tokens[row : (row := row + len(step.positions))]
-            address = step.cache.blocks[0].data_ptr()
-            parts.append(Part(address, step.cache.capacity, own, step.positions, step.scored))
-        outputs, summaries = self.runner.run(parts, shift, give_way)
+            table = _paged(step.cache).table_for(step.positions).data_ptr()
+            parts.append(Part(table, own, step.positions, step.scored, step.choose))
+        result = self.runner.run(parts, shift, give_way)
         for step in steps:
             rows = slice(slot, (slot := slot + step.scored))
-            step.fill_signals = partial(self._fill_signals, outputs, rows)
+            step.fill_signals = partial(self._fill_signals, result.signals, rows)
             step.windows.update(self.runner.network.windows)
-        return outputs.logits[0], summaries
+        return result
 
-    def _fill_signals(self, outputs: "Outputs", rows: slice, step: Step) -> None:
-        network, queries = self.runner.network, outputs.queries[:, rows].transpose(1, 2)
-        for number, (layer, own) in enumerate(zip(network.layers, queries, strict=True)):
+    def _fill_signals(self, signals: list["Signals"], rows: slice, step: Step) -> None:
+        network, by_kind = self.runner.network, zip(*(it.copies for it in signals), strict=True)
+        queries, hidden = (torch.cat(each, 1)[:, rows] for each in by_kind)
+        by_layer = zip(network.layers, queries.transpose(1, 2), strict=True)
+        for number, (layer, own) in enumerate(by_layer):
             step.queries[number] = Queries(own, layer.window, _weigher(layer.scaling))
-        step.hidden = dict(zip(network.band, outputs.hidden[:, rows], strict=True))
+        step.hidden = dict(zip(network.band, hidden, strict=True))
+
+
+def _suits_kernel(run: StoredRows, page_shape: tuple[int, ...]) -> bool:
+    """The kernel takes every size on trust, so a file's word for them is not enough."""
+    *planes, _, width = page_shape
+    tokens, terms = max(run.rows.stop, run.stored["codes"].shape[-1]), run.features.shape[1]
+    wanted = (
+        (run.stored["codes"], torch.int8, (*planes, width, tokens)),
+        (run.stored["basis"], torch.bfloat16, (*planes, width, width)),
+        (run.stored["steps"], torch.float32, (*planes, width)),
+        (run.stored["means"], torch.float32, (*planes, width)),
+        (run.shifts, torch.float32, (*planes, terms, width)),
+    )
+    return all(it is None or (it.dtype, it.shape) == (kind, shape) for it, kind, shape in wanted)
+
+
+def _paged(cache: KVCache) -> PagedCache:
+    assert isinstance(cache, PagedCache)
+    return cache
 
 
 @lru_cache

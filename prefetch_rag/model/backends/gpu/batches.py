@@ -1,10 +1,11 @@
-"""The rows of any requests as one array, which is all that a step uploads."""
+"""This module lays the rows of any requests out as one array, which is all that a step uploads."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 T = TypeVar("T")
 
@@ -12,43 +13,43 @@ MAX_REQUESTS, MAX_SCORED = 64, 128
 
 
 class Inputs(NamedTuple, Generic[T]):
-    """The lines of that array. Rows that pad a step to its bucket have no cache."""
+    """These are the lines of that array. Rows that pad a step to its bucket have no table."""
 
     tokens: T
     positions: T
     turns: T
-    """The position by which each row is rotated."""
-    caches: T
-    """The address of each row's cache."""
-    capacities: T
+    """Each row is rotated by this position."""
+    tables: T
+    """This is the address of each row's table of pages."""
     slots: T
-    """Each row's place among the scored rows, or -1."""
+    """This is each row's place among the scored rows, or -1."""
     scored: T
-    """The scored rows, and then -1."""
+    """These are the scored rows, and then -1."""
     starts: T
-    """The first row of each block. A block's rows share a cache, and attend together."""
+    """Each block begins at this row. A block's rows share a cache, and attend together."""
     counts: T
-    """The number of rows in each block, and then 0."""
+    """Each block has this many rows, and the unused ones have 0."""
 
 
-_PADDING = Inputs(0, 0, 0, 0, 0, slots=-1, scored=-1, starts=0, counts=0)
+_PADDING = np.array(Inputs(0, 0, 0, 0, slots=-1, scored=-1, starts=0, counts=0))[:, None]
 
 
 class Part(NamedTuple):
-    """One request's rows in rising order of position, of which the last `keep` are scored."""
+    """These are one request's rows by rising position, of which the last `keep` are scored."""
 
-    address: int
-    capacity: int
+    table: int
     tokens: list[int]
     positions: list[int]
     keep: int
+    choose: Callable[[Tensor], Tensor] | None = None
+    """This chooses tokens from the logits. It needs all the scored rows in one replay."""
 
     def split(self, count: int) -> tuple["Part", "Part"]:
         later = min(self.keep, len(self.tokens) - count)
-        cache, tokens, positions = self[:2], self.tokens, self.positions
+        table, tokens, positions, keep, choose = self
         return (
-            Part(*cache, tokens[:count], positions[:count], self.keep - later),
-            Part(*cache, tokens[count:], positions[count:], later),
+            Part(table, tokens[:count], positions[:count], keep - later, None if later else choose),
+            Part(table, tokens[count:], positions[count:], later, None if later < keep else choose),
         )
 
 
@@ -77,23 +78,26 @@ def max_blocks(rows: int, block_rows: int) -> int:
     return min(rows, rows // block_rows + MAX_REQUESTS)
 
 
-def packed(batch: list[Part], rows: int, block_rows: int, shift: int) -> np.ndarray:
-    """Lay a batch out as the lines of `Inputs`. Lists are quicker than arrays for a short step."""
-    lines: Inputs[list[int]] = Inputs([], [], [], [], [], [], [], [], [])
-    for address, capacity, tokens, positions, keep in batch:
+def unfilled(rows: int) -> np.ndarray:
+    """Return a bucket's array. An even length aligns every line alike, so Triton compiles once."""
+    return np.empty((len(Inputs._fields), rows + rows % 2), np.int64)
+
+
+def pack(batch: list[Part], array: np.ndarray, block_rows: int, shift: int) -> int:
+    """Lay a batch out as the lines of `Inputs`, and return how many rows it scores."""
+    lines: Inputs[list[int]] = Inputs([], [], [], [], [], [], [], [])
+    for table, tokens, positions, keep, _ in batch:
         row, count, slot = len(lines.tokens), len(tokens), len(lines.scored)
         end = row + count
         lines.tokens.extend(tokens)
         lines.positions.extend(positions)
         lines.turns.extend([at + shift for at in positions] if shift else positions)
-        lines.caches.extend([address] * count)
-        lines.capacities.extend([capacity] * count)
+        lines.tables.extend([table] * count)
         lines.slots.extend([*[-1] * (count - keep), *range(slot, slot + keep)])
         lines.scored.extend(range(end - keep, end))
         lines.starts.extend(starts := range(row, end, block_rows))
-        lines.counts.extend(min(block_rows, end - start) for start in starts)
-    # An even length aligns every line alike, so that Triton compiles each kernel once.
-    length, values = rows + rows % 2, list[int]()
-    for line, padding in zip(lines, _PADDING, strict=True):
-        values += line + [padding] * (length - len(line))
-    return np.array(values, np.int64).reshape(-1, length)
+        lines.counts.extend([min(block_rows, end - start) for start in starts])
+    array[:] = _PADDING
+    for number, line in enumerate(lines):
+        array[number, : len(line)] = line
+    return len(lines.scored)

@@ -1,4 +1,4 @@
-"""What the GPU back end must pass at each load, and the rates that it measures once."""
+"""The GPU back end must pass these checks at each load. It also measures its rates once."""
 
 import random
 import timeit
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from prefetch_rag.model.backends.gpu.backend import TritonBackend
 
 SCORED = 8
-PLACED_TOKENS, PLACED_AT = 50, 4000
+# The placed tokens lie far enough on to test the angles, and across two pages.
+PLACED_AT, PLACED_END = 2020, 2070
+PLACED_TOKENS = PLACED_END - PLACED_AT
 PLACING_TOLERANCE, ENTROPY_TOLERANCE = 0.02, 0.01
 TIMED_ROWS = 1024
 
@@ -48,7 +50,7 @@ def check_steps(backend: "TritonBackend", sample: list[int]) -> None:
         (actual,) = backend.step([rows_of(first, list(range(length - rows, length)))])
         _compare(actual, expected, backend, f"a step of {rows} rows")
 
-    second.write(first.read(0, length - 1))
+    second.restore(first.share(length - 1), length - 1)
     repairs = [*range(1, length - SCORED, max(7, length // 40)), *range(length)[-SCORED:]]
     for actual in backend.step([rows_of(first, repairs), rows_of(second, [length - 1])]):
         _compare(actual, expected, backend, "a shared step")
@@ -66,7 +68,7 @@ def _compare(rows: list[Tensor], expected: Tensor, backend: "TritonBackend", wha
 
 def check_placing(backend: "TritonBackend") -> None:
     """Compare the kernel that places a stored chunk with torch, on random codes."""
-    ours, theirs = (backend.new_cache(PLACED_AT + PLACED_TOKENS) for _ in range(2))
+    ours, theirs = (backend.new_cache(PLACED_END) for _ in range(2))
     *planes, stored, width = ours.padded_shape(PLACED_TOKENS + 3)
     generator = torch.Generator(backend.device).manual_seed(0)
     normal = partial(torch.randn, generator=generator, device=backend.device)
@@ -80,10 +82,10 @@ def check_placing(backend: "TritonBackend") -> None:
     run = StoredRows(
         tensors, _decode, slice(2, stored - 1), PLACED_AT, features, shifts, "transform"
     )
-    ours.blocks[0].fill_(torch.nan)
+    ours.write(ours.new_padded(PLACED_TOKENS).fill_(torch.nan), PLACED_AT)
     if backend.place_by_kernel(ours, run):
         place_by_torch([run], theirs, backend.rotation)
-        placed = (each.read(PLACED_AT, ours.capacity).float() for each in (ours, theirs))
+        placed = (each.read(PLACED_AT, PLACED_END).float() for each in (ours, theirs))
         if not error_of(*placed) < PLACING_TOLERANCE:
             raise CheckError("stored KV is not placed as torch places it")
 

@@ -1,4 +1,4 @@
-"""What the kernels need to know of a device, and which devices they can serve."""
+"""This module describes a device to the kernels, and says which devices they can serve."""
 
 import os
 from importlib.util import find_spec
@@ -15,16 +15,19 @@ class Device(NamedTuple):
     name: str
     processors: int
     shared_bytes: int
-    """The most shared memory that one block of threads may use."""
+    """One block of threads may use this much shared memory."""
     buckets: tuple[int, ...] = BUCKETS
+    page_tokens: int = 256
+    """A page holds this many positions, which must be whole tiles of attention's keys."""
 
 
-# The interpreter is slow, so it has one bucket for each way in which attention is tiled.
-INTERPRETER = Device("Triton's interpreter", processors=2, shared_bytes=0, buckets=(4, 16, 160))
+# The interpreter is slow, so it has one bucket for each way in which attention is tiled. Its
+# pages are short, so that short prompts cross them.
+INTERPRETER = Device("Triton's interpreter", 2, 0, buckets=(4, 16, 160), page_tokens=64)
 
 
 def is_interpreted() -> bool:
-    """Whether Triton has been told to run its kernels on the CPU, which is only for testing."""
+    """Say whether Triton has been told to run its kernels on the CPU, which is for testing."""
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 

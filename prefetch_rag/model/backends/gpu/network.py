@@ -1,4 +1,4 @@
-"""A model's forward pass on the kernels. It reads no value on the host, so a graph holds it."""
+"""This forward pass runs on the kernels. It reads no value on the host, so a graph holds it."""
 
 from collections.abc import Container
 from typing import Any, NamedTuple
@@ -17,7 +17,13 @@ from prefetch_rag.model.backends.gpu.attending import Heads, attend, rotate_and_
 from prefetch_rag.model.backends.gpu.batches import MAX_SCORED, Inputs
 from prefetch_rag.model.backends.gpu.devices import Device
 from prefetch_rag.model.backends.gpu.projections import Projections
-from prefetch_rag.model.backends.gpu.rowwise import Norm, activate, add_and_normalise, summarise
+from prefetch_rag.model.backends.gpu.rowwise import (
+    SUMMARY,
+    Norm,
+    activate,
+    add_and_normalise,
+    summarise,
+)
 from prefetch_rag.model.hidden_states import band
 from prefetch_rag.model.kv_layout import kv_heads
 from prefetch_rag.model.placement import device_of
@@ -29,22 +35,22 @@ class Layer(NamedTuple):
     mlp_inputs: Projections
     mlp_output: Projections
     norms: dict[str, Norm]
-    """The norms that the family has, under the names that it gives them."""
+    """These are the norms that the family has, under the names that it gives them."""
     scaling: float
     window: int | None
     table: str | None
-    """The name of its rotary table, if it rotates."""
+    """This names its rotary table, if it rotates."""
 
 
 class Outputs(NamedTuple):
-    """What a step leaves of its scored rows. Every step overwrites the same tensors."""
+    """A step leaves these of its scored rows. Every step overwrites the same tensors."""
 
     logits: Tensor
-    """`[1, rows, vocabulary]`."""
+    """They are `[rows, vocabulary]`."""
     queries: Tensor
-    """`[layers, rows, heads, width]`."""
+    """They are `[layers, rows, heads, width]`."""
     hidden: Tensor
-    """`[layers of the band, rows, hidden size]`."""
+    """They are `[layers of the band, rows, hidden size]`."""
 
 
 class Network:
@@ -67,15 +73,15 @@ class Network:
 
         blank = torch.zeros(1, config.hidden_size, dtype=model.dtype, device=where)
         self.outputs = Outputs(
-            blank.new_zeros(1, MAX_SCORED, self._head(blank).shape[1]),
+            blank.new_zeros(MAX_SCORED, self._head(blank).shape[1], dtype=torch.float32),
             blank.new_zeros(len(self.layers), MAX_SCORED, heads.queries, heads.width),
             blank.new_zeros(len(self.band), MAX_SCORED, config.hidden_size, dtype=torch.float32),
         )
-        self.summaries = blank.new_zeros(MAX_SCORED, 2, dtype=torch.float32)
-        """Each scored row's best token and entropy."""
+        self.summaries = blank.new_zeros(MAX_SCORED, len(SUMMARY), dtype=torch.float32)
+        """These are all that the host reads of the scored rows."""
 
     def forward(self, array: Tensor, rows: int) -> Tensor:
-        """Compute the rows that `batches.packed` has laid out. Returns `summaries`."""
+        """Compute the rows that `batches.pack` has laid out, and return `summaries`."""
         inputs = Inputs(*array[:, :rows])
         scored, tables = inputs.scored[:MAX_SCORED], self._turns(inputs.turns)
         branch, branch_norm, scale = self._embed(inputs.tokens), None, self._embedding_scale
@@ -96,7 +102,7 @@ class Network:
             branch_norm = layer.norms.get("after_mlp")
         residual, normed = add_and_normalise(residual, branch, branch_norm, scale, self._norm)
         self._watch(len(self.layers) - 1, residual, scored)
-        logits = self.outputs.logits[0, : len(scored)].copy_(self._head(normed[scored]))
+        logits = self.outputs.logits[: len(scored)].copy_(self._head(normed[scored]))
         summarise(logits, scored, self.summaries)
         return self.summaries
 
@@ -111,7 +117,9 @@ class Network:
         layer, heads, norms = self.layers[number], self.heads, self.layers[number].norms
         head_norms = (norms["query_norm"], norms["key_norm"]) if "key_norm" in norms else None
         projected, watched = layer.attention_inputs(normed), self.outputs.queries[number]
-        queries = rotate_and_write(projected, inputs, number, heads, head_norms, tables, watched)
+        queries = rotate_and_write(
+            projected, inputs, number, heads, head_norms, tables, self._device, watched
+        )
         attend(queries, inputs, number, heads, layer.scaling, layer.window, self._device, out)
 
     def _feed_forward(self, layer: Layer, normed: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The kernel that decodes a transform-coded chunk, corrects it, rotates it and writes it."""
+"""This kernel decodes a transform-coded chunk, corrects it, rotates it and writes it."""
 
 import triton
 import triton.language as tl
@@ -10,17 +10,18 @@ from prefetch_rag.model.kv_transfer import StoredRows
 TOKENS, COMPONENTS = 64, 16
 
 
-@triton.jit(do_not_specialize=["stored", "first", "count", "at", "capacity"])
+@triton.jit(do_not_specialize=["stored", "first", "count", "at"])
 def _place(
-    codes, steps, means, basis, features, shifts, frequencies, cache,
-    stored, first, count, at, capacity,
-    G: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr, TERMS: tl.constexpr,
+    codes, steps, means, basis, features, shifts, frequencies, table, form,
+    stored, first, count, at,
+    G: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, PAIRS: tl.constexpr, TERMS: tl.constexpr,
     TOKENS: tl.constexpr, COMPONENTS: tl.constexpr, HALF: tl.constexpr,
 ):  # fmt: skip
     """One program takes some tokens of a plane, which is one head's keys or values in one layer.
 
     `codes` is `[planes, components, stored]`. The channels are held as two halves that RoPE
     pairs with each other, each followed by its share of the channels that are not rotated.
+    `form` is any page, and gives the pages' dtype.
     """
     plane = tl.program_id(1).to(tl.int64)
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
@@ -57,19 +58,20 @@ def _place(
         angle = (token + at).to(tl.float32) * frequency
         cos, sin = tl.cos(angle), tl.sin(angle)
         a, b = a * cos - b * sin, b * cos + a * sin
-    to = cache + (plane * capacity + at + token) * D
+    page = tl.load(table + (token + at) // PAGE, is_token, 0).to(form.dtype)
+    to = page + (plane * PAGE + (token + at) % PAGE) * D
     tl.store(to + left, a, is_token & is_pair)
     tl.store(to + right, b, is_token & is_pair)
 
 
-def place(run: StoredRows, cache: Tensor, frequencies: Tensor) -> None:
-    """Place a run whose tensors are on the device, and have been checked against the cache."""
-    layers, _, heads, capacity, width = cache.shape
+def place(run: StoredRows, table: Tensor, form: Tensor, frequencies: Tensor) -> None:
+    """Place a run whose tensors are on the device, and have been checked against the pages."""
+    layers, _, heads, page_tokens, width = form.shape
     stored = [run.stored[name].contiguous() for name in ("codes", "steps", "means", "basis")]
     shifts = None if run.shifts is None else run.shifts.contiguous()
     _place[(triton.cdiv(run.length, TOKENS), layers * 2 * heads)](
-        *stored, run.features.contiguous(), shifts, frequencies, cache,
-        stored[0].shape[-1], run.rows.start, run.length, run.at, capacity,
-        heads, width, frequencies.shape[1], 0 if shifts is None else run.features.shape[1],
+        *stored, run.features.contiguous(), shifts, frequencies, table, form,
+        stored[0].shape[-1], run.rows.start, run.length, run.at, heads, width, page_tokens,
+        frequencies.shape[1], 0 if shifts is None else run.features.shape[1],
         TOKENS, COMPONENTS, max(16, triton.next_power_of_2(width // 2)), **OPTIONS,
     )  # fmt: skip

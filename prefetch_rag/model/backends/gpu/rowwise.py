@@ -1,4 +1,4 @@
-"""Kernels that treat each row by itself: norms, the activation, and the summary of its logits."""
+"""These kernels treat each row by itself: they normalise it, activate it, or sum its logits up."""
 
 from typing import NamedTuple
 
@@ -12,10 +12,12 @@ TILE = 4096
 VOCABULARY_TILE = 8192
 # Later versions of Triton do not fuse a product with a sum unless they are asked to.
 OPTIONS = {"enable_fp_fusion": True}
+# A row's summary has these columns. The last is NaN unless a sampler fills it in.
+BEST, ENTROPY, CHOSEN = SUMMARY = range(3)
 
 
 class Norm(NamedTuple):
-    """An RMS norm, or with a bias a layer norm. Its tensors are fp32."""
+    """This is an RMS norm, or with a bias a layer norm. Its tensors are fp32."""
 
     weight: Tensor
     bias: Tensor | None
@@ -54,7 +56,7 @@ def _add_and_normalise(
 def add_and_normalise(
     residual: Tensor, branch: Tensor, branch_norm: Norm | None, scale: float, norm: Norm
 ) -> tuple[Tensor, Tensor]:
-    """Add a branch to the fp32 residual stream. Returns the sum, and the sum through a norm."""
+    """Add a branch to the fp32 residual stream. Return the sum, and the sum through a norm."""
     rows, size = residual.shape
     columns = triton.next_power_of_2(size)
     tile_rows = max(1, TILE // columns)
@@ -116,8 +118,9 @@ def _summarise(logits, scored, out, N: tl.constexpr, COLUMNS: tl.constexpr):
             moment += tl.exp(below) * below
         whole = tl.sum(total, 0)
         # Of equal scores the first wins, as in torch.
-        tl.store(out + slot * 2, tl.min(tl.where(highest == peak, best, N), 0).to(tl.float32))
-        tl.store(out + slot * 2 + 1, tl.log(whole) - tl.sum(moment, 0) / whole)
+        tl.store(out + slot * 3, tl.min(tl.where(highest == peak, best, N), 0).to(tl.float32))
+        tl.store(out + slot * 3 + 1, tl.log(whole) - tl.sum(moment, 0) / whole)
+        tl.store(out + slot * 3 + 2, float("nan"))
 
 
 def summarise(logits: Tensor, scored: Tensor, out: Tensor) -> None:
