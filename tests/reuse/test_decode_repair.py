@@ -90,9 +90,28 @@ def test_a_share_of_zero_repairs_nothing(make_llm):
 def test_only_a_figure_keeps_the_first_token_waiting(make_llm, monkeypatch, first, waits):
     llm = make_llm(scripted_model(ids_of(first)[:1]), repair_share=0.3, max_new_tokens=1)
     llm.prebuild([A, B])
+    monkeypatch.setattr(decode_time, "FIGURE_ATTENTION", 1)
     sure = ask(llm, rag_prompt(A, B))[1].repaired_tokens
     monkeypatch.setattr(decoder, "entropy", lambda _: 2.0)
     assert (ask(llm, rag_prompt(A, B))[1].repaired_tokens > sure) == waits
+
+
+@pytest.mark.parametrize(("answer", "is_repaired"), [("zq7", True), ("zq~", False)])
+def test_what_a_sure_figure_reads_is_repaired_with_no_budget_left(
+    make_llm, monkeypatch, computed, answer, is_repaired
+):
+    llm = make_llm(scripted_model(ids_of(answer)), repair_share=0.01, max_new_tokens=3)
+    llm.prebuild([A, B])
+    monkeypatch.setattr(decode_time, "BUDGET", 0)
+    computed.clear()
+    length = ask(llm, rag_prompt(A, B), max_new_tokens=1)[1].prompt_tokens
+    stale = sorted(set(range(length)).difference(*computed))
+    source = stale[len(stale) // 2]
+    monkeypatch.setattr(decoder.Decoder, "attention_weights", lambda _: torch.eye(length)[source])
+    computed.clear()
+    assert ask(llm, rag_prompt(A, B))[0] == answer
+    repaired = set(stale).intersection(set().union(*computed))
+    assert repaired == (set(range(source, source + 5)) & set(stale) if is_repaired else set())
 
 
 def test_it_follows_a_join_at_once_and_counts_only_the_callers_prompt(make_llm):

@@ -2,11 +2,15 @@
 
 Stored KV moves the scores almost only where entropy is high, and the first token says little
 about where the answer will look. So this half of the repair waits until it can see both.
+
+A figure is the exception. One stale digit can make the model sure of another number in the context,
+so what a figure attends to is repaired whatever its entropy, and whatever is left of the budget.
 """
 
 import math
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
 from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.model.scores import best_token
@@ -28,6 +32,8 @@ BUDGET = 2
 MAX_BUDGET = 0.6
 # Reading a row's attention costs about so many rows, and so do the drafts that a repair discards.
 LOOK_ROWS, ROUND_ROWS = 1, 8
+# A figure is read from a token that gets this much attention. So many are repaired from there on.
+FIGURE_ATTENTION, FIGURE_TOKENS = 0.008, 5
 
 
 class DecodeRepair:
@@ -46,12 +52,16 @@ class DecodeRepair:
 
     def before_token(self, decoder: Decoder, remaining: int, is_first: bool) -> Steps[list[int]]:
         """Score the next token again if that is worth a step, and return the repaired positions."""
-        if self._budget <= 0 or decoder.entropy < MIN_ENTROPY:
+        if not (self._share and len(self.staleness.stale)):
             return []
+        is_figure = self._is_figure(decoder)
+        is_unsure = self._budget > 0 and decoder.entropy >= MIN_ENTROPY
         # Any other first token does not wait: its entropy is mostly how to open a sentence.
-        if is_first and not self._is_figure(decoder):
+        if not is_figure and (is_first or not is_unsure):
             return []
-        repairs = self._choose(decoder)
+        attention = decoder.attention_weights().cpu().numpy()
+        chosen = set(self._worth_a_step(attention, decoder.entropy) if is_unsure else ())
+        repairs = sorted(chosen.union(self._sources(attention) if is_figure else ()))
         self._budget -= LOOK_ROWS
         if repairs:
             self._budget -= len(repairs) + ROUND_ROWS
@@ -62,11 +72,18 @@ class DecodeRepair:
     def _is_figure(self, decoder: Decoder) -> bool:
         return any(map(str.isdigit, self._encoder.backend.decode([best_token(decoder.logits)])))
 
-    def _choose(self, decoder: Decoder) -> list[int]:
-        stale = torch.from_numpy(self.staleness.stale)
-        worth = decoder.attention_weights().cpu()[stale] ** 2
-        worth *= min(decoder.entropy, FULL_ENTROPY) * self._share**2 / PRICE
-        best, places = worth.topk(min(self._budget, MAX_ROUND_TOKENS))
-        if (best - 1).clamp_min(0).sum() < STEP_ROWS:
-            return []
-        return sorted(stale[places[best > 1]].tolist())
+    def _worth_a_step(self, attention: NDArray[np.float32], entropy: float) -> list[int]:
+        stale = self.staleness.stale
+        worth = attention[stale] ** 2 * (min(entropy, FULL_ENTROPY) * self._share**2 / PRICE)
+        best = np.argsort(-worth, kind="stable")[: min(self._budget, MAX_ROUND_TOKENS)]
+        best = best[worth[best] > 1]
+        return stale[best].tolist() if (worth[best] - 1).sum() >= STEP_ROWS else []
+
+    def _sources(self, attention: NDArray[np.float32]) -> list[int]:
+        """Return the stale tokens that a figure is read from, and those that may continue it."""
+        stale = self.staleness.stale
+        read = stale[attention[stale] >= FIGURE_ATTENTION]
+        sources: list[int] = np.intersect1d(
+            stale, read[:, None] + np.arange(FIGURE_TOKENS)
+        ).tolist()
+        return sources
