@@ -55,14 +55,14 @@ def main(
         raise typer.BadParameter(f"there is no peer {unknown.pop()!r}")
     out.mkdir(parents=True, exist_ok=True)
     results, store = Results(out / "peers.jsonl"), out / "kv"
-    groups = list(islice(_groups(data, split, system), max(timed, scored)))
+    groups = list(islice(_groups(data, split, system), max(timed, scored, 1)))
 
     def missing(kind: type[Race | Scored], count: int) -> list[Numbered]:
         done = {(it.workload, it.number) for it in results.of(kind).get(file.name, [])}
         return [it for it in groups[:count] if it[:2] not in done]
 
     is_new = file.name not in results.of(Start)
-    if groups and (is_new or missing(Race, timed)):
+    if is_new or missing(Race, timed):
         track = Track(file, store)
         if is_new:
             results.add(track.start(groups[0][2].prompts[0]))
