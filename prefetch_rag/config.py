@@ -33,7 +33,7 @@ class PrefetchConfig(BaseModel):
     max_retrievals: int = Field(default=4, ge=0)
     """The most fetches for one answer. Looking ahead and unused prefetches count."""
     timeout_s: float = Field(default=5.0, gt=0, allow_inf_nan=False)
-    """The longest that a retriever or an answer waits for a fetch."""
+    """The longest wait for a fetch. Changing it lets a retriever look ahead on other threads."""
     eager_tokens: int = Field(default=8, ge=0)
     need_rate: float | None = Field(default=None, gt=0, le=1000)
     """The entropy threshold is set so that this many tokens in 1,000 are needs. `None` is 10."""
@@ -60,6 +60,11 @@ class PrefetchConfig(BaseModel):
         """Say whether the user has asked for fetches mid-answer, through the LLM's retriever."""
         general = {"look_ahead", "max_retrievals", "timeout_s", "eager_tokens"}
         return self.mode != "off" and bool(self.model_dump(exclude_defaults=True, exclude=general))
+
+    @property
+    def allows_threads(self) -> bool:
+        """Say whether the user has asked for something that calls their code on other threads."""
+        return self.names_the_way or "timeout_s" in self.model_dump(exclude_defaults=True)
 
 
 class Decoding(BaseModel):

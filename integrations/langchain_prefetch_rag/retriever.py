@@ -93,7 +93,8 @@ class AsyncPrefetchRetriever(BaseRetriever):
         first = call.begin(call.search(query))
         if not call.looks_ahead:
             return call.end(Found(first, []))
-        return call.end(self.state.ahead.run(query, first, call.search, call.most))
+        in_turn = not self.state.ahead.config.allows_threads
+        return call.end(self.state.ahead.run(query, first, call.search, call.most, in_turn))
 
     async def _aget_relevant_documents(
         self, query: str, *, run_manager: AsyncCallbackManagerForRetrieverRun, **kwargs: Any

@@ -30,8 +30,7 @@ from pydantic import ConfigDict, Field, field_validator
 from llama_index_prefetch_rag.messages import as_message, selections_in
 from llama_index_prefetch_rag.nodes import as_chunk
 from llama_index_prefetch_rag.responses import Responses
-from llama_index_prefetch_rag.sources import current_lead, watch_responses
-from llama_index_prefetch_rag.spans import watch_spans
+from llama_index_prefetch_rag.sources import current_lead, watch_spans
 from llama_index_prefetch_rag.ways import as_given, way_through
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.engine.request import Way
@@ -94,7 +93,6 @@ class PredictivePrefetchLLM(PluginBase, FunctionCallingLLM):
 
     def _watch_the_framework(self) -> None:
         watch_spans()
-        watch_responses()
 
     def _as_chunk(self, document: Any) -> Chunk:
         return as_chunk(document)

@@ -14,6 +14,7 @@ from llama_index.core.schema import NodeWithScore, QueryBundle
 from llama_index.core.vector_stores.types import BasePydanticVectorStore
 
 from llama_index_prefetch_rag.nodes import arguments_of, as_chunk, reworded
+from llama_index_prefetch_rag.snapshots import is_stock, snapshot
 from llama_index_prefetch_rag.spans import current_retrieval
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.chunk import Chunk
@@ -43,34 +44,46 @@ class AsyncPrefetchRetriever(BaseRetriever):
         self.state = RetrieverState()
 
     def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
-        def search(query: str) -> list[Chunk]:
-            return list(map(as_chunk, self.retriever.retrieve(reworded(query_bundle, query))))
-
-        began_ns, nodes = time.time_ns(), self.retriever.retrieve(query_bundle)
-        if first := self._to_look_past(query_bundle, nodes, began_ns):
-            nodes = _behind(nodes, self.state.ahead.run(query_bundle.query_str, first, search))
+        began_ns = time.time_ns()
+        first, nodes = self._find(query_bundle, began_ns)
         for postprocessor in self._postprocessors:
             nodes = postprocessor.postprocess_nodes(nodes, query_bundle)
         return self._finished(query_bundle, nodes, first, began_ns)
 
     async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
-        async def search(query: str) -> list[Chunk]:
-            return list(map(as_chunk, await self._afind(reworded(query_bundle, query))))
-
-        began_ns, nodes = time.time_ns(), await self._afind(query_bundle)
-        if first := self._to_look_past(query_bundle, nodes, began_ns):
-            found = await self.state.ahead.arun(query_bundle.query_str, first, search)
-            nodes = _behind(nodes, found)
+        began_ns = time.time_ns()
+        first, nodes = await self._afind(query_bundle, began_ns)
         for postprocessor in self._postprocessors:
             nodes = await postprocessor.apostprocess_nodes(nodes, query_bundle)
         return self._finished(query_bundle, nodes, first, began_ns)
 
-    async def _afind(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
-        if not _blocks_the_loop(self.retriever):
-            return await self.retriever.aretrieve(query_bundle)
-        # Not on the loop's executor, for whose threads an exit would wait.
-        retrieve = partial(self.retriever.retrieve, query_bundle)
-        return await asyncio.wrap_future(in_background(retrieve, copy_context()))
+    def _find(self, bundle: QueryBundle, began_ns: int) -> tuple[list[Chunk], list[NodeWithScore]]:
+        """Return the results that it looked past, if it did, and then all the nodes."""
+
+        def search(query: str) -> list[Chunk]:
+            return list(map(as_chunk, self.retriever.retrieve(reworded(bundle, query))))
+
+        ahead, nodes = self.state.ahead, self.retriever.retrieve(bundle)
+        if first := self._to_look_past(bundle, nodes, began_ns):
+            in_turn = not ahead.config.allows_threads
+            nodes = _behind(nodes, ahead.run(bundle.query_str, first, search, in_turn=in_turn))
+        return first, nodes
+
+    async def _afind(
+        self, bundle: QueryBundle, began_ns: int
+    ) -> tuple[list[Chunk], list[NodeWithScore]]:
+        async def search(query: str) -> list[Chunk]:
+            return list(map(as_chunk, await _aretrieve(inner, reworded(bundle, query))))
+
+        ahead, copied = self.state.ahead, snapshot(self.retriever)
+        inner = self.retriever if copied is None else copied
+        if copied is None and _blocks_the_loop(inner) and not ahead.config.allows_threads:
+            # As without this wrapper, it stays on this thread, and no other request comes between.
+            return self._find(bundle, began_ns)
+        nodes = await _aretrieve(inner, bundle)
+        if first := self._to_look_past(bundle, nodes, began_ns):
+            nodes = _behind(nodes, await ahead.arun(bundle.query_str, first, search))
+        return first, nodes
 
     def _to_look_past(
         self, query: QueryBundle, nodes: list[NodeWithScore], began_ns: int
@@ -95,6 +108,14 @@ class AsyncPrefetchRetriever(BaseRetriever):
         self.state.announce(query.query_str, list(map(as_chunk, nodes)), began_ns)
 
 
+async def _aretrieve(retriever: BaseRetriever, bundle: QueryBundle) -> list[NodeWithScore]:
+    if not _blocks_the_loop(retriever):
+        return await retriever.aretrieve(bundle)
+    # An exit would wait for the threads of the loop's own executor.
+    retrieve = partial(retriever.retrieve, bundle)
+    return await asyncio.wrap_future(in_background(retrieve, copy_context()))
+
+
 def _behind(first: list[NodeWithScore], found: Found) -> list[NodeWithScore]:
     """An added node was scored for another query, and must not outrank the first ones by that."""
     if retrieval := current_retrieval():
@@ -110,7 +131,7 @@ def _blocks_the_loop(retriever: BaseRetriever) -> bool:
     """LlamaIndex's default async methods just call the sync ones; Chroma's store keeps them."""
     kind, store = type(retriever), type(getattr(retriever, "_vector_store", None))
     for name in ("aretrieve", "_aretrieve", "_aget_nodes_with_embeddings"):
-        if not getattr(kind, name, BaseRetriever).__module__.startswith("llama_index."):
+        if not is_stock(getattr(kind, name, BaseRetriever)):
             return False  # an async method of the user's own may hold a check
     return (
         kind._aretrieve is BaseRetriever._aretrieve

@@ -13,12 +13,12 @@ from typing import Any
 from llama_index.core.base.response.schema import AsyncStreamingResponse, StreamingResponse
 from llama_index.core.chat_engine.types import BaseChatEngine
 from llama_index.core.instrumentation import get_dispatcher
-from llama_index.core.instrumentation.span_handlers import NullSpanHandler
 from llama_index.core.query_engine import RetrieverQueryEngine
 from llama_index.core.response_synthesizers import BaseSynthesizer
 from llama_index.core.schema import NodeWithScore
 
-from llama_index_prefetch_rag.spans import method_of, retrievals_before
+from llama_index_prefetch_rag.snapshots import snapshot
+from llama_index_prefetch_rag.spans import Follower, method_of, retrievals_before
 from llama_index_prefetch_rag.ways import way_of_engine, writes_plainly
 from prefetch_rag.plugin.base import PluginBase
 from prefetch_rag.plugin.ways import Lead
@@ -35,6 +35,8 @@ class Sources:
         self.owner = owner
         self.lead: Lead | None = None
         """A synthesizer's span has this, because its stream may be read after the span ends."""
+        self.copied: Any = None
+        """An engine's span has this snapshot of it, unless it runs code of the user's own."""
         self.outer = _current.get()
         self._nodes: list[NodeWithScore] = []
         self._response: Any = None
@@ -94,7 +96,9 @@ class Sources:
                 yield piece
 
 
-class _Watcher(NullSpanHandler):
+class _Watcher(Follower):
+    """This also follows the engines and synthesizers of our LLMs, and leaves all others alone."""
+
     def span_enter(
         self,
         id_: str,
@@ -104,11 +108,13 @@ class _Watcher(NullSpanHandler):
         *_: Any,
         **__: Any,
     ) -> None:
+        super().span_enter(id_, bound_args, instance, parent_id)
         if not _is_on_our_llm(instance):
             return
         _current.set(sources := Sources(id_, instance))
         outer, method = sources.outer, method_of(id_)
         if not isinstance(instance, BaseSynthesizer):
+            sources.copied = snapshot(instance)
             return
         if outer and outer.owner is instance:
             sources.lead = outer.lead
@@ -116,16 +122,19 @@ class _Watcher(NullSpanHandler):
         sources.lead = Lead(retrievals_before())
         if outer and outer.span_id == parent_id and method in ("synthesize", "asynthesize"):
             is_async = method == "asynthesize"
-            way = way_of_engine(outer.owner, bound_args.arguments, is_async)
-            sources.lead = sources.lead._replace(way=way, is_whole=writes_plainly(instance))
+            way = way_of_engine(outer.owner, outer.copied, bound_args.arguments, is_async)
+            is_whole = outer.copied is not None and writes_plainly(instance)
+            sources.lead = sources.lead._replace(way=way, is_whole=is_whole)
 
     def span_exit(
         self, id_: str, bound_args: Any, instance: Any = None, result: Any = None, **_: Any
     ) -> None:
+        super().span_exit(id_, bound_args, instance, result)
         if (sources := _leave(id_)) and not isinstance(instance, RetrieverQueryEngine):
             sources.attach(result)
 
     def span_drop(self, id_: str, *_: Any, **__: Any) -> None:
+        super().span_drop(id_)
         _leave(id_)
 
 
@@ -150,8 +159,8 @@ def _leave(span_id: str) -> Sources | None:
     return sources
 
 
-def watch_responses() -> None:
-    """Install the span handler, once. It leaves the responses of other LLMs' engines alone."""
+def watch_spans() -> None:
+    """Install the span handler, unless that has been done."""
     root = get_dispatcher()
     with _lock:
         if not any(isinstance(each, _Watcher) for each in root.span_handlers):

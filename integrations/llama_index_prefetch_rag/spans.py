@@ -4,11 +4,9 @@ The handler ties an LLM call to its retrieval, and sees what unwrapped retriever
 """
 
 from contextvars import copy_context
-from functools import cache
 from typing import Any
 
 from llama_index.core.base.base_retriever import BaseRetriever
-from llama_index.core.instrumentation import get_dispatcher
 from llama_index.core.instrumentation.span import active_span_id
 from llama_index.core.instrumentation.span_handlers import NullSpanHandler
 
@@ -20,7 +18,7 @@ from prefetch_rag.prefetch.fetch import IS_FETCHING
 _SPANS = RunTree()
 
 
-class _Follower(NullSpanHandler):
+class Follower(NullSpanHandler):
     def span_enter(
         self,
         id_: str,
@@ -70,8 +68,3 @@ def current_retrieval() -> Retrieval | None:
 def retrievals_before() -> list[Retrieval]:
     """Return the retrievals that led to the current span."""
     return _SPANS.leading_to(active_span_id.get())
-
-
-@cache
-def watch_spans() -> None:
-    get_dispatcher().add_span_handler(_Follower())

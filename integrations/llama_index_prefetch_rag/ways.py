@@ -70,12 +70,17 @@ def way_through(retriever: BaseRetriever, retrieval: Retrieval | None) -> Way:
     return Way(search, asearch)
 
 
-def way_of_engine(engine: Any, arguments: dict[str, Any], is_async: bool) -> Way | None:
-    """Return the way of the nodes that an engine is handing its synthesizer, if we know it all."""
+def way_of_engine(
+    engine: Any, copied: Any, arguments: dict[str, Any], is_async: bool
+) -> Way | None:
+    """Return the way of the nodes that an engine is handing its synthesizer, if we see it all.
+
+    It goes through `copied`, which is a snapshot from before the retrieval, if there is one.
+    """
     if not _is_plain(engine):
         return None
     nodes = arguments["nodes"]
-    replay = _Replay(engine, as_bundle(arguments["query"]), nodes)
+    replay = _Replay(copied or engine, as_bundle(arguments["query"]), nodes)
     search, asearch = (None, replay.asearch) if is_async else (replay.search, None)
     return Way(search, asearch, id(engine._retriever), list(map(as_chunk, nodes)), copy_context())
 

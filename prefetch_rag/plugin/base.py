@@ -194,8 +194,8 @@ class PluginBase(Settings):
     def _given(self) -> Given:
         return Given() if self.retriever is None else self._as_given(self.retriever)
 
-    def _source(self) -> Source:
-        _, state, look_up, *_, holder = self._given()
+    def _source(self, given: Given | None = None) -> Source:
+        _, state, look_up, *_, holder = given or self._given()
         if state:
             origin = (
                 None if holder is None else cache(lambda: origin_of(holder, self._contents(holder)))
@@ -224,7 +224,8 @@ class PluginBase(Settings):
             overrides["chat_template_kwargs"] = (self.chat_template_kwargs or {}) | more
         decoding, method = self._overridden(Decoding, overrides), self._method(overrides)
         self._bind()
-        source = with_way(self._source(), self._given(), lead, method.prefetch, self._way_through)
+        given = self._given()
+        source = with_way(self._source(given), given, lead, method.prefetch, self._way_through)
         return self._engine.answer(request, decoding, source, shape, method)
 
     def _method(self, overrides: dict[str, Any]) -> Method:

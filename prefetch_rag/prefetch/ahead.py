@@ -21,7 +21,7 @@ from prefetch_rag.prefetch.gap_model import GapModel, Need
 from prefetch_rag.prefetch.gaps import Evidence
 from prefetch_rag.reporting.report import RetrievalReport
 from prefetch_rag.util.escapes import printable
-from prefetch_rag.util.threads import HungCalls, in_background
+from prefetch_rag.util.threads import HungCalls, in_background, on_this_thread
 
 logger = logging.getLogger(__name__)
 
@@ -42,11 +42,23 @@ class LookAhead:
     config: PrefetchConfig = field(default_factory=PrefetchConfig)
     _hung_calls: HungCalls = field(default_factory=HungCalls)
 
-    def run(self, question: str, first: list[Chunk], search: Search, k: int | None = None) -> Found:
-        """Fetch for each gap on a thread of its own, and return no more than `k` chunks."""
+    def run(
+        self,
+        question: str,
+        first: list[Chunk],
+        search: Search,
+        k: int | None = None,
+        in_turn: bool = False,
+    ) -> Found:
+        """Fetch for each gap on a thread of its own, and return no more than `k` chunks.
+
+        With `in_turn`, the fetches run one after another on this thread, whose state may hold an
+        access rule. None is then cut short, but no round begins after the time limit.
+        """
         rounds, context = _Rounds(question, first, self.config, k), as_a_fetch()
+        start = on_this_thread if in_turn else in_background
         for queries in rounds:
-            running = [in_background(partial(self._timed, search, it), context) for it in queries]
+            running = [start(partial(self._timed, search, it), context) for it in queries]
             wait(running, rounds.time_left())
             rounds.take(running)
         return rounds.result()

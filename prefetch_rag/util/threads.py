@@ -40,6 +40,16 @@ def in_background(work: Callable[[], T], context: contextvars.Context | None = N
     return result
 
 
+def on_this_thread(work: Callable[[], T], context: contextvars.Context) -> Future[T]:
+    """Do the work now, and return its outcome in the form that `in_background` does."""
+    result: Future[T] = Future()
+    try:
+        result.set_result(context.copy().run(work))
+    except Exception as error:
+        result.set_exception(error)
+    return result
+
+
 def in_parallel(work: Callable[[K], T], items: Iterable[K], threads: int) -> dict[K, Future[T]]:
     """Start work on each item, in order, on at most so many threads."""
     results = {item: Future[T]() for item in items}

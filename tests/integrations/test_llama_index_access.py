@@ -136,6 +136,14 @@ def make(make_llm, reads, monkeypatch):
     return pair
 
 
+@pytest.fixture
+def always_lacking(monkeypatch):
+    """Every answer fetches by default, and `Store` passes for a retriever of LlamaIndex's own."""
+    monkeypatch.setattr("prefetch_rag.prefetch.factory.MIN_LACKING", 0)
+    monkeypatch.setattr(Store, "__module__", "llama_index.core")
+    monkeypatch.setattr(Store, "__copy__", lambda self: self, raising=False)
+
+
 def read_by(reads, run, *arguments):
     reads.clear()
     run(*arguments)
@@ -274,8 +282,7 @@ UNKNOWN_WAYS = {
 
 
 @pytest.mark.parametrize("run", UNKNOWN_WAYS.values(), ids=UNKNOWN_WAYS)
-def test_an_engine_whose_way_is_not_known_fetches_nothing(make, run, monkeypatch):
-    monkeypatch.setattr("prefetch_rag.prefetch.factory.MIN_LACKING", 0)
+def test_an_engine_whose_way_is_not_known_fetches_nothing(make, run, always_lacking):
     retriever, llm = make(prefetch={"look_ahead": False}, max_new_tokens=12)
     run(retriever, llm)
     assert retriever.retriever.asked == [QUESTION]
@@ -307,8 +314,7 @@ def test_a_subclass_that_checks_only_when_async_is_fetched_through_that_method(m
     assert read_by(reads, querying(False, True, Checking), *arguments) == own("ahead", "later")
 
 
-def test_a_stock_chat_engine_fetches_by_default(make, monkeypatch):
-    monkeypatch.setattr("prefetch_rag.prefetch.factory.MIN_LACKING", 0)
+def test_a_stock_chat_engine_fetches_by_default(make, always_lacking):
     retriever, llm = make(max_new_tokens=12)
     for kind in (ContextChatEngine, CondensePlusContextChatEngine):
         response = kind.from_defaults(retriever, llm=llm).chat(QUESTION)

@@ -152,7 +152,7 @@ def test_the_settings_decide(make_llm, look_ahead, config, looks):
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-async def test_the_gaps_are_fetched_in_parallel(is_async):
+async def test_the_gaps_are_fetched_in_parallel(make_llm, is_async):
     parts = ["How many cars does the ferry take?", "What kind of turbines has Gannet Race?"]
     question, both = " ".join(["Who directed Harbour Lights?", *parts]), threading.Barrier(2)
 
@@ -161,7 +161,8 @@ async def test_the_gaps_are_fetched_in_parallel(is_async):
             both.wait(PATIENCE_S)
         return documents(film=TEXTS["film"]) if query == question else search(query)
 
-    retriever = AsyncPrefetchRetriever(retriever=RunnableLambda(waiting), look_ahead=True)
+    retriever = AsyncPrefetchRetriever(retriever=RunnableLambda(waiting))
+    make_llm(retriever=retriever, prefetch={} if is_async else {"timeout_s": PATIENCE_S})
     found = await retriever.ainvoke(question) if is_async else retriever.invoke(question)
     assert sorted(ids(found)) == ["ferry", "film", "other"]
 

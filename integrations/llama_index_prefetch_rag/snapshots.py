@@ -1,0 +1,77 @@
+"""Snapshots of engines and retrievers, which may be called later and on another thread.
+
+Code of the user's own may read an access rule from its thread, or from a variable that the next
+request changes. LlamaIndex's classes read only their own attributes, so a copy of those is enough.
+"""
+
+from copy import copy
+from typing import Any, TypeVar, cast
+
+from llama_index.core.base.base_query_engine import BaseQueryEngine
+from llama_index.core.base.base_retriever import BaseRetriever
+from llama_index.core.base.embeddings.base import BaseEmbedding
+from llama_index.core.chat_engine.types import BaseChatEngine
+from llama_index.core.llms import LLM
+from llama_index.core.postprocessor.types import BaseNodePostprocessor
+from llama_index.core.vector_stores.types import BasePydanticVectorStore, MetadataFilters
+
+T = TypeVar("T")
+
+_STEPS = (
+    BaseQueryEngine,
+    BaseChatEngine,
+    BaseRetriever,
+    BaseNodePostprocessor,
+    BasePydanticVectorStore,
+)
+# Another store's connection may belong to a thread, or may be opened or closed by a copy.
+_STORES = ("ChromaVectorStore", "SimpleVectorStore")
+# A larger container holds data rather than settings, and is shared with the snapshot.
+MAX_ITEMS = 1000
+MAX_DEPTH = 16
+
+
+class _OwnCodeError(Exception):
+    pass
+
+
+def snapshot(step: T) -> T | None:
+    """Copy an engine or a retriever with its filters, or return `None` if it runs other code."""
+    try:
+        return cast(T, _copied(step, MAX_DEPTH))
+    except _OwnCodeError:
+        return None
+
+
+def is_stock(code: Any) -> bool:
+    """Say whether a class or a function comes from LlamaIndex or from this plugin."""
+    package = str(getattr(code, "__module__", "")).partition(".")[0]
+    return package in ("llama_index", __package__)
+
+
+def _copied(value: Any, depth: int) -> Any:
+    if not depth or _is_own_code(value):
+        raise _OwnCodeError
+    if isinstance(value, MetadataFilters):
+        return value.model_copy(deep=True)
+    if type(value) in (list, tuple) and len(value) <= MAX_ITEMS:
+        return type(value)(_copied(each, depth - 1) for each in value)
+    if type(value) is dict and len(value) <= MAX_ITEMS:
+        return {key: _copied(each, depth - 1) for key, each in value.items()}
+    if isinstance(value, _STEPS):
+        value = copy(value)
+        for fields in (vars(value), getattr(value, "__pydantic_private__", None) or {}):
+            fields.update({name: _copied(each, depth - 1) for name, each in fields.items()})
+    return value
+
+
+def _is_own_code(value: Any) -> bool:
+    """Say whether a value is a function, a subclass or a store whose behaviour we do not know."""
+    is_model = any(each.__module__ == "torch.nn.modules.module" for each in type(value).__mro__)
+    if is_model or isinstance(value, BaseEmbedding | LLM):  # These only rank what is allowed.
+        return False
+    if isinstance(value, BasePydanticVectorStore) and type(value).__name__ not in _STORES:
+        return True
+    if callable(value):
+        return not is_stock(value)
+    return not is_stock(type(value)) and any(map(is_stock, type(value).__mro__))
