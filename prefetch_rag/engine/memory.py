@@ -1,9 +1,8 @@
 """How much memory the KV that is kept between calls may take."""
 
-import psutil
-
 from prefetch_rag.model.device_memory import free_bytes
 from prefetch_rag.model.runtime import Runtime
+from prefetch_rag.util.memory import total_memory
 
 MIN_BYTES = 512 * 2**20
 MAX_TOKENS = 65_536
@@ -17,6 +16,4 @@ def kept_bytes(runtime: Runtime, memory_cap_mb: float | None) -> float:
     tokens = min(runtime.window, MAX_TOKENS)
     # The tenth is for what an entry holds beside its KV.
     wanted = max(MIN_BYTES, 1.1 * runtime.kv_bytes(tokens, bool(runtime.why_plain(tokens))))
-    return min(
-        wanted, MACHINE_SHARE * min(psutil.virtual_memory().total, free_bytes(runtime.device))
-    )
+    return min(wanted, MACHINE_SHARE * min(total_memory(), free_bytes(runtime.device)))
