@@ -106,6 +106,11 @@ class Upkeep:
         """Return a name that differs for another model or folder, and after any deletion."""
         return f"{self._model_store.stamp()} {self._store.deletions.mark()}"
 
+    def was_forgotten(self, chunk: Chunk) -> bool:
+        """Say whether a chunk's text, id or document has ever been deleted."""
+        with self._store_errors("list"):
+            return self._store.is_forgotten(chunk, 0)
+
     def forget(self, ids: set[str], keys: set[ChunkKey]) -> int:
         """Delete these texts, and all that is stored under these ids of chunks or documents."""
         with self._deleting():

@@ -20,10 +20,11 @@ from prefetch_rag.store.origins import LIST, Origin
 
 logger = logging.getLogger(__name__)
 
-NOTHING_FORGOTTEN = (
+UNKNOWN_IDS = (
     "forget found nothing stored: an id is known once its chunk was prebuilt or retrieved, so "
     "pass the nodes or documents themselves, or use prebuild(source, prune=True)"
 )
+UNKNOWN_TEXTS = "forget found nothing stored under the texts or the ids of these documents"
 UNKNOWN_ORIGIN = (
     "prune left %d chunks in the default store, because nothing says which source they came from: "
     "call forget on them, or give this application a store= of its own"
@@ -68,6 +69,7 @@ def forget(
 ) -> int:
     """A string may be the id of a chunk or of a document, or a text as `prebuild` takes it."""
     given = list(chunks)
+    named = [*given, *(Chunk.of(it, it) for it in strings)]
     ids = {*strings, *(chunk.id for chunk in given)}
     for chunk in given:  # what a LangChain loader returned was stored in parts
         if chunk.sources and not upkeep.is_named(ChunkKey.of(chunk.text)):
@@ -83,9 +85,10 @@ def forget(
         keys |= source.retrieved.keys_under(ids)
         if source.is_overheard:  # or a new name for the text would be disputed
             source.retrieved.discard(keys)
+    is_repeated = all(upkeep.was_forgotten(it) for it in named)
     deleted = upkeep.forget(ids, keys)
-    if ids and not deleted:
-        logger.warning(NOTHING_FORGOTTEN)
+    if not (deleted or is_repeated):
+        logger.warning(UNKNOWN_IDS if strings else UNKNOWN_TEXTS)
     return deleted
 
 

@@ -97,9 +97,12 @@ def test_langchain_forgets_by_source_document_and_text(make_llm, store, tmp_path
     for items, count in cases:
         llm.prebuild(vectors)
         assert (llm.forget(items), len(entries(store))) == (count, 3 - count)
-    assert "found nothing" not in caplog.text
-    assert llm.forget(ids=["x"]) == 0
-    assert "found nothing" in caplog.text
+    assert llm.forget(ids=["x"]) == llm.forget(parts) == 0
+    assert "found nothing" not in caplog.text  # those had been forgotten already
+    assert llm.forget(Document("Never stored.")) == 0
+    assert "found nothing" in caplog.text and "pass the nodes" not in caplog.text
+    assert llm.forget(ids=["x", "z"]) == 0
+    assert "pass the nodes" in caplog.text
 
 
 @pytest.mark.parametrize("is_remote", [False, True])
