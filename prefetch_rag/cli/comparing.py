@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from prefetch_rag.chunk import well_formed
+from prefetch_rag.cli.llm_options import settings_for
 from prefetch_rag.cli.lookup import make_prompt, timed_answer
 from prefetch_rag.cli.stock import Stock, describe_setup
-from prefetch_rag.config import Decoding, Reuse, Settings
+from prefetch_rag.config import Decoding, Reuse
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import PrefetchRagError
@@ -29,9 +30,8 @@ def compare_on_index(
     index = Index.open(folder)
     found = {question: index.search(question, top_k) for question in [WARM_UP, *asked]}
     model, decoding = index.manifest.model, Decoding(max_new_tokens=max_new_tokens)
-    store = index.manifest.store_for(folder)
     # A build in the background would slow the stock model.
-    engine = Engine(Settings(model=model, store=store, reuse=reuse, build_misses=False))
+    engine = Engine(settings_for(index.manifest, folder, {"reuse": reuse, "build_misses": False}))
     stock = Stock(model, engine.device, make_prompt(WARM_UP, found[WARM_UP][:1]))
 
     def theirs(question: str) -> Timed:

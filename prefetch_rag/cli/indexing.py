@@ -1,4 +1,4 @@
-"""`prefetch-rag index`."""
+"""`prefetch-rag index` brings an index and its store up to date with some files."""
 
 import time
 import uuid
@@ -10,10 +10,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from prefetch_rag.cli import DEFAULT_MODEL
+from prefetch_rag.cli.llm_options import settings_for
 from prefetch_rag.cli.own_ray import running_ray
 from prefetch_rag.cli.terminal import warn
 from prefetch_rag.cluster.building import prebuild_on_ray
-from prefetch_rag.config import Settings
 from prefetch_rag.corpus.chunking import Document, Passage, split
 from prefetch_rag.corpus.cutting import cutter_for
 from prefetch_rag.corpus.index import Index
@@ -34,6 +34,7 @@ def index_files(
     paths: list[Path],
     folder: Path,
     model: str | None,
+    dtype: str | None,
     chroma: str | None,
     store: str | None,
     workers: int | None,
@@ -45,7 +46,7 @@ def index_files(
     with ExitStack() as stack:
         if old := read_manifest(folder):
             stack.enter_context(_only_indexer(folder))
-        manifest = _revised(old, model, chroma, store)
+        manifest = _revised(old, model, dtype, chroma, store)
         if old and manifest.chroma and not old.chroma:
             raise PrefetchRagError(f"{folder} has its own Chroma: for a server, make a new index")
         index = Index(folder, manifest, creates=True) if old else None
@@ -54,7 +55,7 @@ def index_files(
         ledger = read_ledger(folder / LEDGER)
         scan = Scan(paths, leave_out, held, ledger, manifest.embedder, allow_empty)
         is_whole = name_problems(scan, may_be_empty=bool(held))
-        settings = Settings(model=manifest.model, store=manifest.store_for(folder))
+        settings = settings_for(manifest, folder, {})
         engine = Engine(settings)
         wanted = scan.passages + scan.others
         _announce(engine, wanted, is_local=not is_url(settings.store))
@@ -136,12 +137,18 @@ def _only_indexer(folder: Path) -> Iterator[None]:
 
 
 def _revised(
-    old: Manifest | None, model: str | None, chroma: str | None, store: str | None
+    old: Manifest | None,
+    model: str | None,
+    dtype: str | None,
+    chroma: str | None,
+    store: str | None,
 ) -> Manifest:
     """Apply the options to a manifest. Paths become absolute, as `ask` may run elsewhere."""
     manifest = old.model_copy() if old else Manifest(model=DEFAULT_MODEL)
     if model:
         manifest.model = str(Path(model).resolve()) if Path(model).exists() else model
+    if dtype or (old and manifest.model != old.model):
+        manifest.dtype = None if dtype == "auto" else dtype
     if store:
         manifest.store = store if is_url(store) else str(Path(store).expanduser().resolve())
     if chroma and not old:  # A server may hold many indexes.

@@ -13,13 +13,14 @@ from pydantic import ValidationError
 from prefetch_rag.config import CodecName, Reuse, Settings
 from prefetch_rag.corpus.manifest import Manifest
 
+DTYPES = "float32, bfloat16, float16, int8 or int4"
 # Each has the name of a field of `Settings`. `top_k` is missing because `--top-k` counts chunks.
 _OPTIONS: dict[str, tuple[Any, str]] = {
     "model": (str, "A hub id, a folder or a GGUF file, in place of the index's own model."),
     "gguf_file": (str, "The GGUF file to take from the model's repository or folder."),
     "tokenizer": (str, "A hub id or a folder, if the tokenizer is not the model's."),
     "device": (str, "Such as cpu or cuda:1."),
-    "dtype": (str, "float32, bfloat16, float16, int8 or int4."),
+    "dtype": (str, f"{DTYPES}, in place of the index's own."),
     "store": (str, "A folder or an fsspec URL for the KV, in place of the index's own."),
     "reuse": (Reuse, "Which stored KV may be used."),
     "repair_share": (float, "The share of the stored tokens to recompute, from 0 to 1."),
@@ -68,8 +69,9 @@ def checked_prompt(prompt: str | None) -> str | None:
 
 
 def settings_for(manifest: Manifest, folder: Path, llm_options: dict[str, Any]) -> Settings:
-    """Return the settings for an index's LLM. The options override its model and its store."""
-    own = {"model": manifest.model, "store": manifest.store_for(folder)}
+    """Return the settings for an index's LLM. The options override those of the index."""
+    dtype = None if "model" in llm_options else manifest.dtype
+    own = {"model": manifest.model, "dtype": dtype, "store": manifest.store_for(folder)}
     return Settings.model_validate(own | llm_options)
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from prefetch_rag.cli import DEFAULT_MODEL
-from prefetch_rag.cli.llm_options import checked_prompt, with_llm_options
+from prefetch_rag.cli.llm_options import DTYPES, checked_prompt, with_llm_options
 from prefetch_rag.cli.terminal import escape_what_the_locale_lacks, quiet_libraries, warn
 from prefetch_rag.config import Decoding, Reuse
 from prefetch_rag.errors import describe, require_extra
@@ -72,6 +72,9 @@ def index(
             help=f"A hub id, folder or GGUF file. By default the index's own, or {DEFAULT_MODEL}."
         ),
     ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help=f"{DTYPES}; or auto. By default the index's own.")
+    ] = None,
     chroma: Chroma = None,
     store: Annotated[
         str | None, typer.Option(help="A folder or an fsspec URL for the KV, outside the index.")
@@ -87,7 +90,7 @@ def index(
     """Bring an index up to date with these files, and store their KV."""
     from prefetch_rag.cli.indexing import index_files
 
-    if not index_files(paths, folder, model, chroma, store, workers, allow_empty):
+    if not index_files(paths, folder, model, dtype, chroma, store, workers, allow_empty):
         raise typer.Exit(1)
 
 

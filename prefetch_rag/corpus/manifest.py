@@ -15,6 +15,7 @@ MANIFEST, CHROMA, KEYWORDS, STORE, LEDGER = PARTS
 class Manifest(BaseModel):
     format: int = FORMAT
     model: str
+    dtype: str | None = None
     embedder: str = EMBEDDER
     chroma: str | None = None
     """This is a server's URL. Without one, Chroma is embedded in the folder."""

@@ -11,9 +11,10 @@ import pytest
 
 from prefetch_rag import Report
 from prefetch_rag.chunk import Chunk
+from prefetch_rag.cli.llm_options import settings_for
 from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.corpus.index import Index
-from prefetch_rag.corpus.manifest import Manifest
+from prefetch_rag.corpus.manifest import Manifest, read_manifest
 from tests.helpers import SMALL_MODEL, entries, snapshot
 from tests.tiny import ROWS, A, B, stock_text, tiny_model, tiny_tokenizer
 
@@ -59,6 +60,18 @@ def test_ask_takes_the_llms_settings_and_a_prompt(cli, tmp_path, tiny_folder):
     output = json.loads(cli("ask", "--index", index, "{context}?", *options)[1])["attempts"][0]
     expected = stock_text(tiny_model(), tiny_tokenizer(), f"{{context}}? {{other}}\n{A}", 6)
     assert (output["answer"], output["report"]["reused_tokens"]) == (expected, 0)
+
+
+def test_an_index_keeps_its_dtype_for_later_runs_and_for_ask(cli, tmp_path, tiny_folder):
+    (corpus := tmp_path / "corpus.jsonl").write_text(json.dumps({"id": "a", "text": A}))
+    command = ["index", corpus, "--index", index := tmp_path / "index"]
+    assert cli(*command, "--model", tiny_folder, "--dtype=bfloat16")[0] == 0
+    assert cli(*command, "--dtype=float8")[0] == 1
+    assert "0 built, 1 already stored" in cli(*command)[1]
+    assert settings_for(read_manifest(index), index, {}).dtype == "bfloat16"
+    assert settings_for(read_manifest(index), index, {"model": "another"}).dtype is None
+    cli(*command, "--dtype=auto")
+    assert read_manifest(index).dtype is None
 
 
 def test_an_unreadable_file_is_named_and_the_others_are_indexed(cli, tmp_path, tiny_folder):
