@@ -15,9 +15,11 @@ MAX_FILE_MB = 512
 # A parsed tree takes tens of times the memory of its markup.
 MAX_MARKUP_MB = 64
 MAX_CELLS = 5_000_000
-# These are colours, cursor moves, titles and links, and then backspaces, bells and an end of file.
 _TERMINAL_CODES = (
-    r"(?:\x1b\(B)?\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|[ -~]?\x08|[\x07\x1a]"
+    r"\x1b\[[0-?]*[ -/]*[@-~]"  # colours and cursor moves
+    r"|\x1b[]PX^_][^\x07\x1b]*(?:\x07|\x1b\\)"  # titles, links and other strings
+    r"|\x1b[ -/]*[0-~]"  # every other escape sequence
+    r"|[ -~]?\x08|[\x07\x0e\x0f\x1a]"  # backspaces, bells, shifts and an end of file
 )
 
 
@@ -41,8 +43,9 @@ def read_text(
 ) -> str:
     """Decode a file. Rare code pages are left out by default, as they mostly win by accident."""
     data = read_bytes(path, max_mb)
-    # A terminal's codes would make it look binary. With NULs in it, it may be UTF-16.
-    plain = data if b"\0" in data else re.sub(_TERMINAL_CODES.encode(), b"", data)
+    # A terminal's codes would make it look binary, but UTF-16 and ISO 2022 need such bytes.
+    is_encoding = b"\0" in data or b"\x1b$" in data
+    plain = data if is_encoding else re.sub(_TERMINAL_CODES.encode(), b"", data)
     found = chardet.detect(
         plain, encoding_era=encodings, max_bytes=max_mb * 2**20, prefer_superset=True
     )

@@ -11,7 +11,7 @@ import bm25s
 from prefetch_rag.util.files import TEMPORARY_PREFIX, make_private_dir
 from prefetch_rag.util.words import search_terms
 
-FORMAT = 3
+FORMAT = 4
 _IDS = "ids.json"
 
 

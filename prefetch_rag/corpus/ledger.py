@@ -16,7 +16,7 @@ from prefetch_rag.util.files import write_atomically
 
 FORMAT = 1
 # Raise this when files are read or cut in a new way, so that they are read again.
-READING = 3
+READING = 4
 
 
 def seal(digest: str, passages: Iterable[Passage]) -> str:

@@ -34,6 +34,9 @@ def parse(markup: str | bytes) -> tuple[str, BeautifulSoup]:
         erase(tag)
     for tag in page.select("input, select, [aria-checked]"):
         _write_value(tag)
+    for picture in page.select("td > img[alt]:only-child"):  # It may be a tick or a cross.
+        if not (picture.parent and picture.parent.get_text(strip=True)):
+            picture.replace_with(str(picture["alt"]))
     return title, page
 
 

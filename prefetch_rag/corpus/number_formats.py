@@ -6,6 +6,7 @@ from decimal import ROUND_HALF_UP, Decimal, localcontext
 
 _LITERAL = r'"[^"]*"|[\\_*].|\[[^]]*\]'
 _SECTION = re.compile(rf"(?:^|;)((?:{_LITERAL}|[^;])*)")
+_CONDITION = re.compile(r"\[([<>=]{1,2}) *(-?\d*\.?\d+)\]")
 _TOKEN = re.compile(rf"{_LITERAL}|(?P<digits>\.?[#0?][#0?,.]*|(?i:General))|.")
 
 
@@ -34,12 +35,13 @@ def _moment(value: date | time | timedelta, codes: str) -> str:
 def _number(value: float, format: str) -> str:
     # openpyxl's copy of Excel's Accounting format lacks its semicolons.
     general, sections = f"{value:.15g}", _SECTION.findall(format.replace(")_(", ");_("))
-    # Scientific notation, fractions, text and conditions leave the number as it is.
-    if re.search(r"[Ee][-+]|[?#0]/[?#\d]|^@$", re.sub(_LITERAL, "", format)) or re.search(
-        r"\[[<>=]", format
-    ):
+    # Scientific notation, fractions and text leave the number as it is.
+    if re.search(r"[Ee][-+]|[?#0]/[?#\d]|^@$", re.sub(_LITERAL, "", format)):
         return general
     at = 1 if value < 0 and len(sections) > 1 else 2 if value == 0 and len(sections) > 2 else 0
+    if _CONDITION.search(format):
+        sections.append("General")
+        at = next(at for at, section in enumerate(sections) if _is_met(section, value))
     tokens = list(_TOKEN.finditer(sections[at]))
     pieces = ["" if token["digits"] else _literal(token[0]) for token in tokens]
     places = [place for place, token in enumerate(tokens) if token["digits"]]
@@ -51,6 +53,13 @@ def _number(value: float, format: str) -> str:
     # A sheet may mark a loss by its colour alone, which text cannot show.
     is_marked = at == 1 and re.search("[-(\u2212\u25b2\u25b3]|[CD]R", "".join(pieces), re.I)
     return "-" * (value < 0 and not is_marked and bool(places)) + "".join(pieces).strip()
+
+
+def _is_met(section: str, value: float) -> bool:
+    if not (condition := _CONDITION.search(section)):
+        return True
+    bound = float(condition[2])
+    return ("<" if value < bound else ">" if value > bound else "=") in condition[1]
 
 
 def _literal(token: str) -> str:

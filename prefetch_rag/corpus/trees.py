@@ -15,6 +15,7 @@ from prefetch_rag.errors import PrefetchRagError
 
 # A path is repeated before each value below it, so it is cut to this length.
 PATH_CHARACTERS = 200
+_RECORD = {"id", "title", "text"}
 
 
 def read_json(path: Path, name: str) -> list[Document]:
@@ -41,6 +42,7 @@ def _read_lines(path: Path, text: str, name: str) -> list[Document]:
     """Read records of `{id, title, text}`. If no line is one, read every field of each object."""
     if text.startswith("{\n"):  # Each object is indented over several lines, as jq writes them.
         text = re.sub(r"\n(?!\{)", " ", text)
+    text = re.sub(r"(?m)(?<=\}),[ \t]*$", "", text)  # The lines were cut out of a list.
 
     def read_object(fields: Any) -> Document:
         if not isinstance(fields, dict):
@@ -53,12 +55,13 @@ def _read_lines(path: Path, text: str, name: str) -> list[Document]:
 
 def _is_record(line: str) -> bool:
     with suppress(ValueError, RecursionError):
-        return isinstance(fields := json.loads(line.lstrip("\ufeff")), dict) and "text" in fields
+        if isinstance(fields := json.loads(line.lstrip("\ufeff")), dict) and "text" in fields:
+            return isinstance(fields["text"], str) or fields.keys() <= _RECORD
     return False
 
 
 def _document(fields: dict[str, Any], name: str) -> Document:
-    if isinstance(fields.get("text"), str) and fields.keys() <= {"id", "title", "text"}:
+    if isinstance(fields.get("text"), str) and fields.keys() <= _RECORD:
         return as_document(fields)
     return Document(f"{name}#{content_hash(text := _text(fields))[:16]}", "", text)
 

@@ -29,6 +29,9 @@ WORD = regex.compile(rf"(?=[{UNSPACED}])\X|[^\W_{UNSPACED}]+")
 _TERM = regex.compile(rf"([{UNSPACED}\p{{Hangul}}]+)|([^\W{UNSPACED}\p{{Hangul}}]+)")
 # Writers of Arabic and Hebrew may leave these marks out, and joiners only change how a word looks.
 _OPTIONAL = regex.compile(r"[\p{Mn}&&[\p{scx=Arab}\p{scx=Hebr}]]|[\u0640\u200d\xad]", regex.V1)
+_LEFT_OUT = regex.compile(
+    r"(?<=[\p{Latin}\p{Greek}]\p{Mn}*)\p{Mn}|^[\u0648\u0628]?\u0627\u0644(?=...)"
+)
 _INSIDE_A_NAME = re.compile(r"[ '\u2019-]| & ")
 _SENTENCE_BREAK = re.compile(
     r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:St|Dr|Mr|Jr|No)\.)\s+(?![a-z])|(?<=[\n\u3002\uff01\uff1f])"
@@ -38,18 +41,24 @@ _SENTENCE_BREAK = re.compile(
 def search_terms(text: str) -> list[str]:
     """Return a text's words for a keyword search.
 
-    Where a script does not mark its words, each character and each pair of them is a term.
+    Where a script does not mark its words, each character and each pair of them is a term. A
+    word is also found without its accents, or without the Arabic article.
     """
     if not text.isascii():
         text = _OPTIONAL.sub("", unicodedata.normalize("NFKC", text)).replace("\u200c", " ")
     terms = []
     for run, word in _TERM.findall(text.casefold()):
         if word:
-            terms.append(word)
+            terms += [word] if word.isascii() else dict.fromkeys([word, _bare(word)])
         else:
             characters = regex.findall(r"\X", run)
             terms += [*characters, *map("".join, pairwise(characters))]
     return terms
+
+
+@lru_cache(maxsize=2**14)
+def _bare(word: str) -> str:
+    return unicodedata.normalize("NFC", _LEFT_OUT.sub("", unicodedata.normalize("NFD", word)))
 
 
 @lru_cache(maxsize=2**14)

@@ -347,6 +347,9 @@ SHOWN = [
     (7, 'General" kg; net"', "7 kg; net"),
     (1.5, "0.0#", "1.5"),
     (1.5, "# ?/?", "1.5"),
+    (0.25, "[Red][<0.5]0%;0.0", "25%"),
+    (-3, '[>=1000]0,"k";0.0', "-3.0"),
+    (5550123456, "[<=9999999]###-####;(###) ###-####", "(555) 012-3456"),
     (True, "General", "TRUE"),
     (NOON, "d/m/yy", "2021-03-15"),
     (NOON, "mmm-yy", "2021-03"),
@@ -460,6 +463,19 @@ def test_a_docx_keeps_its_ticks(tmp_path, box):
         paragraph.add_run(f" {text}")
     document.save(path := tmp_path / "a.docx")
     assert text_of(path) == "[ ] Tea\n\n[x] Milk"
+
+
+def test_a_docx_keeps_wingdings_directed_text_and_the_columns_of_a_short_header(tmp_path):
+    paragraph = (document := docx.Document()).add_paragraph()
+    paragraph.add_run("ü").font.name = "Wingdings"
+    paragraph._p.append(parse_xml(f"<w:dir {nsdecls('w')}><w:r><w:t>Tea</w:t></w:r></w:dir>"))
+    table = document.add_table(2, 3)
+    for cell, text in zip(table._cells, "abc123", strict=True):
+        cell.text = text
+    (row := table.rows[0]._tr).remove(row.tc_lst[-1])
+    row.get_or_add_trPr().append(parse_xml(f'<w:gridAfter {nsdecls("w")} w:val="1"/>'))
+    document.save(path := tmp_path / "a.docx")
+    assert text_of(path) == "✓Tea\n\n| a | b |  |\n| --- | --- | --- |\n| 1 | 2 | 3 |"
 
 
 @pytest.mark.parametrize("skipped", [1, 2])

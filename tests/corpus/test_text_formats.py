@@ -52,10 +52,11 @@ def test_a_bad_record_is_skipped_and_named_by_its_line(tmp_path, caplog, line, c
         ("cp1250", "Właściciel kawiarni był bardzo zadowolony z dnia targowego."),
         ("cp1251", "Владелец кафе был очень доволен рыночным днём."),
         ("cp932", "カフェの店主は市場の日の売り上げにとても満足していた。"),
+        ("iso2022_jp", "カフェの店主は市場の日の売り上げにとても満足していた。"),
         ("cp1252", "Plain words in a line.\n" * 20_000 + TEXT),
         ("utf-8", ""),
     ],
-    ids=["polish", "russian", "japanese", "late", "empty"],
+    ids=["polish", "russian", "japanese", "iso-2022", "late", "empty"],
 )
 def test_an_encoding_is_found_from_the_text(tmp_path, encoding, text):
     (path := tmp_path / "a.txt").write_text(text, encoding)
@@ -99,6 +100,18 @@ def test_a_damaged_byte_costs_one_character(tmp_path, caplog):
         ("a.csv", "a;b\n1,5;2,5", ["a: 1,5\nb: 2,5"]),
         ("a.csv", "a,b\nx,1\n\nc,d\ny,2", ["a: x\nb: 1", "c: y\nd: 2"]),
         ("a.jsonl", '[\n{"a": 1},\n{"text": "Two"}]', ["a: 1", "Two"]),
+        ("a.txt", "\x1b7\x1b[38:5:1mNo\x1b8\x1b=\x0f \x1bP+q54\x1b\\way\x1bM\x1b(0", ["No way"]),
+        ("a.json", '{"a": 1},\n{"a": 2},\n', ["a: 1", "a: 2"]),
+        (
+            "a.json",
+            '{"text": null, "a": 1}\n{"text": {"en": "x"}, "a": 2}',
+            ["a: 1", "text.en: x\na: 2"],
+        ),
+        (
+            "a.html",
+            "<table><tr><td>Wi-Fi<td><img alt=Yes></table>",
+            ["| Wi-Fi | Yes |\n| --- | --- |"],
+        ),
         ("a.txt", "\x1b[1;31mNo\x1b(B\x1b[m \x1b]0;title\x07w\bway\x1b[K\x1a", ["No way"]),
         (
             "a.html",
@@ -115,7 +128,7 @@ def test_a_damaged_byte_costs_one_character(tmp_path, caplog):
     ],
     ids=[
         *("raised", "merged", "huge", "unquoted", "unnamed", "list", "decimals", "two tables"),
-        *("array", "colours", "form", "short row"),
+        *("array", "escapes", "commas", "other text", "picture", "colours", "form", "short row"),
     ],
 )
 def test_no_value_changes_its_meaning_or_is_lost(tmp_path, name, content, expected):
