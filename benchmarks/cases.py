@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from benchmarks.data import Question, Split, read_questions
-from benchmarks.divergence import Scorer, divergence
+from benchmarks.divergence import Scorer
 from benchmarks.pipeline import TOP_K, WORK
 from benchmarks.task import TEMPLATE
 from benchmarks.vectors import open_chroma
@@ -122,9 +122,6 @@ class Reference:
 
     text: str
     logits: Tensor
-
-    def divergence_of(self, engine: Engine, case: Case) -> float:
-        return divergence(engine, case.messages, case.question.text, self.logits)
 
 
 def reference(engine: Engine, case: Case) -> Reference:
