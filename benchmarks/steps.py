@@ -39,7 +39,7 @@ def timed(
     for part in positions.tensor_split(-(-len(positions) // STEP_ROWS)):
         rows = Rows(sequence, [ids[at] for at in part.tolist()], part.tolist(), keep, **options)
         (logits,) = sequence.backend.step([rows])
-    return time.perf_counter() - began, torch.stack(logits)
+    return time.perf_counter() - began, torch.stack(list(logits))
 
 
 def prompts_of(data: Path, count: int, tokenizer: Any) -> list[tuple[list[int], frozenset[int]]]:

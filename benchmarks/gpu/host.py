@@ -1,7 +1,7 @@
 """Time what the host adds to a GPU's work, on any machine: python -m benchmarks.gpu.host
 
 The public class runs on the Triton back end, with the KV shape of Llama 3.1 8B. What the device
-would do is left out: its pages hold no memory, and each step answers with a random token. The
+would do is left out: its pages hold no memory, and each step answers with random tokens. The
 first run builds the chunks.
 """
 
@@ -55,11 +55,14 @@ class HostOnly(TritonBackend):
 
     @classmethod
     def load(cls, request: LoadRequest) -> Self:
+        summaries = torch.tensor([_summary() for _ in range(4096)])
+
         def download(kept: int) -> list[list[float]]:
             if Steps.wait_s:
                 time.sleep(Steps.wait_s)
             Steps.returned.append(time.perf_counter())
-            return [[random.randrange(256, 2000), 0, nan]] * kept
+            first = random.randrange(len(summaries) - kept)
+            return summaries[first : first + kept].tolist()
 
         backend = cls(request.model, Device("no device", 0, 0))
         backend.capabilities = ModuleBackend.load(request).capabilities
@@ -71,6 +74,11 @@ class HostOnly(TritonBackend):
 
     def new_page(self) -> torch.Tensor:
         return torch.empty(self._page_shape, dtype=self.dtype, device="meta")
+
+
+def _summary() -> list[float]:
+    """Make up what a device says of a row: no choice, no entropy, and four likely tokens."""
+    return [nan, 0, *random.sample(range(256, 2000), 4), 0.6, 0.15, 0.08, 0.04]
 
 
 class OnHostOnly(PredictivePrefetchLLM):

@@ -59,6 +59,8 @@ class Step:
         """A back end may then give the logits of unlikely tokens with less precision."""
         self.choose: Callable[[Tensor], Tensor] | None = None
         """A back end may call this with the scored rows' logits, and return its tokens too."""
+        self.leaves: Sequence[int] = ()
+        """The last rows stand at these positions. `positions` only says where their KV goes."""
         self.windows: set[int | None] = set()
         self.queries: dict[int, Queries] = {}
         self.hidden: dict[int, Tensor] = {}

@@ -1,16 +1,15 @@
 """This module gives next-token scores one at a time, from steps that check several at once."""
 
-from collections import deque
 from collections.abc import Callable
-from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 from torch import Tensor
 
 from prefetch_rag.model.backends.base import Backend
-from prefetch_rag.model.drafts import Drafter
+from prefetch_rag.model.drafts import Drafter, Leaf
 from prefetch_rag.model.plain_sequence import PlainSequence
-from prefetch_rag.model.scores import best_token, entropy
+from prefetch_rag.model.scores import Scores, SummarisedRows, best_token, entropy
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.scheduling.events import Steps
 
@@ -42,7 +41,11 @@ class Decoder:
         self.drafter = drafting.drafter(self.ids)
         self._sequence = sequence
         self._drafting = drafting
-        self._checked: deque[tuple[int, Tensor]] = deque()
+        self._scores: Scores = []
+        self._checked: dict[tuple[int, int], int] = {}
+        """This gives the row of the last step that checked a token, by its position and id."""
+        self._first = 0
+        """The last step's first scored row had its KV written here."""
         self._entropy: tuple[Tensor, float] | None = None
 
     @property
@@ -54,33 +57,52 @@ class Decoder:
 
     def advance(self, token: int, remaining: int) -> Steps[bool]:
         """Append a token, with `remaining` more to come at most, and say whether it was drafted."""
+        row = self._checked.get((position := len(self.ids), token))
         self.ids.append(token)
-        if self._checked and self._checked[0][0] == token:
-            self.logits = self._checked.popleft()[1]
-            return True
-        yield from self._step([], self.draft(remaining - 1, []))
-        return False
+        if row is None:
+            yield from self._step([], remaining - 1, [])
+            return False
+        self.logits = self._scores[row]
+        if (home := self._first + row) != position:
+            assert isinstance(self._sequence, TunedSequence)
+            self._sequence.take_leaf(home, position)
+            self._checked = {}
+        return True
 
     def redo(self, earlier: list[int], remaining: int) -> Steps[None]:
         """Score the next token, in a step that first computes these earlier positions again."""
         # The best token seldom changes, so this step usually does the next one's work too.
-        yield from self._step(earlier, self.draft(remaining - 1, [best_token(self.logits)]))
+        yield from self._step(earlier, remaining - 1, [best_token(self.logits)])
 
-    def _step(self, earlier: list[int], draft: list[int]) -> Steps[None]:
+    def _step(self, earlier: list[int], limit: int, likely: list[int]) -> Steps[None]:
+        sequence, length = self._sequence, len(self.ids)
+        if not (self._drafting.is_on and isinstance(sequence, TunedSequence)):
+            (self.logits,) = yield from sequence.compute(self.ids, [*earlier, length - 1], 1)
+            return
         # A wrong draft's KV needs no undoing: the next step overwrites those positions.
-        ids = self.ids + draft
-        positions = [*earlier, *range(len(self.ids) - 1, len(ids))]
-        compute = self._sequence.compute
-        if self._drafting.is_on and isinstance(self._sequence, TunedSequence):
-            compute = partial(self._sequence.compute, is_greedy=self._drafting.is_greedy)
-        self.logits, *later = yield from compute(ids, positions, 1 + len(draft))
-        self._checked = deque(zip(draft, later, strict=True))
+        draft, leaves = self._draft(limit, likely, sequence.backend.takes_leaves)
+        guesses = [*enumerate(draft, length), *((length + at, token) for at, token in leaves)]
+        ids = self.ids + [token for _, token in guesses]
+        positions, beside = [*earlier, *range(length - 1, len(ids))], guesses[len(draft) :]
+        self._scores = scores = yield from sequence.check(
+            ids, positions, 1 + len(guesses), self._drafting.is_greedy, [at for at, _ in beside]
+        )
+        self.logits, self._first = scores[0], length - 1
+        self._checked = {guess: row for row, guess in enumerate(guesses, 1)}
+        if isinstance(scores, SummarisedRows):
+            pairs = [*pairwise([-1, *self.ids[-2:]][-2:] + draft)]
+            pairs += [(ids[at - 1], token) for at, token in beside]
+            self.drafter.recycler.learn(pairs, scores.runners_up())
 
-    def draft(self, limit: int, likely: list[int]) -> list[int]:
-        if not self._drafting.is_on or self._sequence.fallback_reason:
-            return []
-        limit = min(limit, self._drafting.longest())
-        return self.drafter.draft(limit, likely, self._drafting.row_cost())
+    def _draft(
+        self, limit: int, likely: list[int], may_branch: bool
+    ) -> tuple[list[int], list[Leaf]]:
+        """Only a greedy call gets leaves, because each row costs a sampler much more work."""
+        drafting, rows = self._drafting, self._drafting.longest()
+        draft = self.drafter.draft(min(limit, rows), likely, drafting.row_cost())
+        return (
+            self.drafter.branched(draft, rows) if may_branch and drafting.is_greedy else (draft, [])
+        )
 
     def attention_weights(self) -> Tensor:
         """Return how much the row that gave `logits` attends to each token of `ids`."""

@@ -1,13 +1,16 @@
 """This module drafts tokens for speculative decoding, from where the last ones stood before.
 
 RAG answers copy from their context. Every earlier place of the last token votes for what followed
-it, and the longest matches weigh the most.
+it, and the longest matches weigh the most. Where a back end gives each row's runners-up, they
+are weighed in too.
 """
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from prefetch_rag.model.bigrams import Bigrams
+from prefetch_rag.model.recycling import Recycler
 
 LONGEST_MATCH = 12
 # A match that is one token longer has this many times the vote.
@@ -27,6 +30,13 @@ TOLD_MATCH = 4
 Matches = dict[int, int]
 
 
+class Leaf(NamedTuple):
+    """This is a second guess at a draft's token number `depth`. Nothing is drafted behind it."""
+
+    depth: int
+    token: int
+
+
 class Drafter:
     """This class drafts for one growing list of tokens.
 
@@ -37,6 +47,9 @@ class Drafter:
         self._ids = ids
         self._matches: Matches = {}
         self._known = 0
+        self.recycler = Recycler()
+        self._guesses: list[tuple[float, bool, int, int]] = []
+        """Each guess has its chance, whether the last draft holds it, its depth and its token."""
 
     def draft(self, limit: int, likely: Sequence[int], row_cost: float) -> list[int]:
         """Return the tokens that are known to be `likely` next, and guesses behind them.
@@ -46,14 +59,29 @@ class Drafter:
         """
         draft, chance = list(likely), LIKELY_CHANCE ** len(likely)
         matches, last = self._behind(likely)
+        before, least, self._guesses = [-1, *self._ids[-2:], *likely][-2], row_cost / SAVING, []
         while len(draft) < limit:
-            own, token = self._guess(matches, last)
-            chance *= own
-            if chance * SAVING <= row_cost:
+            own, token, length = self._guess(matches, last)
+            if self.recycler:
+                chances = self.recycler.chances((before, last), token, own, length)
+                own = chances[token := max(chances, key=chances.__getitem__)]
+                self._guesses += [
+                    (chance * each, other == token, len(draft), other)
+                    for other, each in chances.items()
+                    if chance * each > least
+                ]
+            if (chance := chance * own) <= least:
                 break
             draft.append(token)
-            matches, last = self._extended(matches, last, token), token
+            matches, before, last = self._extended(matches, last, token), last, token
         return draft[:limit]
+
+    def branched(self, draft: list[int], rows: int) -> tuple[list[int], list[Leaf]]:
+        """Share so many rows between the last draft and its leaves, by their chances."""
+        given = len(draft) - sum(is_drafted for _, is_drafted, _, _ in self._guesses)
+        best = sorted(self._guesses, reverse=True)[: max(0, rows - given)]
+        leaves = [Leaf(depth, token) for _, is_drafted, depth, token in best if not is_drafted]
+        return draft[: given + len(best) - len(leaves)], leaves
 
     def match(self, likely: Sequence[int]) -> tuple[int, int]:
         """Return how many of the last tokens stand earlier too, and where that match ends."""
@@ -64,11 +92,11 @@ class Drafter:
         followers = self._bigrams.followers(last)
         return (1, followers.latest) if followers.total else (0, len(self._ids))
 
-    def _guess(self, matches: Matches, last: int) -> tuple[float, int]:
-        """Return the chance that the token with the most votes comes next, and that token."""
+    def _guess(self, matches: Matches, last: int) -> tuple[float, int, int]:
+        """Return the chance of the token with the most votes, that token, and the longest match."""
         count, best, _ = self._bigrams.followers(last)
         if not count:
-            return 0, 0
+            return 0, 0, 0
         places, each, longest = self._bigrams.places, _VOTES[1], 1
         votes, total = {best: len(places(last, best)) * each}, count * each
         for at, length in matches.items():
@@ -79,7 +107,7 @@ class Drafter:
                 longest = length
         if len(votes) > 1:
             best = max(sorted(votes), key=votes.__getitem__)
-        return MATCH_CHANCES[longest] * votes[best] / total, best
+        return MATCH_CHANCES[longest] * votes[best] / total, best, longest
 
     def _behind(self, likely: Sequence[int]) -> tuple[Matches, int]:
         """Return the matches of the text with these tokens behind it, and its last token."""

@@ -12,7 +12,6 @@ from functools import partial
 from typing import TypeVar
 
 import torch
-from torch import Tensor
 
 from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.model.backends.base import Backend, LoadRequest
@@ -22,6 +21,7 @@ from prefetch_rag.model.kv_layout import plain_kv_layers
 from prefetch_rag.model.loading import addresses
 from prefetch_rag.model.plain_sequence import PlainSequence
 from prefetch_rag.model.positions import context_window
+from prefetch_rag.model.scores import Scores
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.scheduling.events import Rows, Steps, Wait
 from prefetch_rag.scheduling.scheduler import Scheduler
@@ -37,7 +37,7 @@ DEFAULT_KV_MB = 4096
 KV_SHARE = 0.6
 
 
-def _step(batch: list[Rows]) -> list[list[Tensor]]:
+def _step(batch: list[Rows]) -> list[Scores]:
     backend: Backend = batch[0].sequence.backend
     return backend.step(batch)
 

@@ -13,6 +13,7 @@ from prefetch_rag.model.attention_weights import attention_weights
 from prefetch_rag.model.hidden_states import inner_state
 from prefetch_rag.model.kv_cache import KVCache
 from prefetch_rag.model.kv_transfer import StoredRows
+from prefetch_rag.model.scores import Scores
 from prefetch_rag.scheduling.events import Compute, Preempted, Rows, Steps
 
 if TYPE_CHECKING:
@@ -123,27 +124,47 @@ class TunedSequence:
         return step
 
     def compute(
-        self,
-        ids: list[int],
-        positions: Iterable[int],
-        keep: int = 0,
-        rough: Iterable[int] = (),
-        is_greedy: bool = False,
+        self, ids: list[int], positions: Iterable[int], keep: int = 0, rough: Iterable[int] = ()
     ) -> Steps[list[Tensor]]:
         """Compute any of the positions of `ids`, in steps that the scheduler makes.
 
-        Returns the logits of each of the last `keep` rows. The back end may compute the positions
-        in `rough` with less precision, if that is quicker. It may do so for the logits of unlikely
-        tokens if the caller `is_greedy`.
+        It returns the logits of each of the last `keep` rows. The back end may compute the
+        positions in `rough` with less precision, if that is quicker.
         """
         if not (positions := list(positions)):
             return []
-        tokens = [ids[at] for at in positions]
-        choose = partial(self.chooser, ids) if self.chooser else None
-        rows = Rows(self, tokens, positions, keep, frozenset(rough), is_greedy, choose)
+        return list((yield from self._scores(ids, positions, keep, frozenset(rough))))
+
+    def check(
+        self, ids: list[int], positions: list[int], keep: int, is_greedy: bool, leaves: list[int]
+    ) -> Steps[Scores]:
+        """Compute a draft as `compute` would. The last of `ids` stand at the positions in `leaves`.
+
+        The logits of unlikely tokens may be less precise if the caller `is_greedy`.
+        """
+        return self._scores(ids, positions, keep, frozenset(), is_greedy, tuple(leaves))
+
+    def take_leaf(self, home: int, position: int) -> None:
+        """Make a leaf of the last step the text's own token, in place of the drafted one."""
+        assert self._last
+        self._cache.write(self._cache.read(home, home + 1), position)
+        exchanged = {home: position, position: home}
+        self._last.positions = [exchanged.get(at, at) for at in self._last.positions]
+
+    def _scores(
+        self,
+        ids: list[int],
+        positions: list[int],
+        keep: int,
+        rough: frozenset[int],
+        is_greedy: bool = False,
+        leaves: tuple[int, ...] = (),
+    ) -> Steps[Scores]:
+        tokens, choose = [ids[at] for at in positions], self.chooser and partial(self.chooser, ids)
+        rows = Rows(self, tokens, positions, keep, rough, is_greedy, choose, leaves)
         yield (asked := Compute(rows))
-        logits: list[Tensor] = asked.logits.result(timeout=0)
-        return logits
+        scores: Scores = asked.logits.result(timeout=0)
+        return scores
 
     def compute_each(self, texts: list[list[int]], start: int) -> Steps[list[Tensor]]:
         """Return the KV of several texts from one step, each as if it alone stood at `start`."""

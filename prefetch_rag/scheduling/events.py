@@ -60,12 +60,21 @@ class Rows(NamedTuple):
     """Only the best token will be picked, so the logits of unlikely ones may be less precise."""
     choose: Callable[[Any], Any] | None = None
     """A back end may call this with the logits, so that tokens are chosen within the step."""
+    leaves: tuple[int, ...] = ()
+    """The last rows stand at these positions. `positions` only says where their KV goes."""
 
     def head(self, count: int) -> "Rows":
         """Return the first rows, or all where that would split those that need logits."""
         if len(self.tokens) - count < max(self.keep, 1):
             return self
-        return self._replace(tokens=self.tokens[:count], positions=self.positions[:count], keep=0)
+        return Rows(
+            self.sequence,
+            self.tokens[:count],
+            self.positions[:count],
+            0,
+            self.rough,
+            self.is_greedy,
+        )
 
     def after(self, count: int) -> "Rows":
         return self._replace(tokens=self.tokens[count:], positions=self.positions[count:])

@@ -111,6 +111,15 @@ def test_a_growing_text_gets_the_drafts_of_a_search_through_all_of_it(parts):
         assert len(draft) == 3 or guess(ids + draft) is None
 
 
+def test_the_runners_up_of_an_earlier_row_are_drafted_where_the_text_has_no_match():
+    drafter = Drafter([1, 2, 3])
+    views = [[4, 5, 6, 7, 0.6, 0.3, 0.05, 0.001], [8, 9, 1, 2, 0.4, 0.2, 0.01, 0.01]]
+    drafter.recycler.learn([(9, 3), (3, 4)], views)
+    assert (draft := drafter.draft(9, [], row_cost=0.01)) == [4, 8]
+    assert drafter.branched(draft, 9) == ([4, 8], [(0, 5), (1, 9), (0, 6)])
+    assert drafter.branched(draft, 2) == ([4], [(0, 5)])
+
+
 @pytest.mark.parametrize(
     ("name", "steps"), [("int8", [255, 255]), ("compact", [31, 15]), ("lossless", None)]
 )

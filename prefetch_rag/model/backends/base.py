@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import islice
@@ -20,6 +20,7 @@ from prefetch_rag.model.kv_transfer import StoredRows, place_by_torch
 from prefetch_rag.model.placement import device_of
 from prefetch_rag.model.plain_sequence import PlainSequence
 from prefetch_rag.model.positions import Rotation, frequency_tables
+from prefetch_rag.model.scores import Scores
 from prefetch_rag.scheduling.events import Rows
 from prefetch_rag.scheduling.scheduler import MAX_STEP_ROWS
 
@@ -92,6 +93,8 @@ class Backend(ABC):
     """A back end has these if it may compute a chunk sooner than the chunk can be loaded."""
     step_rows = MAX_STEP_ROWS
     """An accelerator should read at most this many rows in one step."""
+    takes_leaves = False
+    """This says whether a step may have leaves, which are second guesses beside a draft."""
     scored_rows = sys.maxsize
     """One step can score this many rows without reading the weights twice."""
     row_cost = 0.05
@@ -175,17 +178,18 @@ class Backend(ABC):
         """Place one run faster than torch would, or return False."""
         return False
 
-    def step(self, batch: list[Rows]) -> list[list[Tensor]]:
+    def step(self, batch: list[Rows]) -> list[Scores]:
         """Compute the rows of several requests in one pass, and return each one's logits."""
         steps = [rows.sequence.begin(rows.positions, rows.keep) for rows in batch]
         for step, rows in zip(steps, batch, strict=True):
-            step.rough, step.is_greedy, step.choose = rows.rough, rows.is_greedy, rows.choose
-        scores = iter(self.score([token for rows in batch for token in rows.tokens], steps))
-        return [list(islice(scores, rows.keep)) for rows in batch]
+            step.rough, step.is_greedy = rows.rough, rows.is_greedy
+            step.choose, step.leaves = rows.choose, rows.leaves
+        return self.score([token for rows in batch for token in rows.tokens], steps)
 
-    def score(self, tokens: list[int], steps: list[Step]) -> Iterable[Tensor]:
-        """Run `forward`, and return its rows. A device may summarise them within the step."""
-        return self.forward(tokens, steps, 0)
+    def score(self, tokens: list[int], steps: list[Step]) -> list[Scores]:
+        """Run `forward`, and return each step's rows. A device may summarise them meanwhile."""
+        logits = iter(self.forward(tokens, steps, 0))
+        return [list(islice(logits, step.scored)) for step in steps]
 
     @abstractmethod
     def forward(self, tokens: list[int], steps: list[Step], shift: int) -> Tensor:

@@ -25,7 +25,9 @@ from prefetch_rag.model.backends.gpu import backend, batches
 from prefetch_rag.model.backends.gpu.backend import TritonBackend
 from prefetch_rag.model.backends.gpu.checks import check_placing
 from prefetch_rag.model.backends.graphs import RECORDERS
-from prefetch_rag.model.scores import Summarised, entropy
+from prefetch_rag.model.drafts import Drafter, Leaf
+from prefetch_rag.model.scores import BEST, SUMMARY_WIDTH, Summarised, entropy
+from prefetch_rag.model.sequence import TunedSequence
 from tests import CAN_INTERPRET
 from tests.helpers import ask, documents, faults, hits, rag_prompt, retriever_of
 from tests.model.backends.test_graphs import Recording, empty, refusing
@@ -176,6 +178,45 @@ def test_a_later_call_takes_a_prefixs_pages_by_reference(
     assert first.blocks[0] is second.blocks[0] and first.blocks[-1] is not second.blocks[-1]
 
 
+def test_a_summary_has_the_likeliest_tokens_and_their_chances(interpreter):
+    summarise = import_module("prefetch_rag.model.backends.gpu.rowwise").summarise
+    logits = 3 * torch.randn(2, 20_000, generator=torch.Generator().manual_seed(0))
+    summarise(logits, torch.arange(2), out := torch.zeros(2, SUMMARY_WIDTH))
+    chances, tokens = logits.softmax(-1).topk(4)
+    torch.testing.assert_close(out[:, BEST:], torch.cat([tokens, chances], 1))
+
+
+def test_a_leaf_that_turns_out_right_takes_the_place_of_the_draft(
+    interpreter, unchecked, monkeypatch, make_llm, components, picked, scores
+):
+    model, prompt = tiny_model(num_key_value_heads=1, num_hidden_layers=2), "Why?"
+    whole = (asked := chat_ids(tiny_tokenizer(), prompt)) + stock_ids(model, asked, 6)
+    taken, take, drafters = [], TunedSequence.take_leaf, []
+
+    class Branching(Drafter):
+        def branched(self, draft, rows):
+            drafters.append(self)
+            first, second, *_ = *whole[len(self._ids) :], 0
+            return [first, second + 1, 7], [Leaf(0, first + 1), Leaf(1, second), Leaf(2, 8)]
+
+    def take_leaf(sequence, home, position):
+        take(sequence, home, position)
+        taken.append((position, sequence.attention_weights(position)))
+
+    monkeypatch.setattr(TunedSequence, "take_leaf", take_leaf)
+    components.drafter = Branching
+    assert ask(make_llm(model, max_new_tokens=6, reuse="off"), prompt)[1].drafted_tokens == 3
+    expected = stock_logits(model, prompt, picked)
+    assert asked + picked == whole and error(torch.stack(scores), expected) < 1e-4
+
+    ((position, weights),) = taken
+    model.set_attn_implementation("eager")
+    stock = model(torch.tensor([whole[: position + 1]]), output_attentions=True)
+    assert error(weights, stock.attentions[1][0, :, -1].detach().square().mean(0).sqrt()) < 1e-4
+    learned = drafters[0].recycler.chances(tuple(whole[position - 1 : position + 1]), -1, 0, 0)
+    assert list(learned)[:4] == stock.logits[0, -1].topk(4).indices.tolist()
+
+
 def test_sampling_with_penalties_and_a_grammar_waits_once_for_each_step(
     request, unchecked, monkeypatch, make_llm, components, picked
 ):
@@ -323,7 +364,7 @@ def test_a_kernel_that_fails_gives_way_to_the_modules_and_says_so(
 @given(st.lists(st.tuples(st.integers(1, 400), st.floats(0, 1)), min_size=1, max_size=80))
 def test_batches_keep_every_row_in_order_and_fit_a_replay(sizes):
     parts = [
-        batches.Part(number, list(range(rows)), list(range(rows)), round(share * rows))
+        batches.Part(number, *[list(range(rows))] * 3, round(share * rows))
         for number, (rows, share) in enumerate(sizes, start=1)
     ]
     seen = []

@@ -69,7 +69,7 @@ def _turned(
 @triton.jit(do_not_specialize=["layer", "rows"])
 def _rotate_and_write(
     query, key, value, query_stride, key_stride, value_stride, out, watched,
-    positions, tables, slots, query_norm, key_norm, epsilon, cos, sin, layer, rows,
+    homes, tables, slots, query_norm, key_norm, epsilon, cos, sin, layer, rows,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
     LANES: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -89,9 +89,9 @@ def _rotate_and_write(
         row, head = lane // G, lane % G
         table = tl.load(tables + row, row < rows, 0)
         is_real = table != 0
-        position = tl.load(positions + row, is_real, 0)
-        page = tl.load(table.to(tables.dtype) + position // PAGE, is_real, 0).to(out.dtype)
-        to = page + ((layer * 2 * G + head) * PAGE + position % PAGE) * D + channel
+        home = tl.load(homes + row, is_real, 0)
+        page = tl.load(table.to(tables.dtype) + home // PAGE, is_real, 0).to(out.dtype)
+        to = page + ((layer * 2 * G + head) * PAGE + home % PAGE) * D + channel
         own = key + row * key_stride + head * D
         x = _turned(own, is_real, key_norm, epsilon, cos, sin, row, D, PAIRS, COLUMNS)
         inside = is_real & (channel < D)
@@ -120,7 +120,7 @@ def rotate_and_write(
     programs = triton.cdiv(rows * heads.queries, lanes) + triton.cdiv(rows * heads.keys, lanes)
     _rotate_and_write[(programs,)](
         *projected, *(each.stride(0) for each in projected), out, watched,
-        inputs.positions, inputs.tables, inputs.slots, *weights, *(turns or (None, None)),
+        inputs.homes, inputs.tables, inputs.slots, *weights, *(turns or (None, None)),
         layer, rows, *heads, turns[0].shape[1] if turns else 0, device.page_tokens,
         lanes, heads.columns, **OPTIONS,
     )  # fmt: skip
@@ -136,12 +136,13 @@ def _product(left, right, onto):
 
 @triton.jit(do_not_specialize=["layer", "window"])
 def _attend(
-    queries, out, totals, positions, tables, starts, counts, scale, layer, window,
+    queries, out, totals, positions, homes, tables, starts, counts, scale, layer, window,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
     LANES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """One program takes a block of rows, one KV head, and one split of the keys that they see.
 
+    A row sees the positions before its own, and itself at its home.
     The query heads that share the KV head are stacked as lanes. With `totals`, there are several
     splits, and `out` gets each one's part.
     """
@@ -153,12 +154,12 @@ def _attend(
         row = start + tl.where(is_row, lane // (H // G), 0)
         own = row * H + kv_head * (H // G) + lane % (H // G)
         query = tl.load(queries + own[:, None] * D + channel, channel < D, 0.0)
-        position = tl.load(positions + row).to(tl.int32)
+        position, home = tl.load(positions + row).to(tl.int32), tl.load(homes + row).to(tl.int32)
         table = tl.load(tables + start).to(tables.dtype)
         plane = (layer * 2 * G + kv_head) * (PAGE * D)
 
         # Nothing outside this span is read, since it may never have been written.
-        first, last = tl.maximum(tl.min(position, 0) - window + 1, 0), tl.max(position, 0)
+        first, last = tl.maximum(tl.min(position, 0) - window + 1, 0), tl.max(home, 0)
         lowest, end = first // KEYS, last // KEYS + 1
         share = (end - lowest + tl.num_programs(2) - 1) // tl.num_programs(2)
         best, total = tl.full([LANES], -1e30, tl.float32), tl.zeros([LANES], tl.float32)
@@ -172,7 +173,8 @@ def _attend(
             nothing = tl.zeros([LANES, KEYS], tl.float32)
             scores = _product(query, tl.trans(tl.load(keys, inside, 0.0)), nothing) * scale
             distance = position[:, None] - key[None, :]
-            scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+            is_seen = ((distance > 0) & (distance < window)) | (key[None, :] == home[:, None])
+            scores = tl.where(is_seen, scores, -float("inf"))
             higher = tl.maximum(best, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(best - higher)
             seen = tl.load(keys + G * PAGE * D, inside, 0.0)
@@ -225,7 +227,7 @@ def attend(
         parts = totals.new_empty(*totals.shape, heads.width)
     _attend[(max_blocks(rows, block_rows), heads.keys, splits)](
         queries, parts, totals,
-        inputs.positions, inputs.tables, inputs.starts, inputs.counts,
+        inputs.positions, inputs.homes, inputs.tables, inputs.starts, inputs.counts,
         scaling * 1.4426950408889634, layer, window or 2**30,
         *heads, device.page_tokens, lanes, 64 if columns <= 128 else 32, columns,
         num_warps=8 if lanes * columns >= 128 * 128 else 4,

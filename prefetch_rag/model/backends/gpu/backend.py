@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
-from itertools import pairwise
-from math import isnan
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -32,7 +31,7 @@ from prefetch_rag.model.loading import addresses
 from prefetch_rag.model.measurements import measured_once
 from prefetch_rag.model.placement import devices_of
 from prefetch_rag.model.plain_sequence import PlainSequence
-from prefetch_rag.model.scores import Summarised
+from prefetch_rag.model.scores import Scores, SummarisedRows
 from prefetch_rag.scheduling.events import Preempted
 
 if TYPE_CHECKING:
@@ -43,6 +42,7 @@ MIN_ROW_COST = 0.01
 
 
 class TritonBackend(Backend):
+    takes_leaves = True
     scored_rows = MAX_SCORED
     longest_draft = 15  # with its token, it fills a bucket
 
@@ -138,12 +138,10 @@ class TritonBackend(Backend):
     def free(self, cache: KVCache) -> None:
         """Pages need no freeing: each goes back to torch's allocator with its last holder."""
 
-    def score(self, tokens: list[int], steps: list[Step]) -> Iterable[Tensor]:
+    def score(self, tokens: list[int], steps: list[Step]) -> list[Scores]:
         logits, summaries, _ = self._run(tokens, steps, 0)
-        return [
-            Summarised.of(row, int(best), entropy, None if isnan(chosen) else int(chosen))
-            for row, (best, entropy, chosen) in zip(logits.unbind(), summaries, strict=True)
-        ]
+        spans = pairwise([0, *accumulate(step.scored for step in steps)])
+        return [SummarisedRows(logits, first, summaries[first:end]) for first, end in spans]
 
     def forward(self, tokens: list[int], steps: list[Step], shift: int) -> Tensor:
         if steps[0].copies is None:
@@ -180,7 +178,8 @@ class TritonBackend(Backend):
         for step in steps:
             own = tokens[row : (row := row + len(step.positions))]
             table = _paged(step.cache).table_for(step.positions).data_ptr()
-            parts.append(Part(table, own, step.positions, step.scored, step.choose))
+            positions = [*(homes := step.positions)[: len(homes) - len(step.leaves)], *step.leaves]
+            parts.append(Part(table, own, positions, homes, step.scored, step.choose))
         result = self.runner.run(parts, shift, give_way)
         for step in steps:
             rows = slice(slot, (slot := slot + step.scored))

@@ -17,6 +17,8 @@ class Inputs(NamedTuple, Generic[T]):
 
     tokens: T
     positions: T
+    homes: T
+    """Each row's KV is written here. That is its position, unless the row is a leaf."""
     turns: T
     """Each row is rotated by this position."""
     tables: T
@@ -31,25 +33,28 @@ class Inputs(NamedTuple, Generic[T]):
     """Each block has this many rows, and the unused ones have 0."""
 
 
-_PADDING = np.array(Inputs(0, 0, 0, 0, slots=-1, scored=-1, starts=0, counts=0))[:, None]
+_PADDING = np.array(Inputs(0, 0, 0, 0, 0, slots=-1, scored=-1, starts=0, counts=0))[:, None]
 
 
 class Part(NamedTuple):
-    """These are one request's rows by rising position, of which the last `keep` are scored."""
+    """These are one request's rows by rising home, of which the last `keep` are scored."""
 
     table: int
     tokens: list[int]
     positions: list[int]
+    homes: list[int]
     keep: int
     choose: Callable[[Tensor], Tensor] | None = None
     """This chooses tokens from the logits. It needs all the scored rows in one replay."""
 
     def split(self, count: int) -> tuple["Part", "Part"]:
         later = min(self.keep, len(self.tokens) - count)
-        table, tokens, positions, keep, choose = self
+        table, tokens, positions, homes, keep, choose = self
+        head = tokens[:count], positions[:count], homes[:count]
+        tail = tokens[count:], positions[count:], homes[count:]
         return (
-            Part(table, tokens[:count], positions[:count], keep - later, None if later else choose),
-            Part(table, tokens[count:], positions[count:], later, None if later < keep else choose),
+            Part(table, *head, keep - later, None if later else choose),
+            Part(table, *tail, later, None if later < keep else choose),
         )
 
 
@@ -85,12 +90,13 @@ def unfilled(rows: int) -> np.ndarray:
 
 def pack(batch: list[Part], array: np.ndarray, block_rows: int, shift: int) -> int:
     """Lay a batch out as the lines of `Inputs`, and return how many rows it scores."""
-    lines: Inputs[list[int]] = Inputs([], [], [], [], [], [], [], [])
-    for table, tokens, positions, keep, _ in batch:
+    lines: Inputs[list[int]] = Inputs([], [], [], [], [], [], [], [], [])
+    for table, tokens, positions, homes, keep, _ in batch:
         row, count, slot = len(lines.tokens), len(tokens), len(lines.scored)
         end = row + count
         lines.tokens.extend(tokens)
         lines.positions.extend(positions)
+        lines.homes.extend(homes)
         lines.turns.extend([at + shift for at in positions] if shift else positions)
         lines.tables.extend([table] * count)
         lines.slots.extend([*[-1] * (count - keep), *range(slot, slot + keep)])

@@ -12,7 +12,7 @@ from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.model.backends.base import Rates
 from prefetch_rag.model.backends.selfcheck import agree, error_of
 from prefetch_rag.model.kv_transfer import StoredRows, place_by_torch
-from prefetch_rag.model.scores import best_token, entropy
+from prefetch_rag.model.scores import Scores, best_token, entropy
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.scheduling.events import Rows
 
@@ -55,9 +55,14 @@ def check_steps(backend: "TritonBackend", sample: list[int]) -> None:
     for actual in backend.step([rows_of(first, repairs), rows_of(second, [length - 1])]):
         _compare(actual, expected, backend, "a shared step")
 
+    # The last token stands as a leaf beside a wrong draft.
+    tokens, homes = [ids[-2], ids[0], ids[-1]], [length - 2, length - 1, length]
+    (actual,) = backend.step([Rows(second, tokens, homes, 3, leaves=(length - 1,))])
+    _compare([actual[0], actual[2]], expected, backend, "a step with a leaf")
 
-def _compare(rows: list[Tensor], expected: Tensor, backend: "TritonBackend", what: str) -> None:
-    logits = torch.stack(rows)
+
+def _compare(scores: Scores, expected: Tensor, backend: "TritonBackend", what: str) -> None:
+    logits = torch.stack(rows := list(scores))
     if not agree(logits, expected[-len(rows) :], backend.model):
         raise CheckError(f"{what} does not give plain transformers' scores")
     for row, plain in zip(rows, logits, strict=True):

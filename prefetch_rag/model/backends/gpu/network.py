@@ -18,7 +18,6 @@ from prefetch_rag.model.backends.gpu.batches import MAX_SCORED, Inputs
 from prefetch_rag.model.backends.gpu.devices import Device
 from prefetch_rag.model.backends.gpu.projections import Projections
 from prefetch_rag.model.backends.gpu.rowwise import (
-    SUMMARY,
     Norm,
     activate,
     add_and_normalise,
@@ -27,6 +26,7 @@ from prefetch_rag.model.backends.gpu.rowwise import (
 from prefetch_rag.model.hidden_states import band
 from prefetch_rag.model.kv_layout import kv_heads
 from prefetch_rag.model.placement import device_of
+from prefetch_rag.model.scores import SUMMARY_WIDTH
 
 
 class Layer(NamedTuple):
@@ -77,7 +77,7 @@ class Network:
             blank.new_zeros(len(self.layers), MAX_SCORED, heads.queries, heads.width),
             blank.new_zeros(len(self.band), MAX_SCORED, config.hidden_size, dtype=torch.float32),
         )
-        self.summaries = blank.new_zeros(MAX_SCORED, len(SUMMARY), dtype=torch.float32)
+        self.summaries = blank.new_zeros(MAX_SCORED, SUMMARY_WIDTH, dtype=torch.float32)
         """These are all that the host reads of the scored rows."""
 
     def forward(self, array: Tensor, rows: int) -> Tensor:

@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from prefetch_rag.model.scores import RUNNERS_UP, SUMMARY_WIDTH
+
 # A program works on about this many values, which may be several short rows.
 TILE = 4096
 VOCABULARY_TILE = 8192
 # Later versions of Triton do not fuse a product with a sum unless they are asked to.
 OPTIONS = {"enable_fp_fusion": True}
-# A row's summary has these columns. The last is NaN unless a sampler fills it in.
-BEST, ENTROPY, CHOSEN = SUMMARY = range(3)
 
 
 class Norm(NamedTuple):
@@ -100,7 +100,7 @@ def activate(gate: Tensor, up: Tensor | None, is_gelu: bool) -> Tensor:
 
 
 @triton.jit
-def _summarise(logits, scored, out, N: tl.constexpr, COLUMNS: tl.constexpr):
+def _summarise(logits, scored, out, N: tl.constexpr, COLUMNS: tl.constexpr, K: tl.constexpr):
     slot, offset = tl.program_id(0), tl.arange(0, COLUMNS)
     if tl.load(scored + slot) >= 0:
         own = logits + slot * N + offset
@@ -116,16 +116,21 @@ def _summarise(logits, scored, out, N: tl.constexpr, COLUMNS: tl.constexpr):
             below = tl.maximum(x - peak, -80.0)
             total += tl.exp(below)
             moment += tl.exp(below) * below
-        whole = tl.sum(total, 0)
-        # Of equal scores the first wins, as in torch.
-        tl.store(out + slot * 3, tl.min(tl.where(highest == peak, best, N), 0).to(tl.float32))
-        tl.store(out + slot * 3 + 1, tl.log(whole) - tl.sum(moment, 0) / whole)
-        tl.store(out + slot * 3 + 2, float("nan"))
+        whole, summary = tl.sum(total, 0), out + slot * (2 + 2 * K)
+        tl.store(summary, float("nan"))
+        tl.store(summary + 1, tl.log(whole) - tl.sum(moment, 0) / whole)
+        # Each column has kept only its best token. A runner-up that is lost so costs only a draft.
+        for rank in range(K):
+            score = tl.max(highest, 0)
+            token = tl.min(tl.where(highest == score, best, N), 0)  # the first wins, as in torch
+            tl.store(summary + 2 + rank, token.to(tl.float32))
+            tl.store(summary + 2 + K + rank, tl.exp(tl.maximum(score - peak, -80.0)) / whole)
+            highest = tl.where(best == token, -1e30, highest)
 
 
 def summarise(logits: Tensor, scored: Tensor, out: Tensor) -> None:
-    """Write each scored row's best token and its entropy to a row of `out`."""
-    assert out.dtype == torch.float32 and logits.is_contiguous()
+    """Write each scored row's summary to a row of `out`, in the order that `scores` names."""
+    assert (out.dtype, out.shape[1]) == (torch.float32, SUMMARY_WIDTH) and logits.is_contiguous()
     rows, size = logits.shape
     columns = min(VOCABULARY_TILE, triton.next_power_of_2(size))
-    _summarise[(rows,)](logits, scored, out, size, columns, num_warps=16, **OPTIONS)
+    _summarise[(rows,)](logits, scored, out, size, columns, RUNNERS_UP, num_warps=16, **OPTIONS)

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from prefetch_rag.model.backends.gpu.batches import Part, batches_of, bucket_of, pack, unfilled
 from prefetch_rag.model.backends.gpu.network import Network, Outputs
-from prefetch_rag.model.backends.gpu.rowwise import CHOSEN
 from prefetch_rag.model.backends.graphs import RECORDERS, Replay
 from prefetch_rag.model.device_memory import pinned
+from prefetch_rag.model.scores import CHOSEN
 
 
 class Signals:
