@@ -19,8 +19,7 @@ from prefetch_rag.serving.follow_ups import Searches, searches_for
 
 
 def _ids_found(index: Index, searches: Searches, top_k: int) -> list[str]:
-    rankings = [index.search(query, top_k) for query in searches.queries]
-    return [each.chunk.id for each in searches.best_of(rankings, top_k)]
+    return [each.chunk.id for each in searches.run(index.search, top_k)[0]]
 
 
 def compare(index: Index, folder: Path, top_k: int) -> None:

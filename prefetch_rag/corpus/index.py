@@ -29,6 +29,8 @@ PAGE = 5000
 FUSION_DEPTH = 30
 # This is small, so that the top hit of either ranking is not outvoted by middling ones.
 FUSION_OFFSET = 10
+# The embedder reads only the start of a text, and BM25 takes time for every word.
+QUERY_CHARACTERS = 4000
 _FACTS = ("title", "document_id", "source")
 
 
@@ -139,7 +141,8 @@ class Index:
     def search(self, query: str, count: int) -> list[Passage]:
         """Return the best passages. A text that several files hold is returned once."""
         distinct: dict[str, Passage] = {}
-        for passage in self.passages(self.rank([query], max(count, FUSION_DEPTH))[0]):
+        (ids,) = self.rank([query[:QUERY_CHARACTERS]], max(count, FUSION_DEPTH))
+        for passage in self.passages(ids):
             distinct.setdefault(passage.titled_text, passage)
         return list(distinct.values())[:count]
 

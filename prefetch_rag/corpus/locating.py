@@ -10,9 +10,6 @@ from prefetch_rag.prefetch.ahead import Found, LookAhead
 from prefetch_rag.prefetch.fetch import Search
 from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
 
-# The embedder reads only the start of a text, and BM25 takes time for every word.
-QUERY_CHARACTERS = 4000
-
 
 class Located(NamedTuple):
     """The passages for a prompt, and what the engine is told of them."""
@@ -23,7 +20,7 @@ class Located(NamedTuple):
 
 def searching(index: Index, top_k: int) -> Search:
     """Return the search for further fetches. Each chunk's `original` is its passage."""
-    return lambda query: [it.to_join() for it in index.search(query[:QUERY_CHARACTERS], top_k)]
+    return lambda query: [it.to_join() for it in index.search(query, top_k)]
 
 
 def locate(

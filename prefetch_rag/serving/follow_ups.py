@@ -5,7 +5,7 @@ answer, and small models do it badly.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
@@ -13,8 +13,12 @@ from prefetch_rag.corpus.chunking import Passage
 from prefetch_rag.model.text.chat import Message
 from prefetch_rag.util.words import names, sentences, stems
 
+Rank = Callable[[str, int], list[Passage]]
+
+# The "there" of "is there" and "there are" points to nothing.
+_THERE = r"(?<!\b[Ii]s )(?<!\b(?:[Aa]re|[Ww]as) )(?<!\b[Ww]ere )[Tt]here(?! (?:is|are|was|were)\b)"
 _PRONOUN = re.compile(
-    r"\b(?:[Ii]ts?|[Tt]h(?:ey|em|eir|is|at|ese|ose|ere)|[Hh](?:e|im|is|er)|[Ss]he)\b"
+    rf"\b(?:[Ii]ts?|[Tt]h(?:ey|em|eir|is|at|ese|ose)|{_THERE}|[Hh](?:e|im|is|er)|[Ss]he)\b"
 )
 # A question with a pronoun, no name and at most this many telling words has no subject of its own.
 FEW_WORDS = 3
@@ -28,21 +32,27 @@ class Searches(NamedTuple):
     subjects: Sequence[str] = ()
     """These are the subjects of the earlier turns, if the question has none of its own."""
 
-    def best_of(self, rankings: Sequence[Sequence[Passage]], count: int) -> list[Passage]:
-        """Take the best passage of each query's ranking in turn.
+    def run(self, search: Rank, count: int) -> tuple[list[Passage], Rank]:
+        """Return each query's best passages in turn, and the search for any further fetch.
 
-        Documents that never mention a subject are left out, unless that leaves none. A small model
-        would take "it" to mean whatever they are about.
+        Both leave out the documents that never mention a subject, unless no passage does. A small
+        model would take "it" to mean whatever those documents are about.
         """
+        rankings = [search(query, count) for query in self.queries]
         ranked = dict.fromkeys(chain.from_iterable(zip_longest(*rankings)))
-        passages = [each for each in ranked if each][:count]
+        found = [each for each in ranked if each][:count]
+        if not (about := self._on_the_subject(found, [])):
+            return found, search
+        return about, lambda query, count: self._on_the_subject(search(query, count), about)
+
+    def _on_the_subject(self, found: list[Passage], known: list[Passage]) -> list[Passage]:
         subjects = [set(stems(each)) for each in self.subjects]
-        about = {
+        documents = {
             each.document_id
-            for each in passages
+            for each in known + found
             if any(subject <= set(stems(each.titled_text)) for subject in subjects)
         }
-        return [each for each in passages if each.document_id in about] or passages
+        return [each for each in found if each.document_id in documents]
 
 
 def searches_for(messages: Sequence[Message]) -> Searches:

@@ -9,7 +9,7 @@ from functools import partial
 from prefetch_rag.chunk import Chunk, well_formed
 from prefetch_rag.corpus.chunking import as_task
 from prefetch_rag.corpus.index import Index
-from prefetch_rag.corpus.locating import Located, locate, searching
+from prefetch_rag.corpus.locating import Located, locate
 from prefetch_rag.engine.facade import Engine
 from prefetch_rag.errors import (
     BusyError,
@@ -38,8 +38,7 @@ class Replica:
         self._plan = plan
         self._index = Index(plan.folder, plan.manifest)
         self._engine = Engine(plan.settings)
-        self._search = searching(self._index, plan.top_k)
-        self._search("This loads the embedder and BM25.")
+        self._index.search("This loads the embedder and BM25.", 1)
 
     async def check(self) -> object:
         """Raise unless the index can be reached."""
@@ -60,9 +59,12 @@ class Replica:
 
     def _locate(self, chat: ChatRequest) -> Located:
         searches = searches_for([each.as_message() for each in chat.messages])
-        rankings = [[each.original for each in self._search(query)] for query in searches.queries]
-        first = searches.best_of(rankings, self._plan.top_k)
-        return locate(searches.queries[-1], first, self._search, self._engine.prefetch)
+        first, rank = searches.run(self._index.search, self._plan.top_k)
+
+        def search(query: str) -> list[Chunk]:
+            return [each.to_join() for each in rank(query, self._plan.top_k)]
+
+        return locate(searches.queries[-1], first, search, self._engine.prefetch)
 
     async def _answer(self, chat: ChatRequest) -> Events:
         began = time.perf_counter()

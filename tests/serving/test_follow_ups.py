@@ -43,6 +43,17 @@ def test_a_question_is_searched_with_the_subject_that_it_leans_on(turns, queries
 def test_rankings_take_turns_and_other_subjects_documents_are_left_out():
     texts = {"a1": "It opened in 1874.", "b1": "It opened in 1996.", "a2": "Lantern Hill is old."}
     a1, b1, a2 = (Passage(Chunk(id, text), "", id[0]) for id, text in texts.items())
-    assert Searches([]).best_of([[a1, a2], [b1, a1]], 2) == [a1, b1]
-    assert Searches([], ["Lantern Hill"]).best_of([[a1, b1, a2]], 5) == [a1, a2]
-    assert Searches([], ["Lantern Bay"]).best_of([[a1, b1, a2]], 5) == [a1, b1, a2]
+    rankings = {"one": [a1, a2], "other": [b1, a1], "all": [a1, b1, a2]}
+
+    def run(queries, subjects, count):
+        first, search = Searches(queries, subjects).run(lambda it, _: rankings[it], count)
+        return first, search("other", count)
+
+    assert run(["one", "other"], [], 2) == ([a1, b1], [b1, a1])
+    assert run(["all"], ["Lantern Hill"], 5) == ([a1, a2], [a1])
+    assert run(["all"], ["Lantern Bay"], 5) == ([a1, b1, a2], [b1, a1])
+
+
+def test_is_there_points_to_no_earlier_subject():
+    turns = ["Where is Lantern Hill?", "On Skellow.", "Is there a ferry?"]
+    assert not searches_for(list(map(Message, cycle(["user", "assistant"]), turns))).subjects
