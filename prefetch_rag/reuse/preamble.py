@@ -68,7 +68,7 @@ class Preamble:
         stop = start + max(map(len, chunks))
         with self._runtime.tuned_sequence() as sequence:
             sequence.reserve(stop)
-            yield from self._fill(sequence)
+            yield from self.fill(sequence, start)
             if len(chunks) > 1:
                 turned = yield from sequence.compute_each(chunks, start)
             else:
@@ -76,8 +76,9 @@ class Preamble:
                 turned = [sequence.read(start, stop)]
             return [self._runtime.rotation.unrotated(kv, start) for kv in turned]
 
-    def _fill(self, sequence: TunedSequence) -> Steps[None]:
+    def fill(self, sequence: TunedSequence, length: int) -> Steps[None]:
+        """Give a sequence the KV of the preamble's first `length` tokens."""
         if self._kv is None:
             yield from sequence.compute(self.ids, range(len(self.ids)))
             self._kv = sequence.share(len(self.ids))
-        sequence.restore(self._kv, len(self.ids))
+        sequence.restore(self._kv, length)

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 VERSION = 2
 # A process that is killed loses the work of about so many seconds.
-SAVE_EVERY_S = 15
+SAVE_EVERY_S = 60
 ShouldStop = Callable[[], bool]
 
 

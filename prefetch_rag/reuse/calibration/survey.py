@@ -15,6 +15,7 @@ from prefetch_rag.reuse.calibration.regression import Moments, solve
 from prefetch_rag.reuse.calibration.rehearsal import ANSWER_TOKENS, Rehearsal, stored_runs
 from prefetch_rag.reuse.calibration.transform_fit import Spread
 from prefetch_rag.reuse.preamble import Preamble
+from prefetch_rag.reuse.prefixes.recent import shared_length
 from prefetch_rag.scheduling.events import Steps
 from prefetch_rag.store.tensor_file import TensorFile
 
@@ -76,8 +77,11 @@ class Survey:
         copied = encoder.encode_text(passages[-1])[0]
         ids = sample.prompt.ids + copied[:COPIED_TOKENS] if sample else copied
         keep = min(QUERIES, len(ids))
+        # Some chat templates open every prompt with hundreds of tokens.
+        known, rough_end = shared_length(ids[:-keep], self._preamble.ids), len(ids) - keep
         with runtime.tuned_sequence() as sequence:
-            yield from sequence.compute(ids, range(len(ids)), keep, range(1, len(ids) - keep))
+            yield from self._preamble.fill(sequence, known)
+            yield from sequence.compute(ids, range(known, len(ids)), keep, range(1, rough_end))
             found.queries = found.queries + query_moments(runtime, sequence, len(ids))
             if sample:
                 assert runtime.rotation
