@@ -14,6 +14,8 @@ from prefetch_rag.model.text.schema import TYPES, Schema, referred_to
 
 # Free whitespace would let a small model spend its whole budget on it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A model that has begun such an escape would otherwise be forced into another, and garble its text.
+_LAYOUT["json_allow_general_unicode_escapes"] = True
 # A parametric rule has 64 bits, and uses one for each key that has been written.
 MAX_UNORDERED_KEYS = 64
 MAX_RULES = 5000

@@ -106,6 +106,11 @@ def test_whatever_an_exact_grammar_allows_obeys_the_schema(name):
         jsonschema.validate(json.loads(text), schema)
 
 
+def test_a_string_may_be_written_with_escapes():
+    matcher = matcher_of({"properties": {"city": {"type": "string"}}})[0]
+    assert accepts(matcher, json.dumps({"city": "東京 \U0001f600"}))
+
+
 def test_no_key_comes_twice_and_an_answers_required_keys_keep_their_order():
     matcher = matcher_of(SPAN | {"required": ["end", "start"]}, keeps_order=True)[0]
     assert accepts(matcher, '{"終": 3, "start": 1, "end": 2}')
