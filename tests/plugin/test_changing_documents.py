@@ -242,13 +242,13 @@ def test_a_build_leaves_room_on_the_disk_of_the_default_store(make_llm, monkeypa
     assert make_llm().prebuild([A]).built == 1
 
 
-def test_the_estimate_is_near_the_size_of_the_build(make_llm, store):
+def test_the_estimate_before_the_quick_fit_is_a_close_upper_bound(make_llm, store):
     llm = make_llm(tiny_model(head_dim=64))
     chunks = [Chunk.of(row["text"][: 200 + 20 * at]) for at, row in enumerate(ROWS[:12])]
     size, _ = llm._engine.upkeep.estimate(chunks)
     assert not entries(store)
     llm.prebuild(it.text for it in chunks)
-    assert size == pytest.approx(sum(it.stat().st_size for it in entries(store)), rel=0.15)
+    assert 1 <= size / sum(it.stat().st_size for it in entries(store)) < 1.3
 
 
 def test_index_refuses_a_build_that_cannot_fit(cli, tiny_folder, tmp_path, monkeypatch):
