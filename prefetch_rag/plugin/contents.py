@@ -39,9 +39,9 @@ def items_of(held: Any) -> tuple[Iterable[Any], int | None]:
     if isinstance(held, str) or any(hasattr(held, it) for it in _DOCUMENT_MARKS):
         held = [held]
     if isinstance(held, BaseModel) or not isinstance(held, Iterable):
-        raise PrefetchRagError(
-            f"cannot list what a {type(held).__name__} holds: pass its documents"
-        )
+        kind = type(held).__name__
+        instead = "its vector store, its index or " if "Retriever" in kind else ""
+        raise PrefetchRagError(f"cannot list what a {kind} holds: pass {instead}its documents")
     # A list is copied, because the caller may change it while it is built in the background.
     return list(held) if isinstance(held, list) else held, operator.length_hint(held) or None
 

@@ -160,5 +160,5 @@ def test_one_call_prebuilds_a_vector_store_or_a_collection(make_llm, tmp_path, m
     assert llm.prebuild(chroma).built == llm.prebuild(held).already_stored == 3
     assert llm.forget(["b"]) == 1
     assert llm.prebuild(InMemoryVectorStore.from_texts([A, B], embeddings)).built == 1
-    with pytest.raises(PrefetchRagError, match="cannot list what a VectorStoreRetriever holds"):
+    with pytest.raises(PrefetchRagError, match="VectorStoreRetriever holds: pass its vector store"):
         llm.prebuild(chroma.as_retriever())
