@@ -18,7 +18,7 @@ Stops = Annotated[
 
 
 class PrefetchConfig(BaseModel):
-    """Says what is fetched for an answer, beyond the pipeline's own retrieval.
+    """This says what is fetched for an answer, beyond the pipeline's own retrieval.
 
     Setting `mode`, or any field from `need_rate` on, asks for fetches in the middle of every
     answer, and says that the LLM's retriever is the whole way by which text reaches the prompt.
@@ -27,20 +27,20 @@ class PrefetchConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     mode: Literal["predictive", "sync", "off"] | None = None
-    """`None` predicts, but fetches mid-answer only where the whole way is known."""
+    """`None` acts like `"predictive"`, but only where the pipeline's filters are known to apply."""
     look_ahead: bool | None = None
     """With `False`, this LLM does not ask its `AsyncPrefetchRetriever` to look ahead."""
     max_retrievals: int = Field(default=4, ge=0)
-    """The most fetches for one answer. Looking ahead and unused prefetches count."""
+    """An answer makes at most this many fetches, including those for looking ahead."""
     timeout_s: float = Field(default=5.0, gt=0, allow_inf_nan=False)
-    """The longest wait for a fetch. Changing it lets a retriever look ahead on other threads."""
+    """A fetch times out after this long. Changing it moves looking ahead to other threads."""
     eager_tokens: int = Field(default=8, ge=0)
     need_rate: float | None = Field(default=None, gt=0, le=1000)
     """The entropy threshold is set so that this many tokens in 1,000 are needs. `None` is 10."""
     entropy_threshold: float | None = Field(default=None, ge=0)
-    """The next-token entropy, in nats, above which the model needs more text."""
+    """The model needs more text where the next token's entropy is above this many nats."""
     predictor: Literal["auto", "rule"] | Path = Field(default="auto", union_mode="left_to_right")
-    """A folder of trained parts, the shipped parts where they fit, or the untrained rule."""
+    """This is a folder that `train` wrote, `"auto"` for the shipped parts, or `"rule"`."""
     # For each of these four, `None` is what training found best.
     fire_threshold: float | None = Field(default=None, ge=0, le=1)
     reuse_threshold: float | None = Field(default=None, ge=0, le=1)
@@ -49,7 +49,7 @@ class PrefetchConfig(BaseModel):
     eager_start: bool = False
     """A prompt without chunks starts its answer at once, and they join at token `eager_tokens`."""
     adaptation: Path | None = None
-    """The file that online adaptation learns into. `None` turns adaptation off."""
+    """Online adaptation keeps what it learns in this file. `None` turns it off."""
 
     @property
     def looks_ahead(self) -> bool:

@@ -72,7 +72,7 @@ def test_the_recipes_run(capsys):
 
 def test_a_graph_with_a_checkpointer_continues_from_its_last_turn(capsys):
     page = (ROOT / "docs" / "agents.md").read_text("utf-8")
-    _, graph, structured, _ = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    _, _, graph, structured, _ = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     with collect_reports() as reports:
         exec(graph.replace(DEFAULT_MODEL, SMALL_MODEL), names := {})
     first, second = capsys.readouterr().out.split("212", 1)

@@ -32,6 +32,12 @@ class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
     """A local Hugging Face chat model that reuses the stored KV of its prompt's chunks.
 
     Use it in place of `ChatHuggingFace`, and give it the `AsyncPrefetchRetriever` of your chain.
+    Its arguments are listed in `docs/reference.md`.
+
+    Example:
+        retriever = AsyncPrefetchRetriever(retriever=vectorstore.as_retriever())
+        llm = PredictivePrefetchLLM(model="HuggingFaceTB/SmolLM3-3B", retriever=retriever)
+        llm.prebuild(vectorstore)
     """
 
     model_config = ConfigDict(extra="forbid")
@@ -72,7 +78,7 @@ class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
         include_raw: bool = False,
         strict: bool | None = None,
     ) -> Runnable[LanguageModelInput, Any]:
-        """Return a runnable whose answers a grammar holds to the schema, whatever the `method`."""
+        """Return a runnable whose answers obey the schema. Every `method` uses a grammar."""
         if method not in structured.METHODS:
             raise PrefetchRagError(f"method must be one of {', '.join(structured.METHODS)}")
         shape = structured.json_schema_of(schema) if schema else ANY_OBJECT

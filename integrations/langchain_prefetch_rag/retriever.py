@@ -57,7 +57,7 @@ class Request(NamedTuple):
 
 
 class AsyncPrefetchRetriever(BaseRetriever):
-    """Returns another retriever's results, and starts loading their KV.
+    """This wraps a retriever, returns its results, and starts loading their stored KV.
 
     When it looks ahead, it also fetches what those results lack, with the call's own arguments,
     and returns these documents behind the first ones.
@@ -67,9 +67,9 @@ class AsyncPrefetchRetriever(BaseRetriever):
 
     retriever: Runnable[str, list[Document]]
     k: int | None = Field(default=None, gt=0)
-    """The most documents to return. It is passed on, so a vector store finds that many."""
+    """At most this many documents are returned. The inner retriever is asked for as many."""
     look_ahead: bool | None = None
-    """`None` looks ahead once one of our LLMs that does so has been given this retriever."""
+    """With `None`, it looks ahead once a `PredictivePrefetchLLM` has been given it."""
     # This is internal. It is a field so that the copies which `configurable_fields` makes share it.
     state: InstanceOf[RetrieverState] = Field(
         default_factory=RetrieverState, exclude=True, repr=False

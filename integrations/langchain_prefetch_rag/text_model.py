@@ -27,7 +27,7 @@ from prefetch_rag import Report
 
 
 class PredictivePrefetchTextLLM(LangChainHost, BaseLLM):
-    """Replaces `HuggingFacePipeline`. It continues its prompt, and uses no chat template."""
+    """Use this in place of `HuggingFacePipeline`. It continues a prompt with no chat template."""
 
     model_config = ConfigDict(extra="forbid")
 

@@ -11,7 +11,7 @@ from llama_index_prefetch_rag.llm import PredictivePrefetchLLM
 
 
 class PrebuildKV(TransformComponent):
-    """Stores the KV of the nodes, and passes them on. Put it behind whatever changes their text."""
+    """This step stores the KV of its nodes. Put it after every step that changes their text."""
 
     llm: PredictivePrefetchLLM = Field(exclude=True)
 

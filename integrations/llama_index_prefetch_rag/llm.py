@@ -62,6 +62,12 @@ class PredictivePrefetchLLM(PluginBase, FunctionCallingLLM):
     """A local Hugging Face chat model that reuses the stored KV of its prompt's chunks.
 
     Use it in place of `HuggingFaceLLM`, and give it the `AsyncPrefetchRetriever` of your engine.
+    Its arguments are listed in `docs/reference.md`.
+
+    Example:
+        retriever = AsyncPrefetchRetriever(index.as_retriever())
+        llm = PredictivePrefetchLLM(model="HuggingFaceTB/SmolLM3-3B", retriever=retriever)
+        llm.prebuild(index)
     """
 
     model_config = ConfigDict(extra="forbid")

@@ -24,11 +24,11 @@ from prefetch_rag.util.threads import in_background
 
 
 class AsyncPrefetchRetriever(BaseRetriever):
-    """Returns another retriever's results, and starts loading their KV.
+    """This wraps a retriever, returns its results, and starts loading their stored KV.
 
     When it looks ahead, it also fetches what those results lack, and returns these nodes behind
-    the first ones. `look_ahead=None` does so once one of our LLMs that looks ahead has been given
-    this retriever. `node_postprocessors` then run over all the nodes, as an engine's do.
+    the first ones. With `look_ahead=None`, it does so once a `PredictivePrefetchLLM` has been given
+    it. Any `node_postprocessors` then run over all the nodes, as an engine's do.
     """
 
     def __init__(

@@ -37,8 +37,10 @@ class Verdict(BaseModel):
 
 
 def verify(answer: str, sources: Iterable[Any], question: str = "") -> Verdict:
-    """Check that each figure and name in an answer stands in a source or in the question, and
-    that its claim stands near the question's words. Sources are strings, Documents or nodes.
+    """Check an answer against its sources, which are strings, Documents or nodes.
+
+    Each figure and name in the answer must stand in a source or in the question, and the answer's
+    claim must stand near the question's words in some source.
     """
     texts = [sources] if isinstance(sources, str) else list(map(_text_of, sources))
     known = unicodedata.normalize("NFKC", "\n".join([question, *texts]))

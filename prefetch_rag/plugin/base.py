@@ -133,10 +133,14 @@ class PluginBase(Settings):
     def prebuild(
         self, documents: Any, workers: int | None = None, *, wait: bool = True, prune: bool = False
     ) -> BuildReport | BuildHandle:
-        """Store the KV of documents, nodes or strings, or of all that a vector store, an index or
-        a Chroma collection holds. `prune` then deletes the chunks that have left that source.
+        """Compute and store the KV of chunks, so that later prompts can reuse it.
 
-        With `workers`, or for a Ray dataset of `text` and `id`, it runs on Ray Data.
+        Args:
+            documents: These are documents, nodes or strings, or a vector store, an index, a
+                parent retriever, a Chroma collection, or a Ray dataset of `text` and `id`.
+            workers: The build runs on this many Ray workers.
+            wait: With `False`, the build runs in the background, and a handle is returned.
+            prune: With `True`, the chunks that have left this source are then deleted.
         """
         engine, settings = self._engine, self._engine_settings()
         if not wait and (workers is not None or is_dataset(documents)):
@@ -155,9 +159,11 @@ class PluginBase(Settings):
         return build() if wait else BuildHandle(feed, build)
 
     def forget(self, items: Any = (), *, ids: Any = ()) -> int:
-        """Delete what `prebuild` takes, or all that is stored under ids of chunks or documents.
+        """Delete chunks from the store, and return the number of entries that were deleted.
 
-        Return the number of entries that were deleted. `ids` is another name for `items`.
+        `items` may be anything that `prebuild` takes, or the ids of chunks or of whole documents.
+        `ids` is another name for it. Delete the chunks from your vector store first, or the next
+        retrieval stores them again.
         """
         given = [it for each in (items, ids) for it in contents.items_of(self._contents(each))[0]]
         chunks = (self._chunk_of(it) for it in given if not isinstance(it, str))

@@ -64,7 +64,7 @@ class BuildHandle:
         return self._outcome.done()
 
     def result(self, timeout: float | None = None) -> BuildReport:
-        """Wait for the end. Raises what the build raised, or `TimeoutError`."""
+        """Wait for the build and return its report, or raise its error or `TimeoutError`."""
         return self._outcome.result(timeout)
 
     def cancel(self) -> None:
