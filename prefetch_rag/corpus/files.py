@@ -51,9 +51,9 @@ def read_text(
     )
     if not (encoding := found["encoding"]):
         raise NotTextError(f"{path}: not a text file")
-    if data and found["confidence"] < chardet.MINIMUM_THRESHOLD:
-        logger.warning("%s: read as %s; if that is wrong, save it as UTF-8", path, encoding)
     text = data.decode(encoding, "replace").replace("\0", "")
+    if found["confidence"] < chardet.MINIMUM_THRESHOLD and not text.isascii():
+        logger.warning("%s: read as %s; if that is wrong, save it as UTF-8", path, encoding)
     if faults := text.count("\ufffd"):
         logger.warning("%s: %d characters are damaged", path, faults)
     return unix_lines(without_terminal_codes(text))

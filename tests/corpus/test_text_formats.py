@@ -79,6 +79,11 @@ def test_a_stray_nul_is_dropped(tmp_path):
     assert text_of(path) == TEXT
 
 
+def test_ascii_with_page_breaks_gets_no_warning(tmp_path, caplog):
+    (path := tmp_path / "a.txt").write_bytes(b"Page one.\fPage two.\f")
+    assert "Page two." in read_file(path)[0].text and not caplog.text
+
+
 def test_a_damaged_byte_costs_one_character(tmp_path, caplog):
     (path := tmp_path / "a.txt").write_bytes(TEXT.encode() + "€".encode()[:2])
     assert (text_of(path), "damaged" in caplog.text) == (f"{TEXT}\ufffd", True)
