@@ -46,7 +46,7 @@ def search_terms(text: str) -> list[str]:
     """
     if not text.isascii():
         text = _OPTIONAL.sub("", unicodedata.normalize("NFKC", text)).replace("\u200c", " ")
-    terms = []
+    terms: list[str] = []
     for run, word in _TERM.findall(text.casefold()):
         if word:
             terms += [word] if word.isascii() else dict.fromkeys([word, _bare(word)])
