@@ -16,6 +16,7 @@ from prefetch_rag.model.backends.gpu.attending import Heads
 from prefetch_rag.model.backends.gpu.batches import Inputs
 from prefetch_rag.model.backends.gpu.devices import Device
 from prefetch_rag.model.kv_transfer import StoredRows
+from prefetch_rag.model.scores import SUMMARY_WIDTH
 
 # The shared memory is NVIDIA's limit for one block.
 GPUS = {
@@ -42,10 +43,11 @@ def launch_all(device, dtype):
     extra_norm = None if is_llama else norm(2560)
     rowwise.add_and_normalise(residual, branch, extra_norm, 1.0, norm(2560, has_bias=not is_llama))
     rowwise.activate(branch, branch if is_llama else None, is_gelu=not is_llama)
-    rowwise.summarise(blank(2, 128256, dtype=torch.float32), inputs.scored, residual)
+    logits, summaries = (blank(2, it, dtype=torch.float32) for it in (128256, SUMMARY_WIDTH))
+    rowwise.summarise(logits, inputs.scored, summaries)
     # The widest heads need the most shared memory. Between them, the GPUs get every other tiling.
     other = {"A100": (LLAMA, 1), "A10": (PHI, 64)}.get(device.name, (LLAMA, 2048))
-    for heads, rows in ((GEMMA, 512), other):
+    for heads, rows in ((GEMMA, 256), other):
         queries = blank(rows, heads.queries, heads.width)
         attending.attend(queries, inputs, 3, heads, 0.1, None, device, queries)
     heads, pairs = (LLAMA, 64) if is_llama else (PHI, 16)

@@ -387,6 +387,7 @@ def test_batches_keep_every_row_in_order_and_fit_a_replay(sizes):
 def test_every_kernel_compiles_for_four_gpus_within_their_shared_memory():
     script = Path(__file__).with_name("compile_for_gpus.py")
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env["TRITON_DISABLE_LINE_INFO"] = "1"  # that only takes time
     said = subprocess.check_output([sys.executable, script], env=env, text=True)
     built = list(map(json.loads, said.splitlines()))
     folder = Path(batches.__file__).parent

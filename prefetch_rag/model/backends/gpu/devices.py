@@ -21,9 +21,9 @@ class Device(NamedTuple):
     """A page holds this many positions, which must be whole tiles of attention's keys."""
 
 
-# The interpreter is slow, so it has one bucket for each way in which attention is tiled. Its
-# pages are short, so that short prompts cross them.
-INTERPRETER = Device("Triton's interpreter", 2, 0, buckets=(4, 16, 160), page_tokens=64)
+# The interpreter is slow, so it has one bucket for each way in which attention is tiled, and the
+# middle one holds the self-check's text. Its pages are short, so that short prompts cross them.
+INTERPRETER = Device("Triton's interpreter", 3, 0, buckets=(4, 24, 160), page_tokens=64)
 
 
 def is_interpreted() -> bool:

@@ -73,5 +73,5 @@ def place(run: StoredRows, table: Tensor, form: Tensor, frequencies: Tensor) -> 
         *stored, run.features.contiguous(), shifts, frequencies, table, form,
         stored[0].shape[-1], run.rows.start, run.length, run.at, heads, width, page_tokens,
         frequencies.shape[1], 0 if shifts is None else run.features.shape[1],
-        TOKENS, COMPONENTS, max(16, triton.next_power_of_2(width // 2)), **OPTIONS,
+        TOKENS, COMPONENTS, max(16, triton.next_power_of_2(width // 2)), num_warps=8, **OPTIONS,
     )  # fmt: skip
