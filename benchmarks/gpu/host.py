@@ -1,8 +1,9 @@
 """Time what the host adds to a GPU's work, on any machine: python -m benchmarks.gpu.host
 
 The public class runs on the Triton back end, with the KV shape of Llama 3.1 8B. What the device
-would do is left out: its pages hold no memory, and each step answers with random tokens. The
-first run builds the chunks.
+would do is left out: its pages hold no memory, and each step answers with random words, of which
+it is sure. So no draft is right, and nothing is repaired during the answer. The first run builds
+the chunks.
 """
 
 import random
@@ -55,7 +56,8 @@ class HostOnly(TritonBackend):
 
     @classmethod
     def load(cls, request: LoadRequest) -> Self:
-        summaries = torch.tensor([_summary() for _ in range(4096)])
+        words = [id for id in range(256, 2000) if make_tokenizer().decode(id).strip().isalpha()]
+        summaries = torch.tensor([_summary(words) for _ in range(4096)])
 
         def download(kept: int) -> list[list[float]]:
             if Steps.wait_s:
@@ -67,6 +69,9 @@ class HostOnly(TritonBackend):
         backend = cls(request.model, Device("no device", 0, 0))
         backend.capabilities = ModuleBackend.load(request).capabilities
         backend._place = lambda *_, **__: None
+        # The host only launches the copy of a step's logits, so they need no width.
+        network = backend.runner.network
+        network.outputs = network.outputs._replace(logits=network.outputs.logits[:, :1].clone())
         vars(backend.runner).update(
             _launch=lambda *_: Steps.launched.append(time.perf_counter()), _download=download
         )
@@ -76,9 +81,9 @@ class HostOnly(TritonBackend):
         return torch.empty(self._page_shape, dtype=self.dtype, device="meta")
 
 
-def _summary() -> list[float]:
+def _summary(words: list[int]) -> list[float]:
     """Make up what a device says of a row: no choice, no entropy, and four likely tokens."""
-    return [nan, 0, *random.sample(range(256, 2000), 4), 0.6, 0.15, 0.08, 0.04]
+    return [nan, 0, *random.sample(words, 4), 0.6, 0.15, 0.08, 0.04]
 
 
 class OnHostOnly(PredictivePrefetchLLM):

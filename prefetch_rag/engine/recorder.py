@@ -16,6 +16,7 @@ class Recorder:
         self.report = report
         self._started = started
         self._counted = 0
+        self._tokens = report._trace.tokens
 
     def elapsed(self) -> float:
         return time.perf_counter() - self._started
@@ -43,13 +44,14 @@ class Recorder:
 
     def picked(self, is_grounded: bool) -> float:
         report, now = self.report, self.elapsed()
-        report.ttft_s = report.ttft_s or now
-        if is_grounded:
-            report.first_grounded_s = report.first_grounded_s or now
+        if not report.ttft_s:
+            report.ttft_s = now
+        if is_grounded and not report.first_grounded_s:
+            report.first_grounded_s = now
         return now
 
     def token(self, token: Token) -> None:
-        self.report._trace.tokens.append(token)
+        self._tokens.append(token)
 
     def joined(self, chunks: list[Chunk], token: int) -> Steps[None]:
         originals = [each.original for each in chunks]

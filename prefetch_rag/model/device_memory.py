@@ -1,21 +1,35 @@
 """Where hot chunks wait for an accelerator: in its own memory, and behind that in pinned memory."""
 
+import logging
 import weakref
+from functools import cache
 from math import inf
 
 import torch
 from torch import Tensor
 
+from prefetch_rag.errors import describe
 from prefetch_rag.model.kv_transfer import StoredRows
 from prefetch_rag.util.lru import Lru
+
+logger = logging.getLogger(__name__)
 
 
 def pinned(tensor: Tensor, device: torch.device) -> Tensor:
     """Pin a tensor that will go to CUDA, so that its copy does not hold the calling thread."""
     if device.type != "cuda" or not tensor.is_cpu:
         return tensor
-    with torch.cuda.device(device):  # or this thread would open a context on the first GPU
-        return tensor.pin_memory()
+    try:
+        with torch.cuda.device(device):  # or this thread would open a context on the first GPU
+            return tensor.pin_memory()
+    except RuntimeError as error:  # WSL and some containers allow little pinned memory
+        _warn_once(describe(error))
+        return tensor
+
+
+@cache
+def _warn_once(cause: str) -> None:
+    logger.warning("copies to the GPU are slower, because memory cannot be pinned: %s", cause)
 
 
 def uploaded(tensor: Tensor, device: torch.device) -> Tensor:

@@ -7,6 +7,7 @@ from functools import partial
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.model.decoder import Decoder
+from prefetch_rag.model.scores import best_token
 from prefetch_rag.prefetch.bandit import Episode
 from prefetch_rag.prefetch.fetch import Fetch, Fetched, Searcher, wait_for
 from prefetch_rag.prefetch.forecast import Forecast
@@ -27,7 +28,7 @@ class EagerStart:
 
     def is_due(self, index: int, decoder: Decoder) -> bool:
         """An answer that is about to end gets its chunks first."""
-        return index >= self.join_at or int(decoder.logits.argmax()) in self.end_tokens
+        return index >= self.join_at or best_token(decoder.logits) in self.end_tokens
 
 
 @dataclass

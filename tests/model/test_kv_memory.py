@@ -1,6 +1,7 @@
 """How much KV a call is charged and given, and when a fast device passes stored KV over."""
 
 import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from prefetch_rag.model.backends.modules import ModuleBackend
 from prefetch_rag.model.kv_layout import plain_kv_layers
 from prefetch_rag.model.kv_transfer import StoredRows
 from prefetch_rag.reuse import chunk_cache, payoff
+from prefetch_rag.reuse.building.encoder import EntryEncoder
 from prefetch_rag.reuse.planning import Planner
 from prefetch_rag.store import model_store
 from tests.helpers import PATIENCE_S, ask, documents, faults, hits, rag_prompt, retriever_of, until
@@ -108,6 +110,32 @@ def test_on_a_busy_device_matching_and_planning_leave_the_models_thread(make_llm
     monkeypatch.setattr(runtime_of(llm), "device", torch.device("meta"))
     assert [each.result()[0] for each in at_once(llm, [(PROMPT, {})] * 2)] == [expected] * 2
     assert threads == {(name, "prefetch-rag background") for name in ("match_chunks", "plan")}
+
+
+def test_on_a_gpu_a_chunk_is_encoded_beside_the_models_thread(make_llm, monkeypatch):
+    llm, threads, encode = make_llm(max_new_tokens=2), [], EntryEncoder.encode
+    llm.prebuild([A])
+    monkeypatch.setattr(
+        EntryEncoder,
+        "encode",
+        lambda *it: threads.append(threading.current_thread()) or encode(*it),
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(runtime_of(llm), "device", torch.device("cuda"))
+        llm.prebuild([B])
+    assert [each.name for each in threads] == ["prefetch-rag background"]
+    assert [hit for _, hit in hits(ask(llm, rag_prompt(A, B))[1])] == [True, True]
+
+
+def test_memory_that_cannot_be_pinned_is_used_as_it_is_with_one_warning(monkeypatch, caplog):
+    def refuse(_):
+        raise RuntimeError("CUDA error: out of memory")
+
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", refuse)
+    for tensor in torch.zeros(2, 3):
+        assert device_memory.pinned(tensor, torch.device("cuda")) is tensor
+    assert caplog.text.count("memory cannot be pinned") == 1
 
 
 def test_retrieved_chunks_are_unpacked_together_and_pinned_before_any_call(make_llm, monkeypatch):

@@ -53,8 +53,12 @@ def record_on_cuda(works: list[Replay], device: torch.device) -> list[Replay]:
             _own_workspace(),
             torch.cuda.device(device),
             torch.cuda.stream(stream),  # restores the thread's stream even if the recording fails
+            # Older versions of torch keep tensors from the first recording, and write to them in
+            # later ones. As inference tensors, they would make the user's own recordings fail.
+            torch.inference_mode(False),
             # An embedder may be using the GPU from a fetch's thread.
             torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
+            torch.inference_mode(),
         ):
             replays.append(partial(_replay, graph, device, work()))
     return replays

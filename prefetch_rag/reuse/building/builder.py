@@ -2,10 +2,12 @@
 
 import time
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from filelock import FileLock
+from torch import Tensor
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.model.loaded import LoadedModel
@@ -102,10 +104,18 @@ class ChunkBuilder:
 
     def _compute(self, batch: list[TokenisedChunk], quick_fit: QuickFit) -> Steps[list[TensorFile]]:
         read = yield from self._preamble.prefill_chunks([each.ids for each in batch])
+
+        @torch.inference_mode()
+        def encode(kv: Tensor) -> tuple[dict[str, Tensor], dict[str, str]]:
+            return self._entries.encode(quick_fit.fold(kv))
+
         entries = []
         for kv, (_, ids, ends) in zip(read, batch, strict=True):
             yield None
-            entry, label = self._entries.encode(quick_fit.fold(kv))
+            if self._runtime.device.type == "cuda":  # entropy coding takes as long as many steps
+                entry, label = yield from self._runtime.aside(partial(encode, kv), is_long=True)
+            else:
+                entry, label = encode(kv)
             entry["ids"], entry["ends"] = (torch.tensor(x, dtype=torch.int32) for x in (ids, ends))
             entries.append(TensorFile(entry, label | {"calibration": quick_fit.name}))
         return entries

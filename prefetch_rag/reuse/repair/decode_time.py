@@ -83,7 +83,7 @@ class DecodeRepair:
         """Return the stale tokens that a figure is read from, and those that may continue it."""
         stale = self.staleness.stale
         read = stale[attention[stale] >= FIGURE_ATTENTION]
-        sources: list[int] = np.intersect1d(
-            stale, read[:, None] + np.arange(FIGURE_TOKENS)
-        ).tolist()
+        sources: list[int] = stale[
+            np.isin(stale, read[:, None] + np.arange(FIGURE_TOKENS))
+        ].tolist()
         return sources
