@@ -1,4 +1,4 @@
-"""Faster RAG answers on a local Hugging Face model.
+"""prefetch-rag makes RAG answers from a local Hugging Face model come sooner.
 
 The names in `__all__` are public. Every submodule is internal.
 """
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from prefetch_rag.reporting.comparison import compare
     from prefetch_rag.reporting.report import Report, collect_reports
 
-# Imported at first use, so that the model's own modules need only torch and transformers.
+# These are imported at first use, so that the model's own modules need only torch and transformers.
 _HOMES = {
     "PrefetchConfig": "config",
     "verify": "corpus.verifier",

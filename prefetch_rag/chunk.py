@@ -1,11 +1,12 @@
-"""A retrievable piece of text, whichever framework it came from."""
+"""A chunk is a retrievable piece of text, whichever framework it came from."""
 
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-# Where LlamaIndex, and LangChain's loaders and parent retrievers, name a chunk's document.
+# LlamaIndex, and LangChain's loaders and parent retrievers, name a chunk's document under these
+# metadata keys.
 SOURCE_KEYS = ("ref_doc_id", "doc_id", "source")
 
 
@@ -23,11 +24,11 @@ class Chunk:
     id: str
     text: str
     original: Any = field(default=None, compare=False, repr=False)
-    """The framework's own object."""
+    """This is the framework's own document or node."""
     sources: tuple[str, ...] = field(default=(), compare=False)
-    """The ids of the document that it was cut from."""
+    """These are the ids of the document that the chunk was cut from."""
     title: str = field(default="", compare=False)
-    """A line to put above it, if it joins a prompt."""
+    """This line is put above the chunk if it joins a prompt."""
 
     @classmethod
     def of(

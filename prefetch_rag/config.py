@@ -1,4 +1,4 @@
-"""Settings, checked once and shared by both integrations and the command line."""
+"""The settings are checked here once, for both integrations and the command line."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -68,7 +68,7 @@ class PrefetchConfig(BaseModel):
 
 
 class Decoding(BaseModel):
-    """The settings that a single call may override."""
+    """These settings say how an answer is decoded. A single call may override them."""
 
     max_new_tokens: int = Field(
         default=256, gt=0, validation_alias=AliasChoices("max_new_tokens", "max_tokens")
@@ -93,7 +93,7 @@ class Decoding(BaseModel):
 
 
 class ServerDecoding(Decoding):
-    """Adds the settings that only the OpenAI protocol has.
+    """This adds the decoding settings that only the OpenAI protocol has.
 
     Clients ask for more than any model could write, so here `max_new_tokens` is lowered to fit.
     """
@@ -104,7 +104,7 @@ class ServerDecoding(Decoding):
 
 
 class Method(BaseModel):
-    """How an answer reuses KV and fetches. A single call may override these settings too."""
+    """These settings say how an answer reuses KV and fetches. A single call may override them."""
 
     reuse: Reuse = "repair"
     repair_share: float | None = Field(default=None, ge=0, le=1)
@@ -113,9 +113,9 @@ class Method(BaseModel):
 
 
 class Settings(Decoding, Method):
-    """Holds every argument of `PredictivePrefetchLLM` but the retriever."""
+    """This holds every argument of `PredictivePrefetchLLM` but the retriever."""
 
-    # Excluded, because both frameworks serialise an LLM's fields for their callbacks.
+    # Objects are excluded, because both frameworks serialise an LLM's fields for their callbacks.
     model: Any = Field(exclude=True, repr=False)
     gguf_file: str | None = None
     """This names a GGUF file in the hub repository or folder that `model` names."""

@@ -1,4 +1,4 @@
-"""Our errors. None is a ValueError or TypeError, which LlamaIndex turns into "Empty Response"."""
+"""No error here is a ValueError or TypeError, which LlamaIndex turns into "Empty Response"."""
 
 import json
 from importlib import metadata

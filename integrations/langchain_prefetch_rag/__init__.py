@@ -1,4 +1,4 @@
-"""prefetch-rag for LangChain."""
+"""This package has prefetch-rag's retriever, chat model and text model for LangChain."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""The engine as a LangChain chat model."""
+"""`PredictivePrefetchLLM` offers the engine to LangChain as a chat model."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing
@@ -29,7 +29,7 @@ from prefetch_rag.plugin.ways import Lead
 
 
 class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
-    """A local Hugging Face chat model that reuses the stored KV of its prompt's chunks.
+    """This local Hugging Face chat model reuses the stored KV of its prompt's chunks.
 
     Use it in place of `ChatHuggingFace`, and give it the `AsyncPrefetchRetriever` of your chain.
     Its arguments are listed in `docs/reference.md`.
@@ -66,7 +66,7 @@ class PredictivePrefetchLLM(LangChainHost, ListenedChatModel):
     ) -> Runnable[LanguageModelInput, AIMessage]:
         """Offer the model tools. A grammar makes its answer obey `tool_choice`."""
         described = [convert_to_openai_tool(tool) for tool in tools]
-        forced_tools(described, tool_choice)  # refuses now, and not at the first call
+        forced_tools(described, tool_choice)  # This refuses a bad choice before any call.
         kwargs.pop("strict", None)
         return self.bind(tools=described, tool_choice=tool_choice, **kwargs)
 

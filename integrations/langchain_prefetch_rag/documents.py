@@ -1,4 +1,4 @@
-"""LangChain's documents as chunks."""
+"""LangChain's documents are translated into the engine's chunks."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def has_parents(retriever: Any) -> bool:
 
 
 def parents_of(retriever: Any) -> list[Document]:
-    """Return the documents of such a retriever. Their keys serve as ids where they have none."""
+    """Return a parent retriever's documents. Their keys serve as ids where they have none."""
     keys = list(retriever.docstore.yield_keys())
     held = zip(keys, retriever.docstore.mget(keys), strict=True)
     return [

@@ -1,4 +1,4 @@
-"""What the chat model and the text model share."""
+"""The chat model and the text model share this base class and its helpers."""
 
 from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import aclosing, closing, contextmanager
@@ -26,7 +26,7 @@ Piece = str | Reasoning | Called
 
 
 class _WindowError(ContextWindowError, ContextOverflowError):
-    """Code that is written against either package catches this."""
+    """Both LangChain's overflow error and ours match this, so code may catch either."""
 
 
 class LangChainHost(PluginBase):
@@ -40,7 +40,10 @@ class LangChainHost(PluginBase):
         watch_runs()
 
     def _for_the_cache(self, options: dict[str, Any]) -> Self:
-        """An answer that may fetch is not cached, because its prompt does not say what it read."""
+        """Return the LLM to call, which is a copy without a cache if the answer may fetch.
+
+        The prompt of such an answer does not say what it read, so it cannot serve as a key.
+        """
         may_fetch = self._method(options).prefetch.names_the_way
         return self.model_copy(update={"cache": False}) if may_fetch else self
 
@@ -74,7 +77,10 @@ class LangChainHost(PluginBase):
 
 
 def lead_of(listeners: Listeners | None) -> Lead:
-    """Any function in a chain may filter, so the whole way to a prompt is never known."""
+    """Return the retrievals that led to a call, without a way to fetch more.
+
+    Any function in a chain may filter, so the whole way to a prompt is never known.
+    """
     return Lead(RUNS.leading_to(listeners.manager.parent_run_id) if listeners else ())
 
 

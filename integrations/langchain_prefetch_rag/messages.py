@@ -31,7 +31,7 @@ def as_message(message: BaseMessage) -> Message:
         block["value"].get("type") if block["type"] == "non_standard" else block["type"]
         for block in message.content_blocks
     }
-    if other := kinds - _READABLE - {"tool_use"}:  # that one repeats `tool_calls`
+    if other := kinds - _READABLE - {"tool_use"}:  # A `tool_use` block repeats `tool_calls`.
         raise PrefetchRagError(f"this model reads only text, not {', '.join(map(str, other))}")
     text, extras = str(message.text), {}
     if isinstance(message, AIMessage):

@@ -1,4 +1,4 @@
-"""Prefetches, joins and misses, as LangChain events."""
+"""Prefetches, joins and misses reach a run's handlers as LangChain events."""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, closing, contextmanager
@@ -23,7 +23,7 @@ _current: ContextVar["Listeners | None"] = ContextVar("listeners", default=None)
 
 @dataclass(frozen=True)
 class Listeners:
-    """The handlers of one run. Tracers ignore custom events, so they get a child run instead."""
+    """This tells a run's handlers of events. Tracers ignore custom ones, and get a child run."""
 
     manager: Any
     run_id: UUID
@@ -65,7 +65,7 @@ def listening(listeners: Listeners | None) -> Iterator[None]:
 
 
 class ListenedChatModel(BaseChatModel):
-    """Makes each run's handlers known to `_stream` and `_astream`, as `Listeners.current()`."""
+    """This gives `_stream` and `_astream` their run's handlers, as `Listeners.current()`."""
 
     def _generate_with_cache(
         self, messages: Any, stop: Any = None, run_manager: Any = None, **kwargs: Any
@@ -85,7 +85,8 @@ class ListenedChatModel(BaseChatModel):
         config, listeners = self._prepare_run(config)
         chunks: Any = super().stream(input, config, **kwargs)
         with closing(chunks):
-            with listening(listeners):  # never across a yield: the context is the caller's
+            # It must not span a yield, as the caller shares the context.
+            with listening(listeners):
                 first = next(chunks)
             yield first
             yield from chunks

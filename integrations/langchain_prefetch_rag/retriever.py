@@ -1,4 +1,4 @@
-"""The LangChain retriever that looks ahead, and starts loading the KV of what it returns."""
+"""The LangChain retriever looks ahead, and starts loading the KV of what it returns."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -36,13 +36,13 @@ _BOOKKEEPING = ("__", "checkpoint_", "langgraph_", "lc_", "ls_")
 
 
 class Request(NamedTuple):
-    """What a call passed besides its query."""
+    """A request holds the config and options that a retriever's call passed besides its query."""
 
     config: RunnableConfig
     options: dict[str, Any]
 
     def arguments(self) -> dict[str, Any]:
-        """Return everything in it that may restrict the results."""
+        """Return the options, configurable values and metadata that may restrict the results."""
         parts: dict[str, Mapping[str, Any]] = {
             "option": {name: it for name, it in self.options.items() if name != "k"},
             "configurable": self.config.get("configurable", {}),
@@ -107,7 +107,7 @@ class AsyncPrefetchRetriever(BaseRetriever):
 
 
 class _Call:
-    """One call to the retriever. Every search of it has the same arguments and config."""
+    """This carries out one call to the retriever. All its searches share arguments and config."""
 
     def __init__(
         self,
@@ -157,7 +157,10 @@ class _Call:
 
     @contextmanager
     def _as_child(self) -> Iterator[RunnableConfig]:
-        """A bound retriever takes its parent run from the context variable, not from its config."""
+        """Yield the config of a child run, and put it in LangChain's context variable too.
+
+        A bound retriever takes its parent run from that variable, not from its config.
+        """
         config = patch_config(self._config, callbacks=self._run_manager.get_child())
         token = var_child_runnable_config.set(config)
         try:

@@ -1,4 +1,4 @@
-"""Following LangChain's runs through its hook for global handlers.
+"""A global LangChain handler follows every run.
 
 The handler ties an LLM call to its retrieval, and sees what unwrapped retrievers return.
 """
@@ -22,7 +22,8 @@ RUNS = RunTree()
 
 
 class _Handler(BaseCallbackHandler):
-    # Not `run_inline`: with any inline handler, LangChain's async LLM runs skip the others' start.
+    # This must not set `run_inline`. With any inline handler, LangChain's async LLM runs never tell
+    # the other handlers of their start.
     ignore_llm = ignore_chat_model = ignore_custom_event = True
 
     def _start(self, *_: Any, run_id: UUID, parent_run_id: UUID | None = None, **__: Any) -> None:
@@ -41,7 +42,8 @@ class _Handler(BaseCallbackHandler):
             RUNS.start(run_id, parent_run_id, Retrieval(run_id))
 
     def on_retriever_end(self, documents: Sequence[Document], *, run_id: UUID, **_: Any) -> None:
-        listed = documents if isinstance(documents, Sequence) else ()  # an iterator is not ours
+        # We must not use up an iterator.
+        listed = documents if isinstance(documents, Sequence) else ()
         chunks = [as_chunk(each) for each in listed if isinstance(each, Document)]
         RUNS.end(run_id, chunks)
         if is_heard():
@@ -50,6 +52,6 @@ class _Handler(BaseCallbackHandler):
 
 @cache
 def watch_runs() -> None:
-    # As the default, so that every thread and task has it.
+    # The handler is the variable's default, so that every thread and task has it.
     handler: ContextVar[Any] = ContextVar("prefetch_rag", default=_Handler())  # noqa: B039
     register_configure_hook(handler, inheritable=True)

@@ -1,4 +1,4 @@
-"""The engine as a LangChain text model."""
+"""`PredictivePrefetchTextLLM` offers the engine to LangChain as a text model."""
 
 import asyncio
 import threading
@@ -31,7 +31,7 @@ class PredictivePrefetchTextLLM(LangChainHost, BaseLLM):
 
     model_config = ConfigDict(extra="forbid")
 
-    # `BaseLLM`'s own would tell the first prompt's handlers about every answer.
+    # The batch methods of `BaseLLM` would tell the first prompt's handlers about every answer.
     batch = Runnable.batch
     abatch = Runnable.abatch
 

@@ -1,4 +1,4 @@
-"""An LLM's retriever, translated for the engine."""
+"""The LangChain retriever that an LLM was given is translated for the engine."""
 
 from typing import Any
 

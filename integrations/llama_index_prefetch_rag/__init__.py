@@ -1,4 +1,4 @@
-"""prefetch-rag for LlamaIndex."""
+"""This package has prefetch-rag's retriever, LLM and ingestion step for LlamaIndex."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""Storing KV as a step of an `IngestionPipeline`."""
+"""`PrebuildKV` stores KV as a step of an `IngestionPipeline`."""
 
 import asyncio
 from collections.abc import Sequence
@@ -27,6 +27,9 @@ class PrebuildKV(TransformComponent):
         return await asyncio.to_thread(self, nodes)
 
     def to_dict(self, **kwargs: Any) -> dict[str, Any]:
-        """A pipeline skips a step that has seen the same nodes with the same dict."""
+        """Return the step's settings with the store's version, so that a new store is filled.
+
+        A pipeline skips a step that has seen the same nodes with the same dict.
+        """
         store = self.llm._engine.upkeep.store_version()
         return super().to_dict(**kwargs) | {"store": store, "codec": self.llm.codec}

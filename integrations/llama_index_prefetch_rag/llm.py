@@ -1,4 +1,4 @@
-"""The engine as a LlamaIndex LLM."""
+"""`PredictivePrefetchLLM` offers the engine to LlamaIndex as an LLM."""
 
 import re
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ _CALLS = re.compile("(?:chat|complete|predict|stream|prompt|messages)$")
 
 
 class _ByTemplate:
-    """Writes messages by the model's chat template. It is the default `messages_to_prompt`."""
+    """This default `messages_to_prompt` writes messages by the model's chat template."""
 
     def __init__(self, tokenizer: Any, template_kwargs: dict[str, Any]) -> None:
         self._template_kwargs = template_kwargs
@@ -59,7 +59,7 @@ class _ByTemplate:
 
 
 class PredictivePrefetchLLM(PluginBase, FunctionCallingLLM):
-    """A local Hugging Face chat model that reuses the stored KV of its prompt's chunks.
+    """This local Hugging Face chat model reuses the stored KV of its prompt's chunks.
 
     Use it in place of `HuggingFaceLLM`, and give it the `AsyncPrefetchRetriever` of your engine.
     Its arguments are listed in `docs/reference.md`.
@@ -114,7 +114,10 @@ class PredictivePrefetchLLM(PluginBase, FunctionCallingLLM):
         return list(holder.docstore.docs.values()) if isinstance(holder, BaseIndex) else holder
 
     def tokenize(self, text: str) -> list[int]:
-        """Set this as `Settings.tokenizer`, and LlamaIndex counts tokens as the model does."""
+        """Return a text's token ids.
+
+        Set `Settings.tokenizer` to this to count as the model does.
+        """
         return self._engine.token_ids(text)
 
     @classmethod
@@ -201,7 +204,7 @@ class PredictivePrefetchLLM(PluginBase, FunctionCallingLLM):
         self, response: ChatResponse, error_on_no_tool_call: bool = True, **kwargs: Any
     ) -> list[ToolSelection]:
         if not (selections := selections_in(response.message)) and error_on_no_tool_call:
-            raise ValueError("the answer holds no tool call")  # the interface's own error
+            raise ValueError("the answer holds no tool call")  # LlamaIndex expects a ValueError.
         return selections
 
     def structured_predict(
@@ -249,7 +252,10 @@ class PredictivePrefetchLLM(PluginBase, FunctionCallingLLM):
         return self.messages_to_prompt([ChatMessage(it.content, role=it.role) for it in turns])
 
     def _lead(self) -> Lead:
-        """A prompt writer of the user's own, or a subclass's method, may redact the context."""
+        """Return how this call came about, and whether the context reaches the model as it is.
+
+        A prompt writer of the user's own, or a subclass's method, may redact the context.
+        """
         kinds = set(type(self).__mro__).difference(PredictivePrefetchLLM.__mro__)
         is_overridden = any(_CALLS.search(name) for kind in kinds for name in vars(kind))
         has_own_writer = not isinstance(self.messages_to_prompt, _ByTemplate) or (

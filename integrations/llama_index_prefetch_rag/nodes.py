@@ -1,4 +1,4 @@
-"""LlamaIndex's nodes as chunks, and its queries asked again in other words."""
+"""LlamaIndex's nodes become chunks here, and its query bundles are copied for new queries."""
 
 import copy
 from typing import Any

@@ -1,4 +1,4 @@
-"""The engine's answer as LlamaIndex responses and events."""
+"""The engine's answer is translated into LlamaIndex's responses and events."""
 
 from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import aclosing, closing, contextmanager
@@ -27,7 +27,7 @@ dispatcher = get_dispatcher(__name__)
 
 
 class PrefetchEvent(BaseEvent):
-    """Tells handlers that a fetch began, that nodes joined the prompt, or that a chunk missed."""
+    """This event says that a fetch began, that nodes joined the prompt, or that a chunk missed."""
 
     kind: str
     data: dict[str, Any]
@@ -38,7 +38,7 @@ class PrefetchEvent(BaseEvent):
 
 
 class Responses:
-    """The responses of one answer. It is made with the call, as a stream may be read elsewhere."""
+    """This turns an answer into responses. Make it at the call, as a stream may be read later."""
 
     def __init__(self, answer: Answer) -> None:
         self._answer = answer

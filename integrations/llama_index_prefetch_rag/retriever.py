@@ -1,4 +1,4 @@
-"""The LlamaIndex retriever that looks ahead, and starts loading the KV of what it returns."""
+"""The LlamaIndex retriever looks ahead, and starts loading the KV of what it returns."""
 
 import asyncio
 import math
@@ -58,7 +58,7 @@ class AsyncPrefetchRetriever(BaseRetriever):
         return self._finished(query_bundle, nodes, first, began_ns)
 
     def _find(self, bundle: QueryBundle, began_ns: int) -> tuple[list[Chunk], list[NodeWithScore]]:
-        """Return the results that it looked past, if it did, and then all the nodes."""
+        """Return the first results, if it looked ahead from them, and then all the nodes."""
 
         def search(query: str) -> list[Chunk]:
             return list(map(as_chunk, self.retriever.retrieve(reworded(bundle, query))))
@@ -117,7 +117,10 @@ async def _aretrieve(retriever: BaseRetriever, bundle: QueryBundle) -> list[Node
 
 
 def _behind(first: list[NodeWithScore], found: Found) -> list[NodeWithScore]:
-    """An added node was scored for another query, and must not outrank the first ones by that."""
+    """Put the fetched nodes behind the first ones, with scores that are no higher.
+
+    An added node was scored for another query, so its score must not outrank the first ones.
+    """
     if retrieval := current_retrieval():
         retrieval.fetches += found.fetches
     lowest = min((each.score for each in first if each.score is not None), default=math.inf)
@@ -128,7 +131,10 @@ def _behind(first: list[NodeWithScore], found: Found) -> list[NodeWithScore]:
 
 
 def _blocks_the_loop(retriever: BaseRetriever) -> bool:
-    """LlamaIndex's default async methods just call the sync ones; Chroma's store keeps them."""
+    """Say whether a retriever's async method would block the event loop.
+
+    LlamaIndex's default async methods just call the sync ones, and Chroma's store keeps them.
+    """
     kind, store = type(retriever), type(getattr(retriever, "_vector_store", None))
     for name in ("aretrieve", "_aretrieve", "_aget_nodes_with_embeddings"):
         if not is_stock(getattr(kind, name, BaseRetriever)):

@@ -1,4 +1,4 @@
-"""Snapshots of engines and retrievers, which may be called later and on another thread.
+"""A snapshot of an engine or a retriever may be called later, and on another thread.
 
 Code of the user's own may read an access rule from its thread, or from a variable that the next
 request changes. LlamaIndex's classes read only their own attributes, so a copy of those is enough.

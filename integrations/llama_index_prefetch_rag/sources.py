@@ -1,4 +1,4 @@
-"""What an engine tells its LLM calls, and the nodes that they add to its `source_nodes`.
+"""Engines tell their LLM calls how they retrieved, and get new `source_nodes` back.
 
 An engine fixes that list before its LLM runs, and passes the LLM no way back to itself. Its spans
 do: a handler sees each response, and which LLM calls were made for it.
@@ -28,7 +28,7 @@ _lock = threading.RLock()
 
 
 class Sources:
-    """The nodes that joined within one span. They count for the spans around it too."""
+    """This collects the nodes that joined within one span, and passes them to the outer spans."""
 
     def __init__(self, span_id: str, owner: Any) -> None:
         self.span_id = span_id

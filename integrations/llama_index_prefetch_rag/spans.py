@@ -1,4 +1,4 @@
-"""Following LlamaIndex's spans through its instrumentation.
+"""A handler follows LlamaIndex's spans through its instrumentation.
 
 The handler ties an LLM call to its retrieval, and sees what unwrapped retrievers return.
 """
@@ -53,7 +53,7 @@ def _is_retrieval(span_id: str, instance: Any) -> bool:
 
 
 def method_of(span_id: str) -> str:
-    """A span's id is `Class.method-uuid`."""
+    """Return the method's name from a span's id, which has the form `Class.method-uuid`."""
     return span_id.partition("-")[0].rpartition(".")[2]
 
 

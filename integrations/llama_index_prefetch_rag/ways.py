@@ -1,4 +1,4 @@
-"""The ways by which an answer may fetch: an engine's own retrieval, or the LLM's retriever."""
+"""An answer may fetch through an engine's own retrieval, or through the LLM's retriever."""
 
 import re
 import threading
@@ -116,7 +116,7 @@ def _is_plain_template(template: Any) -> bool:
 
 
 class _Replay:
-    """An engine's retrieval, with its postprocessors, for other queries than the call's.
+    """This repeats an engine's retrieval, with its postprocessors, for other queries.
 
     A postprocessor that keeps the best few also limits what is added: the new nodes are put
     through it together with those before, and only as many join as it leaves room for.
@@ -148,7 +148,7 @@ class _Replay:
         return self._admit(found, len(kept))
 
     def _together_with(self, found: list[NodeWithScore]) -> list[NodeWithScore]:
-        """These are copies, because a postprocessor may change the nodes that it is given."""
+        """Return copies of the held and the found nodes, as a postprocessor may change them."""
         nodes = {each.node_id: each for each in found} | self._held
         return [each.model_copy(deep=True) for each in nodes.values()]
 

@@ -1,3 +1,3 @@
-"""The `prefetch-rag` command."""
+"""This package implements the `prefetch-rag` command."""
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -43,7 +43,7 @@ def ask_index(
         answer(question)
     if engine.upkeep.is_building():
         warn("Storing the chunks that were missed.")
-        engine.upkeep.wait_for_builds()  # or its misses would end with the process
+        engine.upkeep.wait_for_builds()  # Otherwise the process would end before they are stored.
     return is_whole
 
 

@@ -34,12 +34,12 @@ from prefetch_rag.util.escapes import printable
 from prefetch_rag.util.files import cache_dir, make_private_dir
 from prefetch_rag.util.progress import progress
 
-# Where no bar can be shown, a line is written at every such percent.
+# Where no bar can be shown, a line is written each time that so many more percent are done.
 LINE_EVERY = 10
 
 
 def calibrate_on_files(model: str, paths: list[Path], minutes: float, out: Path | None) -> bool:
-    """Return whether every file could be read and the time was enough."""
+    """Calibrate a model, and say whether every file could be read and the time was enough."""
     if not paths:
         return calibrate_model(model, None, "", minutes, out)
     scan = Scan(paths, leave_out=[out] if out else [], embedder=None)
@@ -59,7 +59,7 @@ def calibrate_model(
         raise PrefetchRagError(f"there is nothing to calibrate: {runtime.why_not_relocatable()}")
     folder = CalibrationFolder(out, signature) if out else CalibrationFolder.of_user(signature)
     make_private_dir(folder.path)
-    if not os.access(folder.path, os.W_OK):  # now, and not after an hour
+    if not os.access(folder.path, os.W_OK):  # Fail now, and not after an hour's work.
         raise PrefetchRagError(f"cannot write to {folder.path}")
     given = choose_calibration(start, signature).folder
     job = content_hash(f"{model_id(loaded)} {corpus_name} {folder.path.resolve()}")

@@ -1,4 +1,4 @@
-"""Timing the tokens of `generate`. The first tick is the prompt's."""
+"""The clock times each token of `generate`. Its first tick is for the prompt."""
 
 import time
 from typing import Any

@@ -1,4 +1,4 @@
-"""`prefetch-rag demo`: the same questions through stock transformers and through us."""
+"""`prefetch-rag demo` answers the same questions with stock transformers and with ours."""
 
 import json
 import time
@@ -26,7 +26,7 @@ SAMPLE = Path(__file__).parent / "sample"
 QUESTIONS = 5
 TOP_K = 5
 DECODING = Decoding(max_new_tokens=64)
-# The second act asks these of the sample questions in one, and retrieves too little for them.
+# The demo's last step joins these sample questions into one, and retrieves too little for it.
 SUBJECTS = slice(8, 11)
 SUBJECTS_TOP_K = 1
 

@@ -1,4 +1,4 @@
-"""`prefetch-rag doctor`."""
+"""`prefetch-rag doctor` prints the path that a model gets, and what keeps it from a faster one."""
 
 from prefetch_rag.config import Settings
 from prefetch_rag.engine.diagnosis import diagnose

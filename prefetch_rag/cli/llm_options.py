@@ -14,7 +14,8 @@ from prefetch_rag.config import CodecName, Reuse, Settings
 from prefetch_rag.corpus.manifest import Manifest
 
 DTYPES = "float32, bfloat16, float16, int8 or int4"
-# Each has the name of a field of `Settings`. `top_k` is missing because `--top-k` counts chunks.
+# Each option has the name of a field of `Settings`. `top_k` is missing because `--top-k` counts
+# chunks.
 _OPTIONS: dict[str, tuple[Any, str]] = {
     "model": (str, "A hub id, a folder or a GGUF file, in place of the index's own model."),
     "gguf_file": (str, "The GGUF file to take from the model's repository or folder."),

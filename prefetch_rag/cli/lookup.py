@@ -76,7 +76,7 @@ def look_up(
         closest = Placement(question, [each.titled_text for each in top]).closest_source()
         show("Second answer, from the closest chunk alone:\n")
         yield (latest := attempt("the closest chunk", engine, [top[closest]]))
-    # What stored KV garbles is in no source, and those are worth the slower attempts.
+    # Text that stored KV has garbled is in no source, so only such answers get the slower attempts.
     if _is_invented(latest.verdict) and not first.report.exact:
         show("Another answer, from an exact prefill:\n")
         yield (latest := attempt("an exact prefill", engine.reusing("off"), first.passages))
@@ -90,8 +90,11 @@ def _is_invented(verdict: Verdict) -> bool:
 
 
 def best_of(attempts: list[Attempt], question: str) -> Attempt:
-    """A retry wins only if it is supported. From other chunks, it must also say something:
-    "I do not know" holds no figure or name, and so is always supported."""
+    """Return the last attempt if it is supported, or else the first.
+
+    An attempt from other chunks must also say something, because "I do not know" holds no figure or
+    name, and so is always supported.
+    """
     first, last = attempts[0], attempts[-1]
     says_something = not verify(last.text, [], question).supported
     is_same_ground = all(each in first.passages for each in last.passages)

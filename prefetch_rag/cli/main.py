@@ -1,4 +1,4 @@
-"""Arguments and exit codes. The commands import torch, so they are loaded only when run."""
+"""This module sets the arguments and exit codes. A command, and torch, load only when it runs."""
 
 import math
 import sys

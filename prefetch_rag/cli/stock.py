@@ -1,4 +1,4 @@
-"""The baseline of `demo` and `compare`: `generate`, as transformers ships it."""
+"""`demo` and `compare` measure against `generate`, as transformers ships it."""
 
 import time
 

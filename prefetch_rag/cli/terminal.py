@@ -1,4 +1,4 @@
-"""Writing to a terminal that documents must not be able to control."""
+"""The commands print through this module, so that no document can control the terminal."""
 
 import io
 import logging
@@ -18,7 +18,7 @@ class _Warnings(logging.Handler):
 
 
 def _is_unsaid(record: logging.LogRecord) -> bool:
-    """The commands print their reports themselves, unless a program has set logging up."""
+    """Say whether to log a report. The commands print their own, unless logging is set up."""
     return bool(logging.getLogger().handlers)
 
 

@@ -1,4 +1,4 @@
-"""`prefetch-rag train`."""
+"""`prefetch-rag train` trains a model's prefetching parts, and prints how well they score."""
 
 import os
 from pathlib import Path
@@ -21,7 +21,7 @@ FIGURES = "figures.md"
 def train_parts(
     model: str, corpus: list[Path], question_files: list[Path], out: Path, limit: int | None
 ) -> bool:
-    """Says whether the whole corpus could be read."""
+    """Train and save the parts, and say whether the whole corpus could be read."""
     questions = read_questions(question_files)[:limit]
     if len(questions) < MIN_QUESTIONS:
         raise PrefetchRagError(
@@ -34,7 +34,7 @@ def train_parts(
     if unknown := sorted({id for each in questions for id in each.gold_ids} - known):
         warn(f"warning: {len(unknown)} gold_ids are not in the corpus, such as {unknown[0]!r}")
     make_private_dir(out)
-    if not os.access(out, os.W_OK):  # now, and not after an hour
+    if not os.access(out, os.W_OK):  # Fail now, and not after an hour's work.
         raise PrefetchRagError(f"cannot write to {out}")
 
     summary = _summary(train(LoadedModel(Settings(model=model)), passages, questions, out))

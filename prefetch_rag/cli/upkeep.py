@@ -1,4 +1,4 @@
-"""`prefetch-rag store`."""
+"""`prefetch-rag store` shows, verifies and prunes stored KV."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`prebuild` on Ray Data. A batch that is built twice does no harm, so Ray may retry any."""
+"""`prebuild` runs on Ray Data. A batch that is built twice does no harm, so Ray may retry any."""
 
 import json
 import sys
@@ -53,7 +53,7 @@ def prebuild_on_ray(
         raise PrefetchRagError(f'the dataset has no "text" column, only {dataset.columns()}')
     else:
         dataset = dataset.repartition(target_num_rows_per_block=BATCH_CHUNKS)
-    engine.upkeep.prebuild([])  # calibrates, once for all
+    engine.upkeep.prebuild([])  # This calibrates the model once, for all the workers.
     nodes = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
     workers = workers or int(ray.cluster_resources().get("GPU", nodes))
     reports = dataset.map_batches(

@@ -1,4 +1,4 @@
-"""Splitting a cluster among copies of a model."""
+"""A cluster's CPUs and GPUs are shared out among the copies of a model."""
 
 import math
 import time
@@ -23,7 +23,7 @@ def share_of_cluster(copies: int, spare_cpus: int = 0) -> dict[str, float]:
     if (idle := free.get("CPU", 0)) < 1:  # Ray would wait for one without end
         raise PrefetchRagError("the Ray cluster has no free CPU: add a node, or end another job")
     share = max(idle - spare_cpus, idle / 2) / copies
-    if share >= 1:  # the most with which all of them still fit on the nodes
+    if share >= 1:  # Take the most whole CPUs with which all the copies still fit on the nodes.
         sizes = range(int(share), 0, -1)
         share = next(size for size in sizes if sum(each // size for each in cpus) >= copies)
     gpus = min(1, free.get("GPU", 0) / copies)

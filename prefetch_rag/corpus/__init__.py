@@ -1,1 +1,1 @@
-"""Reading documents and indexing them in Chroma, for the command line."""
+"""This package reads documents and indexes them in Chroma, for the command line."""

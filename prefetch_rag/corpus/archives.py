@@ -1,4 +1,4 @@
-"""Opening Office and EPUB files, which are zipped XML, within a limit on their unpacked size."""
+"""Office and EPUB files are zipped XML, and are opened within a limit on their unpacked size."""
 
 import io
 import re

@@ -1,4 +1,4 @@
-"""EPUB files, whose chapters are read in the book's own order."""
+"""An EPUB file is read chapter by chapter, in the book's own order."""
 
 import posixpath
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""An index's Chroma collection, embedded or on a server."""
+"""An index keeps its passages in a Chroma collection, which is embedded or on a server."""
 
 import uuid
 import weakref
@@ -30,7 +30,7 @@ USUAL_SYNC, LEAST_SYNC = 1000, 2
 
 
 class Collection:
-    """The revision changes before and after each update, so that other processes notice."""
+    """This wraps Chroma. Its revision changes around each update, so other processes notice."""
 
     def __init__(self, folder: Path, manifest: Manifest, creates: bool) -> None:
         self._folder = folder / CHROMA

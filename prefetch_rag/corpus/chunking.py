@@ -1,4 +1,4 @@
-"""Cutting documents into passages."""
+"""Documents are cut into passages, and passages are put into a prompt."""
 
 import re
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Cutting text into parts that an embedder reads to their end."""
+"""The cutter splits text into parts that are short enough for an embedder to read whole."""
 
 import math
 from collections.abc import Callable, Iterator

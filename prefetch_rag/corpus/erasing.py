@@ -1,4 +1,4 @@
-"""Erasing deleted text from the files of an embedded Chroma, which has no call that does it."""
+"""An embedded Chroma leaves deleted text in its files, so this module erases it."""
 
 import sqlite3
 import struct

@@ -1,4 +1,4 @@
-"""Reading a file's bytes, or its text in whatever encoding it has."""
+"""These functions read a file's bytes, or its text in whatever encoding it has."""
 
 import logging
 import re

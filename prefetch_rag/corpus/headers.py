@@ -1,4 +1,4 @@
-"""Telling a table's header from its title and its data."""
+"""These rules tell a table's header from its title and its data."""
 
 import re
 from collections.abc import Sequence

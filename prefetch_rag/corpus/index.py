@@ -1,4 +1,4 @@
-"""Updating and searching an index's passages, which Chroma and BM25 hold."""
+"""The index updates and searches its passages, which Chroma and BM25 hold."""
 
 import logging
 import threading

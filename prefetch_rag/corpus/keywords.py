@@ -1,4 +1,4 @@
-"""Searching passages by BM25. Its folder is derived from Chroma, and can always be rebuilt."""
+"""BM25 searches passages by their words. Its folder can always be rebuilt from Chroma."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""The ledger, which lets `index` skip the parsing of files that have not changed.
+"""The ledger lets `index` skip the parsing of files that have not changed.
 
 It has one seal for each file: a hash of the file's bytes together with its passages. Whatever is
 lost or half done in Chroma breaks the seal, so the ledger can never hide a change.

@@ -1,4 +1,4 @@
-"""Listing the files in a folder, and naming them in an index."""
+"""These functions list the files in a folder, and give each its name in an index."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Retrieving from an index for `ask` and `serve`, where the search is the whole way to a prompt."""
+"""`ask` and `serve` retrieve through this module. No filter follows their search of the index."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from prefetch_rag.reuse.matching.retrievals import RecentRetrievals
 
 
 class Located(NamedTuple):
-    """The passages for a prompt, and what the engine is told of them."""
+    """This holds the passages for a prompt, and what the engine is told of them."""
 
     passages: list[Passage]
     source: Source

@@ -1,4 +1,4 @@
-"""What an index folder holds, and the file that names its models."""
+"""The manifest names an index's models, its Chroma collection and its store."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Turning HTML into Markdown that has headings, lists and tables, but no links or emphasis."""
+"""HTML is turned into Markdown that has headings, lists and tables, but no links or emphasis."""
 
 import copy
 import warnings
@@ -6,7 +6,7 @@ import warnings
 from bs4 import BeautifulSoup, Tag, XMLParsedAsHTMLWarning
 from markdownify import MarkdownConverter
 
-# markdownify counts the items before each one anew.
+# A longer list gets bullets, because markdownify counts the items before each one anew.
 MAX_NUMBERED = 2000
 MAX_COLUMNS = 1000
 _UNSEEN = ("script", "style", "template", "noscript", "svg")

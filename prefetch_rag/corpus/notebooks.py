@@ -1,4 +1,4 @@
-"""Jupyter notebooks, read as Markdown with the code of each cell and the text of its outputs."""
+"""A Jupyter notebook is read as Markdown, with each cell's code and the text of its outputs."""
 
 import json
 import re

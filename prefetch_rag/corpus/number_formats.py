@@ -1,4 +1,4 @@
-"""Writing a cell's value as its number format shows it. Dates are always written in ISO order."""
+"""A cell's value is written as its number format shows it, but dates are always in ISO order."""
 
 import re
 from datetime import date, datetime, time, timedelta

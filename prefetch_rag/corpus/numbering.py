@@ -1,4 +1,4 @@
-"""Counting the numbers of Word's lists and headings, which Word shows but does not save."""
+"""Word shows the numbers of lists and headings but does not save them, so they are counted here."""
 
 import re
 from collections import defaultdict

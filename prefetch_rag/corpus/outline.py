@@ -1,4 +1,4 @@
-"""Splitting Markdown into blocks of text or table rows, each with the headings above it."""
+"""Markdown is split into blocks of text or table rows, each with the headings above it."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Finding the title and the main content of a saved web page."""
+"""This module finds the title and the main content of a saved web page."""
 
 import re
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def read_html(path: Path) -> tuple[str, str]:
 
 
 class _Page:
-    """Finds the parts of a page whose markup or links show that they are not content.
+    """This finds the parts of a page whose markup or links show that they are not content.
 
     Everything else stays, because keeping only what looks like an article loses tables and lists.
     """

@@ -1,4 +1,4 @@
-"""Checking that an answer's claim stands where its sources speak of the question."""
+"""This module checks that an answer's claim stands where its sources speak of the question."""
 
 import math
 from collections import Counter

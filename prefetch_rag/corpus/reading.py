@@ -1,4 +1,4 @@
-"""Choosing the reader for each kind of file."""
+"""A file's suffix decides which reader it gets."""
 
 from collections.abc import Callable
 from pathlib import Path

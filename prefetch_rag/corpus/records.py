@@ -1,4 +1,4 @@
-"""Reading JSONL files line by line, and records of `{id, title, text}`."""
+"""JSONL files are read line by line, and a record of `{id, title, text}` becomes a document."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""Turning a table's rows into documents, in which every value stands behind its column's name."""
+"""A table's rows become documents, in which every value stands behind its column's name."""
 
 import logging
 from collections.abc import Container, Iterable, Iterator

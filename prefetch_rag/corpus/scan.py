@@ -1,4 +1,4 @@
-"""Deciding what an index should hold, given what it holds and what some paths hold today."""
+"""A scan decides what an index should hold, from what it holds and what some paths hold today."""
 
 import logging
 from collections import Counter, defaultdict
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class Scan:
-    """Reads the files in some paths, and compares them with the passages that an index holds.
+    """This reads the files in some paths, and compares them with an index's passages.
 
     Without an embedder, chunks are cut by their characters. Unless `allow_empty` is set, a folder
     or file that has lost all of its documents is a problem, and the documents stay.

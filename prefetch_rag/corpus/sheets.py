@@ -1,4 +1,4 @@
-"""XLSX files, which openpyxl reads. Each row of a sheet becomes a document."""
+"""openpyxl reads XLSX files, and each row of a sheet becomes a document."""
 
 import io
 import re

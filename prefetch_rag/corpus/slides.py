@@ -1,4 +1,4 @@
-"""PPTX files, which python-pptx reads. Each slide's title is a heading, and its notes follow it."""
+"""python-pptx reads PPTX files. Each slide's title is a heading, and its notes follow it."""
 
 import io
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Reading CSV files, however their cells are separated and quoted."""
+"""CSV files are read however their cells are separated and quoted."""
 
 import csv
 import io

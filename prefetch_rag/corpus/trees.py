@@ -1,4 +1,4 @@
-"""JSON and JSONL files. Each object of a list or a line is a document; anything else is one."""
+"""In JSON and JSONL, each object of a list or a line is a document. Any other file is just one."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Checking an answer's figures and names against its sources."""
+"""The verifier checks an answer's figures and names against its sources."""
 
 import re
 import unicodedata
@@ -21,7 +21,7 @@ _NUMBER_WORDS = re.split(
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
     "fifteen sixteen seventeen eighteen nineteen twenty",
 )
-# Their capital says nothing, even before a name.
+# A capital letter does not make these words a name, even before one.
 _OPENERS = re.compile(
     r"i|the|an?|yes|no|in|on|at|by|for|from|to|of|as|with|both|after|before|during|since|when"
     r"|while|although|because|if|and|but|so|this|these|it|he|she|they|under|unlike|like"

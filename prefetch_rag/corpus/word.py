@@ -1,4 +1,4 @@
-"""DOCX files, which mammoth reads."""
+"""mammoth reads DOCX files, once we have rewritten the parts that it would lose."""
 
 import io
 import logging

@@ -1,1 +1,1 @@
-"""What the two frameworks' LLM classes share."""
+"""This package holds what the LLM and retriever classes of the two frameworks share."""

@@ -1,4 +1,4 @@
-"""What `PredictivePrefetchLLM` is in either framework, apart from the framework's types."""
+"""`PluginBase` is the part of `PredictivePrefetchLLM` that needs no framework's types."""
 
 import operator
 import os
@@ -66,7 +66,7 @@ class PluginBase(Settings):
 
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
-        self._given()  # refuses a wrong retriever before the model is loaded
+        self._given()  # This refuses a wrong retriever before the model is loaded.
         self._bind()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -78,7 +78,7 @@ class PluginBase(Settings):
         return self.__copy__()  # copies share the model, the store and the retriever
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        """If the model is given by name, the LLM travels to another process as its settings."""
+        """Pickle the LLM as its settings, for another process, if the model is given by name."""
         if not is_name(self.model):
             return super().__reduce_ex__(protocol)
         fields = {name: getattr(self, name) for name in self.model_fields_set}
@@ -184,7 +184,7 @@ class PluginBase(Settings):
 
         It shares no prompt prefixes, so its reports and timing reveal nothing of others' prompts.
         """
-        self._bind()  # or after a fork, each copy would load the model
+        self._bind()  # Otherwise, after a fork, each copy would load the model.
         copy = self.model_copy(update={"retriever": retriever})
         copy._scope = uuid.uuid4().hex
         copy._bind()

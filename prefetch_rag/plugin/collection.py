@@ -1,4 +1,4 @@
-"""Reading every chunk out of a Chroma collection."""
+"""`CollectionChunks` reads every chunk out of a Chroma collection."""
 
 import logging
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from prefetch_rag.chunk import Chunk
 
 logger = logging.getLogger(__name__)
 
-PAGE = 300  # the most that Chroma Cloud returns
+PAGE = 300  # Chroma Cloud returns at most this many records at once.
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,8 @@ class CollectionChunks:
     collection: Any
 
     def __iter__(self) -> Iterator[Chunk]:
-        # The ids first: a slow reader's offsets would skip records once others were deleted.
+        # The ids are listed first, because a slow reader's offsets would skip records once others
+        # were deleted.
         offsets = range(0, self.collection.count(), PAGE)
         pages = [self.collection.get(include=[], limit=PAGE, offset=at)["ids"] for at in offsets]
         for ids in filter(None, pages):

@@ -1,4 +1,4 @@
-"""Changing what the store holds, for `prebuild` and `forget`."""
+"""These functions change what the store holds, for `prebuild` and `forget`."""
 
 import logging
 import operator
@@ -51,7 +51,7 @@ def build_from(
 ) -> BuildReport:
     """Run a build of a source's chunks, note where they came from, and prune if asked to."""
     pruning = upkeep.begin_pruning(origin, living_origins()) if prune else None
-    if origin != LIST:  # now, because another source may be pruned while this one is built
+    if origin != LIST:  # Claim them now, as another source may be pruned during this build.
         upkeep.claim(origin, feed.keys_ahead(), feed.began_ns)
     try:
         report = build()
@@ -67,7 +67,10 @@ def build_from(
 def forget(
     upkeep: Upkeep, chunks: Iterable[Chunk], strings: list[str], source: Source | None
 ) -> int:
-    """A string may be the id of a chunk or of a document, or a text as `prebuild` takes it."""
+    """Delete chunks from the store, and return the number of entries that were deleted.
+
+    A string may be the id of a chunk or of a document, or a text as `prebuild` takes it.
+    """
     given = list(chunks)
     named = [*given, *(Chunk.of(it, it) for it in strings)]
     ids = {*strings, *(chunk.id for chunk in given)}
@@ -83,7 +86,7 @@ def forget(
     keys = {ChunkKey.of(chunk.text) for chunk in given}
     if source and source.retrieved:  # it may have given a chunk an id that the store lacks
         keys |= source.retrieved.keys_under(ids)
-        if source.is_overheard:  # or a new name for the text would be disputed
+        if source.is_overheard:  # Otherwise a new name for the text would be disputed.
             source.retrieved.discard(keys)
     is_repeated = all(upkeep.was_forgotten(it) for it in named)
     deleted = upkeep.forget(ids, keys)
@@ -93,7 +96,10 @@ def forget(
 
 
 def _looked_up(ids: list[str], source: Source | None) -> list[Chunk]:
-    """A document that is ingested again has new ids for texts that are already stored."""
+    """Ask the retriever for the chunks that have these ids.
+
+    A document that is ingested again has new ids for texts that are already stored.
+    """
     if not (ids and source and source.look_up):
         return []
     try:

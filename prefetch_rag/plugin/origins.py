@@ -1,4 +1,4 @@
-"""Naming the source that `prebuild` was given, so that `prune` can tell it from others."""
+"""Each source that `prebuild` is given gets a name, so that `prune` can tell it from others."""
 
 import threading
 import uuid

@@ -1,4 +1,4 @@
-"""Passing on what any retriever returned, to the LLMs that have no `AsyncPrefetchRetriever`."""
+"""LLMs that have no `AsyncPrefetchRetriever` are told what any retriever returned."""
 
 import threading
 import weakref

@@ -1,4 +1,4 @@
-"""What `AsyncPrefetchRetriever` is in either framework, apart from the framework's types."""
+"""Both frameworks' `AsyncPrefetchRetriever` classes keep their state in a `RetrieverState`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -27,13 +27,13 @@ _HOLDERS = (
 
 @dataclass
 class RetrieverState:
-    """The state that a retriever shares with the LLMs that it was given to."""
+    """A retriever shares this state with the LLMs that it was given to."""
 
     retrieved: RecentRetrievals = field(default_factory=RecentRetrievals)
     ahead: LookAhead = field(default_factory=LookAhead)
     is_asked_to_look_ahead: bool = False
     argument_names: set[str] = field(default_factory=set)
-    """Calls have passed it these, so a query without them may not take its whole way."""
+    """Calls have passed arguments of these names, so a query without them may miss a filter."""
 
     def serve(self, config: PrefetchConfig) -> None:
         """Take note of an LLM that has been given this retriever."""
@@ -45,7 +45,7 @@ class RetrieverState:
             self.argument_names.update(arguments)
 
     def looks_ahead(self, setting: bool | None) -> bool:
-        """A fetch never looks ahead in its turn."""
+        """Say whether this call is to look ahead. A call that is itself a fetch never does."""
         is_on = self.is_asked_to_look_ahead if setting is None else setting
         return is_on and not IS_FETCHING.get()
 

@@ -1,4 +1,4 @@
-"""Finding the retrievals that led to an LLM call, by the framework's tree of runs or spans.
+"""The framework's tree of runs or spans shows which retrievals led to an LLM call.
 
 The question's text cannot serve for this, because two tenants may ask the same thing at once.
 """
@@ -27,22 +27,22 @@ _FRAMEWORKS_VARIABLES = {
 
 @dataclass
 class Retrieval:
-    """One call that a pipeline made to a retriever. The calls inside it are part of it."""
+    """A retrieval is one call that a pipeline made to a retriever, with the calls inside it."""
 
     run: Hashable
     retriever: Any = None
     """This stays `None` where the framework does not show the call's retriever and arguments."""
     request: Any = None
-    """The call's arguments, in the framework's own form."""
+    """These are the call's arguments, in the framework's own form."""
     arguments: dict[str, Any] = field(default_factory=dict)
-    """The arguments that may restrict what it returns."""
+    """These are the arguments that may restrict what the call returns."""
     is_async: bool = False
     is_nested: bool = False
     """The retriever that showed itself is inside another, which the pipeline called."""
     context: contextvars.Context | None = None
     chunks: list[Chunk] = field(default_factory=list)
     fetches: list[RetrievalReport] = field(default_factory=list)
-    """What it fetched to look ahead."""
+    """These fetches were made to look ahead."""
 
     def show(
         self,
@@ -80,7 +80,7 @@ class _Run:
 
 
 class RunTree:
-    """The runs that are open now, each with the retrievals that have ended inside it."""
+    """This holds the runs that are open now, each with the retrievals that ended inside it."""
 
     def __init__(self) -> None:
         self._runs: Lru[Hashable, _Run] = Lru(MAX_RUNS)
@@ -95,7 +95,7 @@ class RunTree:
         return run.within if run else None
 
     def end(self, id: Hashable, chunks: list[Chunk] | None = None) -> None:
-        """A retrieval that succeeded gives the chunks that it returned."""
+        """Close a run. For a retrieval that succeeded, pass the chunks that it returned."""
         run = self._runs.get(id)
         self._runs.discard(id)
         if run and run.within and run.within.run == id and chunks is not None:

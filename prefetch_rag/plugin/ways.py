@@ -1,4 +1,4 @@
-"""Choosing the way by which a call may fetch in the middle of its answer.
+"""This module chooses the way by which a call may fetch in the middle of its answer.
 
 A way that we know whole is always used. Otherwise the user may say that the LLM's retriever is the
 whole way. That is believed, unless the call shows otherwise or may have had unseen arguments.
@@ -31,12 +31,12 @@ UNCONFIRMED = "the retrieval before it found nothing, so it may have been anothe
 
 
 class Given(NamedTuple):
-    """The retriever that an LLM was given."""
+    """This describes the retriever that an LLM was given."""
 
     head: Any = None
-    """The retriever inside it that a pipeline's retrieval would show."""
+    """This is the retriever inside any wrappers, which a pipeline's retrieval would show."""
     state: RetrieverState | None = None
-    """This is set if that is an `AsyncPrefetchRetriever`."""
+    """This is set if the head is an `AsyncPrefetchRetriever`."""
     look_up: Callable[[list[str]], list[Chunk]] | None = None
     bound: frozenset[str] = frozenset()
     """These are the names of the arguments that it passes to its head on every call."""
@@ -47,7 +47,7 @@ class Given(NamedTuple):
 
 
 class Lead(NamedTuple):
-    """What the framework shows of how a call came about."""
+    """A lead is what the framework shows of how an LLM call came about."""
 
     retrievals: Sequence[Retrieval] = ()
     way: Way | None = None

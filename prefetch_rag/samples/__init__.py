@@ -1,1 +1,1 @@
-"""The package's own text, on which models are calibrated."""
+"""This package holds the sample text on which models are calibrated."""

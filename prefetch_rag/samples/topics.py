@@ -1,4 +1,4 @@
-"""The package's own text, on which models are calibrated. A language model wrote it."""
+"""Models are calibrated on these sample topics, which a language model wrote."""
 
 import json
 from importlib.resources import files

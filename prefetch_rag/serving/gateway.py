@@ -124,7 +124,8 @@ class Gateway:
     ) -> Response:
         """Answer, unless the client leaves first. It then gives up its place and its answer."""
         answer = asyncio.ensure_future(self._respond(chat))
-        leaving = asyncio.ensure_future(request.receive())  # all that can follow a whole body
+        # After the body, only a disconnect can come.
+        leaving = asyncio.ensure_future(request.receive())
         try:
             await asyncio.wait([answer, leaving], return_when=asyncio.FIRST_COMPLETED)
             if not answer.done():

@@ -150,7 +150,7 @@ class ChatRequest(BaseModel):
         values = [body]
         for value in values:
             if isinstance(value, dict) and isinstance(text := value.get("arguments"), str):
-                # JSON in a string, which has at most so many values.
+                # The string holds JSON, whose commas and brackets bound its number of values.
                 values += [None] * min(sum(map(text.count, ",[{")), MAX_VALUES)
             if isinstance(value, dict | list):
                 if len(values) + len(value) > MAX_VALUES:
@@ -198,7 +198,7 @@ class ChatRequest(BaseModel):
             given["max_new_tokens"] = limit
         if self.top_k == -1:
             given["top_k"] = 0
-        if self.top_p == 0:  # the best token alone
+        if self.top_p == 0:  # Only the best token is left, so decoding is greedy.
             given |= {"top_p": None, "do_sample": False}
         variables = dict(defaults.chat_template_kwargs or {})
         if self.reasoning_effort == "none":
@@ -219,7 +219,7 @@ class ChatRequest(BaseModel):
             names = {each.function.name for each in allowed.tools}
             tools = [it for it in given.get("tools", ()) if it["function"]["name"] in names]
             given |= {"tools": tools, "tool_choice": allowed.mode}
-        for tool in given.get("tools", ()):  # templates read both without asking
+        for tool in given.get("tools", ()):  # Templates assume that both fields are there.
             tool["function"].setdefault("description", "")
             tool["function"].setdefault("parameters", NO_PARAMETERS)
         return shaped(Chat(turns), **{name: given.get(name) for name in SHAPE_OPTIONS})

@@ -1,4 +1,4 @@
-"""Ids as durable records beside the entries. Paths hold only hashes, never an id."""
+"""Chunks' ids are kept as durable records beside the entries. Paths hold hashes, never an id."""
 
 import json
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Tombstones, which say what was deleted and when, so that no process stores it again unasked.
+"""Tombstones say what was deleted and when, so that no process stores it again unasked.
 
 A tombstone holds neither a text nor an id. It holds a short hash of one, and a time.
 """
@@ -22,14 +22,14 @@ from prefetch_rag.util.files import write_atomically
 
 MARK = "last-forget"
 TOMBSTONES = "forgotten"
-# The name of a prune. It stands for the chunks that were retrieved, but never stored.
+# A prune's tombstone has this name. It stands for the chunks that were retrieved, but never stored.
 PRUNE = "prune"
 MAX_RECORDS = 32
 MAX_KEPT = 250_000
 _TEXT_DIGITS, _ID_DIGITS = 8, 12
 
 Tombstones = dict[str, int]
-"""The time of the latest deletion of each name, in nanoseconds since the epoch."""
+"""This maps each name to the time of its latest deletion, in nanoseconds since the epoch."""
 
 
 def text_name(key: ChunkKey) -> str:
@@ -75,7 +75,7 @@ class TombstoneLog:
                 self._records.delete(name)
 
     def _learn(self, tombstones: Tombstones) -> None:
-        # A new dict, because other threads read the old one without the lock.
+        # This makes a new dict, because other threads read the old one without the lock.
         self.times = self.times | later_than(self.times, tombstones)
 
 

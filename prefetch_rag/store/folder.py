@@ -1,4 +1,4 @@
-"""The store: one folder that any number of models and processes may share."""
+"""The store is one folder that any number of models and processes may share."""
 
 import logging
 from collections.abc import Collection, Iterable
@@ -32,7 +32,8 @@ class Store:
         self.path = default if path is None else Path(path).expanduser().resolve()
         if self.path.exists() and not self.path.is_dir():
             raise PrefetchRagError(f"the store must be a folder, but {self.path} is a file")
-        self.is_default = self.path.resolve() == default.resolve()  # Ray's workers name it
+        # Ray's workers are given even the default store by its path.
+        self.is_default = self.path.resolve() == default.resolve()
         self.name = str(self.path)
         self.root = self.path / LAYOUT
         self.aliases = Aliases(self.root / "aliases")
@@ -83,7 +84,7 @@ class Store:
     def admit(self, chunk: Chunk, retrieved_ns: int) -> int | None:
         """Record the ids of a chunk in a prompt, unless it was deleted since it was retrieved.
 
-        Returns the time after which a deletion forbids storing it, or `None` if one already does.
+        Return the time after which a deletion forbids storing it, or `None` if one already does.
         `retrieved_ns` is 0 for a chunk that only the store knows.
         """
         deleted_ns, key = self.deletions.time_of(chunk), ChunkKey.of(chunk.text)
@@ -103,7 +104,7 @@ class Store:
     def forget(self, ids: Collection[str], keys: Iterable[ChunkKey], is_prune: bool = False) -> int:
         """Delete these texts, and all under these chunk or document ids, for every model.
 
-        Returns how many entries and prefix segments that was.
+        Return how many entries and prefix segments that was.
         """
         tombstones = tombstones_for(ids, keys := set(keys), is_prune)
         with suppress(OSError):  # a full disk has room again once the files are gone
@@ -135,7 +136,7 @@ class Store:
         """Delete the files of these texts, but leave no tombstone."""
         deleted = sum(forget_segments(model_store, keys) for model_store in self.model_folders())
         deleted += self._delete_entries(keys)
-        for key in keys:  # after the files, so that an interrupted call can be repeated
+        for key in keys:  # The ids go after the files, so that an interrupted call can be repeated.
             self.all_aliases.remove_all(key)
             self.all_sources.remove_all(key)
         return deleted

@@ -1,4 +1,4 @@
-"""Showing, verifying and pruning a store, without loading any model."""
+"""These functions summarise a store and find its unusable files, without loading any model."""
 
 import json
 import time

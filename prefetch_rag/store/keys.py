@@ -1,4 +1,4 @@
-"""Content names for chunks, made so that the names alone find the chunks in a prompt."""
+"""A chunk is named by its content, in such a way that the names alone find chunks in a prompt."""
 
 import re
 import threading

@@ -1,4 +1,4 @@
-"""Keeping an index of the names in a model's folder of chunks, which other processes change."""
+"""The listing indexes the names in a model's folder of chunks, which other processes change."""
 
 import os
 import threading

@@ -1,4 +1,4 @@
-"""One model's chunk entries: the files, an index of their names, and the hot ones in memory."""
+"""A `ModelStore` has one model's entries on disk, an index of their names, and some in memory."""
 
 import json
 import threading
@@ -165,7 +165,7 @@ class ModelStore:
         return keys_in(file.path.name for file in stored_files(self.path, "chunks"))
 
     def pull(self, keys: Iterable[ChunkKey], with_ids: bool = False) -> set[Future[None]]:
-        """Start copying entries from other machines. Returns the transfers to wait for."""
+        """Start copying entries from other machines, and return the transfers to wait for."""
         return set()
 
     def time_out(self) -> None:

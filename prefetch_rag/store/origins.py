@@ -1,4 +1,4 @@
-"""Which chunks came from which source, so that pruning one source spares the others."""
+"""The store records which chunks came from which source, so that pruning one spares the others."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -40,7 +40,7 @@ class Claim:
 
 
 class Origins:
-    """Records hold only short hashes, of an origin's name and of its chunks."""
+    """This records which chunks each origin brought, by short hashes of both."""
 
     def __init__(self, records: Records, deletions: Deletions) -> None:
         self._records = records

@@ -1,4 +1,4 @@
-"""Deleting the chunks that have left a source, and no chunk of any other source."""
+"""Pruning deletes the chunks that have left a source, and no chunk of any other source."""
 
 import time
 from collections.abc import Collection
@@ -42,7 +42,10 @@ class Pruning:
     def __init__(
         self, store: Store, entries: set[ChunkKey], origin: Origin, others: Collection[Origin]
     ) -> None:
-        """`entries` are one model's, and `others` are sources that are known not to be this one."""
+        """Note what the store holds now.
+
+        `entries` are one model's, and `others` are sources that are known not to be this one.
+        """
         self._store = store
         self._origin = origin
         self._others = set(map(hashed, others))

@@ -1,4 +1,4 @@
-"""Keeping a store's entries under a size, least recently used first."""
+"""The quota keeps a store under a size by evicting the least recently used files."""
 
 import os
 import threading
@@ -21,7 +21,7 @@ class Stored(NamedTuple):
 
 
 def mark_used(path: Path, stat: os.stat_result | None = None) -> None:
-    """Use is kept in the access time. It is set here, because most mounts hardly update it."""
+    """Record a file's use in its access time, which most mounts hardly update by themselves."""
     with suppress(OSError):
         os.utime(path, ns=(time.time_ns(), (stat or path.stat()).st_mtime_ns))
 
@@ -53,7 +53,7 @@ class DiskQuota:
                     self._until_scan = min(room, self._cap * SLACK)
 
     def shrink(self, limit: float, to: float) -> int:
-        """Evict down to `to` bytes, if there are more than `limit`. Returns how many are left."""
+        """Evict down to `to` bytes if there are more than `limit`, and return how many are left."""
         model_folders = list_dir(self._model_folders)
         files = [
             file

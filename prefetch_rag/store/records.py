@@ -1,4 +1,4 @@
-"""A folder of small JSON records, which processes add and delete without any lock."""
+"""Small JSON records lie in a folder, where processes add and delete them without any lock."""
 
 import json
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""One model's entries in a remote store. The model's thread only ever reads their local copies."""
+"""A model's entries in a remote store have local copies, and its thread reads only those."""
 
 import threading
 import time
@@ -125,7 +125,7 @@ class RemoteModelStore(ModelStore):
 
     def add_transform(self, transform: TensorFile) -> str:
         path = self.transforms.path(name := super().add_transform(transform))
-        if name not in self._shared_transforms:  # written anyway, in case that copy is damaged
+        if name not in self._shared_transforms:  # The remote copy may be damaged, so replace it.
             self._remote.put(path, path.read_bytes())
             self._shared_transforms.add(name)
         return name
@@ -165,7 +165,7 @@ class RemoteModelStore(ModelStore):
             with suppress(MissError):  # the call that reads it reports that
                 if name := from_bytes(data).metadata.get("transform"):
                     self._copy_transform(name)
-            self._keep(key, data)  # last, since a call may read it at once
+            self._keep(key, data)  # This comes last, since a call may read the entry at once.
 
     def _sync(self) -> None:
         chunks, names = self.path / "chunks", KeyIndex()

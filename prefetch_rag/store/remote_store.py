@@ -1,4 +1,4 @@
-"""A store that machines share through a URL. A local store is the cache in front of it."""
+"""Machines share a remote store through a URL. A local store is the cache in front of it."""
 
 import json
 import uuid

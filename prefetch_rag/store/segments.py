@@ -1,4 +1,4 @@
-"""Exact KV of prompt prefixes on disk, in segments that prompts share.
+"""The exact KV of prompt prefixes lies on disk in segments, which prompts share.
 
 A segment is named by a hash of every token up to its end, so only the very same tokens reach it.
 """
@@ -57,7 +57,10 @@ class Segments:
     def write(
         self, segment: Segment, tensors: dict[str, Tensor], text: str, chunks: list[str]
     ) -> None:
-        """`text` runs up to the segment's end; `chunks` are the hashes of those begun in it."""
+        """Store a segment's tensors, with what `forget` needs to find it.
+
+        `text` runs up to the segment's end, and `chunks` are the hashes of the chunks begun in it.
+        """
         require_free_disk(self._model_store)
         metadata = {"shelf": self._model_store.name, "key": segment.path.stem, "text": text}
         write_tensor_file(
@@ -65,7 +68,7 @@ class Segments:
         )
 
     def account(self, used: Sequence[Segment], written: Sequence[Segment]) -> None:
-        for segment in reversed(used):  # so that a prompt is evicted from its end
+        for segment in reversed(used):  # In this order, a prompt is evicted from its end.
             mark_used(segment.path)
         self._quota.account(*(segment.path for segment in written))
 

@@ -1,4 +1,4 @@
-"""safetensors files with a format version and a checksum over everything in them."""
+"""Tensors are kept in safetensors files with a format version and a checksum over all of it."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ from prefetch_rag.util.files import write_atomically
 
 FORMAT = "prefetch-rag/1"
 SUFFIX = ".safetensors"
-_MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors
+_MAX_HEADER_BYTES = 100_000_000  # safetensors has the same limit.
 
 
 class MissError(PrefetchRagError):
@@ -59,7 +59,8 @@ def as_bytes(content: TensorFile) -> bytes:
 
 def read_tensor_file(path: Path) -> TensorFile:
     try:
-        # Read, not mapped: a mapped file that someone truncates kills the process.
+        # The file is read and not mapped, because a mapped file that someone truncates kills the
+        # process.
         return from_bytes(path.read_bytes())
     except FileNotFoundError:
         raise AbsentError("not stored") from None

@@ -1,4 +1,4 @@
-"""Files behind an fsspec URL, named by the paths of their copies in a local folder."""
+"""`Transfers` reaches the files behind an fsspec URL by the paths of their local copies."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,12 +11,12 @@ from prefetch_rag.util.urls import without_secrets
 
 T = TypeVar("T")
 
-# For work that no answer waits for. An answer has its own, shorter patience.
+# This limit is for work that no answer waits for. An answer has its own, shorter timeout.
 TRANSFER_TIMEOUT_S = 60.0
 
 
 class Transfers:
-    """Every method may block, and raises `OSError`."""
+    """This reads and writes remote files. Every method may block, or raise `OSError`."""
 
     def __init__(self, url: str, folder: Path) -> None:
         import fsspec  # a local store never needs it
@@ -59,7 +59,7 @@ class Transfers:
                 raise
 
     def has(self, path: Path) -> bool:
-        # Not `exists`, which takes any failure for absence.
+        # This avoids fsspec's `exists`, which takes any failure for absence.
         return self._if_present(lambda system, name: system.info(name), path) is not None
 
     def delete(self, path: Path) -> bool:
@@ -69,7 +69,7 @@ class Transfers:
         return is_there
 
     def delete_if_empty(self, folder: Path) -> None:
-        if not self._is_object_store:  # which has no folders
+        if not self._is_object_store:  # An object store has no folders.
             with suppress(OSError):
                 self._call(lambda system, name: system.rmdir(name), folder)
 

@@ -1,4 +1,4 @@
-"""The transforms that one model's entries were coded with. Each is named by its content."""
+"""The store keeps each transform that a model's entries were coded with, named by its content."""
 
 from contextlib import suppress
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of models."""
+"""This package has the plumbing that knows nothing of models."""

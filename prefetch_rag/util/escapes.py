@@ -1,4 +1,4 @@
-"""Showing text that must not be able to control what shows it."""
+"""Control characters are escaped, so that a text cannot control whatever shows it."""
 
 import re
 

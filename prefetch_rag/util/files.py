@@ -1,4 +1,4 @@
-"""Writing files that are whole or absent, and readable by their owner only."""
+"""Files that are written here are either whole or absent, and only their owner can read them."""
 
 import os
 import shutil

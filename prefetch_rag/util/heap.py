@@ -5,6 +5,6 @@ from contextlib import suppress
 
 
 def trim_heap() -> None:
-    """glibc keeps memory that was freed in small pieces, and loading a model frees much of that."""
+    """Release the freed memory that glibc keeps in small pieces, as after loading a model."""
     with suppress(AttributeError, OSError, TypeError):  # other C libraries have no such call
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,4 +1,4 @@
-"""Importing a package's public names only when they are used."""
+"""A package can import each of its public names only when that is first used."""
 
 from collections.abc import Callable, Mapping
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""A thread-safe cache that drops its least recently used items to stay under a total size."""
+"""`Lru` is a thread-safe cache that drops its least recently used items to stay under a size."""
 
 import threading
 from collections.abc import Hashable
@@ -39,7 +39,7 @@ class Lru(Generic[K, V]):
             self._cache.pop(key, None)
 
     def items(self) -> list[tuple[K, V]]:
-        """List them from the least recently used, without counting that as a use."""
+        """List the items from the least recently used on, without counting that as a use."""
         with self._lock:
             return [(key, Cache.__getitem__(self._cache, key)[0]) for key in self._cache]
 

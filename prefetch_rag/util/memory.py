@@ -1,4 +1,4 @@
-"""How much memory this process may use."""
+"""This module finds out how much memory the process may use."""
 
 from collections.abc import Iterator
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Keeping the process to one team of OpenMP threads.
+"""This module keeps the process to one team of OpenMP threads.
 
 GNU OpenMP gives each thread that has run torch a team of its own. Once the teams together
 outnumber the cores, idle or not, they all sleep between operations instead of spinning, and a

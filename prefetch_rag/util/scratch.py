@@ -1,4 +1,4 @@
-"""The working files of `train`. They hold a copy of the corpus, so `forget` must reach them."""
+"""The working files of `train` hold a copy of the corpus, so `forget` must reach them."""
 
 import shutil
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""A checksum at the end of a file that is used as raw memory."""
+"""A seal is a checksum at the end of a file that is used as raw memory."""
 
 import xxhash
 

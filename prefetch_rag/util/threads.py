@@ -1,4 +1,4 @@
-"""Running work that may never return, so that it holds up neither other work nor the exit."""
+"""Work that may never return runs on daemon threads, so it holds up no other work and no exit."""
 
 import atexit
 import contextvars
@@ -19,7 +19,7 @@ T = TypeVar("T")
 THREAD_NAME = "prefetch-rag background"
 EXIT_GRACE_S = 1.0
 MAX_OVERDUE = 16
-# For callees that are made anew for each request.
+# This limit covers all callees together, as some are made anew for each request.
 MAX_OVERDUE_IN_ALL = 256
 TRIAL_EVERY_S = 60.0
 
@@ -27,7 +27,7 @@ TRIAL_EVERY_S = 60.0
 def in_background(work: Callable[[], T], context: contextvars.Context | None = None) -> Future[T]:
     _give_grace_at_exit()
     result: Future[T] = Future()
-    result.set_running_or_notify_cancel()  # so that nobody can cancel it
+    result.set_running_or_notify_cancel()  # A running future cannot be cancelled.
 
     def run() -> None:
         try:

@@ -1,4 +1,4 @@
-"""Telling URLs from paths, and showing them."""
+"""These functions tell URLs from paths, hide their secrets, and recognise loopback hosts."""
 
 import re
 from ipaddress import ip_address

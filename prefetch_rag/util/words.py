@@ -1,4 +1,4 @@
-"""Finding the words, names and sentences of a text without a model."""
+"""These functions find the words, names and sentences of a text without a model."""
 
 import re
 import unicodedata

@@ -1,4 +1,4 @@
-"""Putting Arabic, Persian and Hebrew text back in reading order. A PDF holds it as it is shown."""
+"""A PDF holds Arabic, Persian and Hebrew as they are shown, so we put them in reading order."""
 
 import regex
 

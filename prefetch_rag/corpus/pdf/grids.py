@@ -1,4 +1,4 @@
-"""Tables whose rows and columns are ruled."""
+"""This module finds the tables whose rows and columns are ruled."""
 
 import math
 from bisect import bisect
@@ -29,7 +29,7 @@ class Rule(NamedTuple):
 
 
 class Grid:
-    """Rules that touch. A table's outer cells need no rule on their outer side."""
+    """A grid is a set of rules that touch. Its outer cells need no rule on their outer side."""
 
     def __init__(self, across: list[Rule], down: list[Rule]) -> None:
         self._across, self._down = _by_place(across), _by_place(down)

@@ -1,4 +1,4 @@
-"""A page's paragraphs and tables, in reading order.
+"""A page's words are gathered into paragraphs and tables, in reading order.
 
 Most programs draw text in the order in which it is read, so that order is kept unless the places
 of the lines show that it is wrong.

@@ -1,4 +1,4 @@
-"""A PDF file as Markdown, with its headings, its tables and the values of its form."""
+"""A PDF file is read as Markdown, with its headings, its tables and the values of its form."""
 
 import logging
 import unicodedata

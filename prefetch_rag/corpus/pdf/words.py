@@ -1,4 +1,4 @@
-"""The words of a page, with their places, and the lines that they form."""
+"""A page's characters are gathered into words with their places, and the words into lines."""
 
 import math
 import sys

@@ -1,4 +1,4 @@
-"""How KV is written. To add a codec, list it here and in `config.CodecName`."""
+"""A codec decides how KV is written. To add one, list it here and in `config.CodecName`."""
 
 from prefetch_rag.store.codecs.base import Codec
 from prefetch_rag.store.codecs.lossless import LosslessCodec

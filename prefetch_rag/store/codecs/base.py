@@ -1,4 +1,4 @@
-"""The interface of a codec."""
+"""Every codec implements the `Codec` interface."""
 
 from abc import ABC, abstractmethod
 
@@ -10,7 +10,10 @@ Tensors = dict[str, Tensor]
 
 
 class Codec(ABC):
-    """KV is fp32 `[layers, key or value, heads, tokens, width]`, with keys before rotation."""
+    """A codec encodes a chunk's KV for its file, and decodes it again.
+
+    KV is fp32 `[layers, key or value, heads, tokens, width]`, with keys before rotation.
+    """
 
     needs_transform = False
     """A transform is fitted to the model, and the store keeps it beside the entries."""

@@ -1,4 +1,4 @@
-"""KV as it was computed."""
+"""The lossless codec stores KV as it was computed."""
 
 import torch
 from torch import Tensor

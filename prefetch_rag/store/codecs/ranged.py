@@ -1,4 +1,4 @@
-"""Codecs that keep a range for each channel of each head, and a code for each value."""
+"""These codecs keep a range for each channel of each head, and a code for each value."""
 
 import torch
 from torch import Tensor

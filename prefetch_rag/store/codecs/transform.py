@@ -1,4 +1,4 @@
-"""Transform coding: each head's keys or values in a fitted basis, rounded, and entropy-coded.
+"""This codec turns each head's keys or values into a fitted basis, rounds and entropy-codes them.
 
 The basis is scaled so that an error of one step costs the answer the same in every component, so
 one step size gives each the bits that it earns. Text unlike the fit's takes more bytes.
@@ -16,7 +16,7 @@ from prefetch_rag.store.tensor_file import MissError, TensorFile
 
 # An error in a chunk's mean is shared by all its tokens, so attention does not average it away.
 MEAN_STEP = 0.25
-# In squared steps. A component that varies less in a chunk keeps only its mean.
+# A component whose variance in a chunk is below this many squared steps keeps only its mean.
 MIN_VARIANCE = 0.12
 _INT8, _INT16 = 127, 32767
 
@@ -39,7 +39,8 @@ class TransformCodec(Codec):
         centre = fit["centre"].flatten()
         means = ((values.mean(1) - centre) / (MEAN_STEP * step)).round().clamp(-_INT16, _INT16)
         values -= (centre + MEAN_STEP * step * means)[:, None]
-        # A multiple of the step where the codes would not fit a byte, and 0 for none.
+        # A gain multiplies the step where the codes would not fit a byte. It is 0 for a component
+        # that gets no codes.
         peaks = torch.maximum(values.amax(1), -values.amin(1))
         gains = (peaks / (_INT8 * step)).ceil().clamp_max(_INT16)
         gains *= values.norm(dim=1) > step * (MIN_VARIANCE * tokens) ** 0.5
@@ -54,7 +55,7 @@ class TransformCodec(Codec):
         }
 
     def unpack(self, stored: Tensors, transform: TensorFile | None) -> Tensors:
-        # In numpy, because torch would start a second pool of threads beside the model's.
+        # This uses numpy, because torch would start a second pool of threads beside the model's.
         assert transform
         centre, order = (transform.tensors[name].numpy() for name in ("centre", "order"))
         step, tokens = np.float32(stored["step"]), int(stored["tokens"])
