@@ -1,1 +1,1 @@
-"""Benchmarks against stock pipelines. They are not part of the package."""
+"""These benchmarks measure us against stock pipelines. They are not part of the package."""

@@ -1,4 +1,4 @@
-"""Our pipeline. It answers a question and times the whole chain."""
+"""This module answers a question through our pipeline, and times the whole chain."""
 
 import os
 import time
@@ -19,7 +19,7 @@ Retriever = Runnable[str, list[Document]]
 
 
 class Ours:
-    """Its first token is timed when text leaves the chain."""
+    """This runs our LangChain pipeline. Its first token is timed when text leaves the chain."""
 
     def __init__(self, model: str, retriever: Retriever, **settings: Any) -> None:
         wrapped = AsyncPrefetchRetriever(retriever=retriever)

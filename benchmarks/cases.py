@@ -1,4 +1,4 @@
-"""Prompts in four templates, each with its full-prefill answer, which is kept between runs."""
+"""A case is a prompt in one of four templates. Its full-prefill answer is kept between runs."""
 
 import json
 import random
@@ -73,7 +73,7 @@ class Case:
     template: str
     question: Question
     chunks: list[Chunk]
-    """Best first."""
+    """The chunks are in the retriever's order, with the best first."""
     is_shuffled: bool = False
     messages: list[Message] = field(init=False)
 
@@ -85,7 +85,7 @@ class Case:
 
 
 def make_cases(data: Path, split: Split, count: int) -> list[Case]:
-    """The templates take turns, and the chunks are shuffled in half of each one's prompts."""
+    """Make a case of each question, with the templates in turn and half the prompts shuffled."""
     chroma, names, cases = open_chroma(data), list(TEMPLATES), []
     for number, question in enumerate(read_questions(data, split)[:count]):
         found = chroma.similarity_search(question.text, TOP_K)
@@ -100,7 +100,7 @@ def open_engine(model: str, store: str = "kv", **settings: Any) -> Engine:
 
 
 def make_engine(model: str, cases: list[Case], store: str = "kv", **settings: Any) -> Engine:
-    """A calibrated engine that has stored every chunk of these cases."""
+    """Return a calibrated engine that has stored every chunk of these cases."""
     engine = open_engine(model, store, **settings)
     chunks = list(dict.fromkeys(chunk for case in cases for chunk in case.chunks))
     engine.upkeep.prebuild(chunks, len(chunks))
@@ -118,7 +118,7 @@ def answer(engine: Engine, case: Case, max_new_tokens: int = MAX_NEW_TOKENS) -> 
 
 @dataclass(frozen=True)
 class Reference:
-    """The greedy answer after a full prefill, and the scores of each of its tokens."""
+    """A reference is the greedy answer after a full prefill, with each token's scores."""
 
     text: str
     logits: Tensor

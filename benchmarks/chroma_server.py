@@ -1,4 +1,4 @@
-"""A Chroma server on a free local port."""
+"""This module runs a Chroma server on a free local port."""
 
 import socket
 import subprocess

@@ -1,4 +1,4 @@
-"""Question sets: a folder with `corpus.jsonl` and `questions.jsonl`, split by question."""
+"""A question set is a folder with `corpus.jsonl` and `questions.jsonl`, split by question."""
 
 import json
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class Question:
     answers: list[str]
     gold_ids: Sequence[str] = ()
     parts: Sequence[Sequence[str]] = ()
-    """Where a full answer holds several things, the accepted forms of each."""
+    """Where a full answer holds several things, these are the accepted forms of each."""
 
 
 def read_corpus(folder: Path) -> list[Document]:
@@ -31,7 +31,11 @@ def read_corpus(folder: Path) -> list[Document]:
 
 
 def read_questions(folder: Path, split: Split) -> list[Question]:
-    """In a fixed shuffle: a quarter are for tuning, and the rest begin with those for testing."""
+    """Return one split of a set's questions, in a fixed shuffle.
+
+    A quarter are for tuning. Of the rest, the first `TEST_QUESTIONS` are for testing, and the
+    others for training.
+    """
     rows = read_rows(folder / "questions.jsonl")
     hashed = sorted((int(content_hash(row["question"]), 16), at) for at, row in enumerate(rows))
     chosen = [rows[at] for number, at in hashed if (number % 4 == 0) == (split == "tune")]
@@ -50,7 +54,7 @@ def read_questions(folder: Path, split: Split) -> list[Question]:
 
 
 def several_subjects(questions: list[Question], count: int) -> list[Question]:
-    """So many questions in each one: every other as a list, and the rest in one line."""
+    """Join every `count` questions into one, by turns as a numbered list and in one line."""
     joined = []
     for number in range(len(questions) // count):
         own = questions[number * count : (number + 1) * count]

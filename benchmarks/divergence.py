@@ -53,7 +53,7 @@ class Recording:
                 return forced[len(rows) - 1] if forced else super().pick(logits, ids)
 
         class Foreseeing(Drafter):
-            """Drafting the forced answer saves steps, and changes no score."""
+            """This drafts the forced answer, which saves steps and changes no score."""
 
             def draft(self, limit: int, likely: Sequence[int], row_cost: float) -> list[int]:
                 for call in list(calls.values()):
@@ -65,7 +65,10 @@ class Recording:
 
     @contextmanager
     def call(self, forced: Sequence[int] = ()) -> Iterator[Call]:
-        """Make the call with this seed. A call with a forced answer must run alone."""
+        """Yield a recording, whose seed the LLM's call must pass.
+
+        A forced answer must run alone.
+        """
         call = Call(next(self._seeds), forced)
         self._calls[call.seed] = call
         try:

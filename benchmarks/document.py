@@ -1,4 +1,4 @@
-"""Questions about one large document, through the command line's whole pipeline.
+"""This benchmark asks about one large document, through the command line's whole pipeline.
 
 python -m benchmarks.document FOLDER
 """
@@ -33,7 +33,7 @@ def main(
 ) -> None:
     warm_up, *asked = read_questions(data, "test")[: questions + 1]
     gold = {id for question in asked for id in question.gold_ids}
-    # The answering passages, filled up with others, in one shuffled text.
+    # The document is one shuffled text of the answering passages, filled up with others.
     texts, size = [], 0
     for each in sorted(read_corpus(data), key=lambda passage: passage.id not in gold):
         if size < megabytes * 1e6:
@@ -44,7 +44,7 @@ def main(
     folder = WORK / "document"
     shutil.rmtree(folder, ignore_errors=True)
     engine = Engine(Settings(model=model, store=folder / STORE))
-    engine.upkeep.prebuild([])  # calibration is once for a model, not for a document
+    engine.upkeep.prebuild([])  # A model is calibrated only once, so that is not timed.
     start = time.perf_counter()
     print(add_documents([Document("document", "", "\n\n".join(texts))], folder, engine))
     built_s, stored = time.perf_counter() - start, summarise(engine.upkeep.model_folder).bytes

@@ -1,4 +1,4 @@
-"""How often the server finds the gold passages for the last turn of a chat.
+"""This benchmark counts how often the server finds the gold passages for a chat's last turn.
 
 The folder holds `corpus.jsonl`, and `questions.jsonl` with a `history` of messages in each row.
 The rule was chosen on every other question, and this reports on the rest.

@@ -1,4 +1,4 @@
-"""How `index` and finding chunks grow with the number of documents, on a tiny random model.
+"""This benchmark times `index` and finding chunks as the documents grow, on a tiny random model.
 
 python -m benchmarks.indexing
 """

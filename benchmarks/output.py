@@ -1,4 +1,4 @@
-"""What every benchmark prints, and how it is started."""
+"""Every benchmark starts, and prints its setup and its tables, through these functions."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -24,7 +24,7 @@ def print_setup(engine: Engine, stock_dtype: object = None) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """As Markdown."""
+    """Print a table as Markdown."""
     print()
     for row in (headings, ["---"] * len(headings), *rows):
         print("|", " | ".join(map(str, row)), "|", flush=True)

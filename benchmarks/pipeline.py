@@ -1,4 +1,4 @@
-"""The RAG pipeline that every arm runs in: a retriever, a prompt, and an LCEL chain."""
+"""Every arm runs in this RAG pipeline, which is an LCEL chain with a retriever and a prompt."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""How far each arithmetic's full prefill is from plain transformers in fp32.
+"""This benchmark measures how far each dtype's full prefill is from plain transformers in fp32.
 
 python -m benchmarks.rounding FOLDER
 """

@@ -1,4 +1,4 @@
-"""Whether the first token waits longer as the store grows.
+"""This benchmark shows whether the first token waits longer as the store grows.
 
 python -m benchmarks.scale FOLDER
 """

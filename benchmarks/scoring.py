@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 RESAMPLES = 2000
-# Some resamples had nothing below the line.
+# A ratio above this means that the denominator of some resamples was 0.
 _UNBOUNDED = 1e6
 
 
@@ -34,7 +34,7 @@ def _draws(size: int) -> NDArray[np.int64]:
 
 
 def _ratio_interval(above: Sequence[float], below: Sequence[float]) -> tuple[float, float]:
-    """A 95% bootstrap interval for the ratio of two paired sums."""
+    """Return a 95% bootstrap interval for the ratio of two paired sums."""
     draws = _draws(len(above))
     tops, bottoms = (np.array(values, float)[draws].sum(1) for values in (above, below))
     low, high = np.percentile(tops / np.maximum(bottoms, 1e-9), [2.5, 97.5])

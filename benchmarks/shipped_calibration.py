@@ -20,7 +20,7 @@ MAX_CHARACTERS = 1300
 
 
 def questions_of(data: list[Path]) -> Source:
-    """Only those of the `train` split."""
+    """Return a source of topics from these sets, with the questions of the `train` split alone."""
     sets = []
     for folder in data:
         texts = (each.page_content.strip() for each in read_corpus(folder))

@@ -1,4 +1,4 @@
-"""Mixed requests, with every kind of trouble. It fails if one hangs, or if anything keeps growing.
+"""This soak test sends mixed requests with faults, and fails on a hang or on steady growth.
 
 python -m benchmarks.soak
 """
@@ -45,7 +45,7 @@ DOWN_S, PATIENCE_S = 2, 120
 MAX_GROWTH = 1.15
 # The chain's own retrieval may fail, and a prompt may be too long. Nothing else may.
 EXPECTED = re.compile(r"ConnectError|ReadError|RemoteProtocolError|own fault|model's window")
-# What the retriever does on each of this request's calls. The first is the chain's.
+# This lists what the retriever does on each of this request's calls. The first is the chain's.
 _script: ContextVar[list[str]] = ContextVar("script")
 
 
@@ -78,7 +78,7 @@ def main(model: str | None = None, requests: int = 1000, at_once: int = 8) -> No
             prefetch=PrefetchConfig(entropy_threshold=0, max_retrievals=1, timeout_s=1),
         )
         llm.prebuild(corpus[::2])
-        # A retriever of their own, or they would soon have the other one shut out.
+        # Requests that hang get their own retriever, or the shared one would soon be shut out.
         hanging = llm.with_retriever(RunnableLambda(search))
         chains = make_chain(retriever, llm), make_chain(retriever, hanging)
         outcomes: Counter[tuple[str, str]] = Counter()

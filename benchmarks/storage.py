@@ -1,4 +1,4 @@
-"""What each codec costs in bytes, time and accuracy.
+"""This benchmark measures what each codec costs in bytes, time and accuracy.
 
 python -m benchmarks.storage FOLDER
 """
@@ -62,7 +62,7 @@ def main(
 
 
 def _record_cases(count: int) -> list[Case]:
-    """One record each, so that no look-alike is repaired in place of the codec's KV."""
+    """Make cases of one record each, so that no look-alike makes the codec's KV go unused."""
     return [
         Case("records", "context first", question, [Chunk.of(it.page_content)])
         for question, found in make_records(count, seed=1)
@@ -72,7 +72,7 @@ def _record_cases(count: int) -> list[Case]:
 
 
 def _divergences(engines: dict[str, Engine], cases: list[Case]) -> dict[str, list[float]]:
-    """The KL from a full prefill, and the time to the first token. The codecs take turns."""
+    """Return each codec's mean KL from a full prefill and time to first token, taken in turns."""
     scorers = {name: Scorer(engine) for name, engine in engines.items()}
     found: dict[str, list[tuple[float, float]]] = {name: [] for name in engines}
     for case in cases:
@@ -85,7 +85,7 @@ def _divergences(engines: dict[str, Engine], cases: list[Case]) -> dict[str, lis
 
 
 def _same_digits(engines: dict[str, Engine], cases: list[Case]) -> dict[str, str]:
-    """Of those that a full prefill writes, with no repair at all."""
+    """Count how many of a full prefill's digits each codec also writes, with no repair at all."""
     scorers = {name: Scorer(engine, repair_share=0) for name, engine in engines.items()}
     first, same, total = next(iter(engines.values())), dict.fromkeys(engines, 0), 0
     for case in cases:

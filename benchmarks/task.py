@@ -1,4 +1,4 @@
-"""What every arm is asked, and what it returns. Light to import: start-up is measured."""
+"""Every arm gets this prompt and returns a `Result`. Imports stay light, as start-up is timed."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -17,7 +17,7 @@ class Result:
     first_token_s: float
     total_s: float
     tokens: int
-    """Every token that was picked, the one that ends the answer included."""
+    """This counts every token that was picked, including the one that ends the answer."""
     report: "Report | None" = None
 
     @property

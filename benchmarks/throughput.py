@@ -1,4 +1,4 @@
-"""Calls at once against one at a time, on the same questions.
+"""This benchmark compares several calls at once with one at a time, on the same questions.
 
 python -m benchmarks.throughput FOLDER
 """
@@ -42,7 +42,8 @@ def main(data: Path, model: str = DEFAULT_MODEL, at_once: int = 8, rounds: int =
         chain.invoke("Warm up.")
         for start in range(0, len(prompts), at_once):
             for threads in sorted(seconds, reverse=bool(start // at_once % 2)):
-                for llm in (rag, plain):  # or the second would find the first's prompts
+                # Otherwise the second run would reuse the first one's prompts.
+                for llm in (rag, plain):
                     llm.forget([])
                 began = time.perf_counter()
                 results[threads] += _answers(chain, prompts[start : start + at_once], threads)

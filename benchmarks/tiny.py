@@ -1,4 +1,4 @@
-"""A model with random weights, for measuring what stands around a model."""
+"""This module makes a tiny model with random weights, to measure all the work around a model."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""A corpus in embedded Chroma, kept between runs."""
+"""The benchmarks search a corpus in embedded Chroma, which is kept between runs."""
 
 from functools import cache
 from pathlib import Path
@@ -21,7 +21,7 @@ def open_chroma(data: Path) -> Chroma:
 
 
 class BatchSearch:
-    """A set's search for many queries at once. It remembers what it found."""
+    """This searches a question set's corpus for many queries at once, and remembers the results."""
 
     def __init__(self, data: Path) -> None:
         self._collection = open_chroma(data)._collection

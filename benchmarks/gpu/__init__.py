@@ -1,1 +1,1 @@
-"""Checks and timings of the GPU back end, through the public classes and on random weights."""
+"""This package checks and times the GPU back end through the public classes, on random weights."""

@@ -1,4 +1,4 @@
-"""The public class against stock transformers, on the same weights."""
+"""These checks compare the public class with stock transformers, on the same weights."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any

@@ -44,7 +44,7 @@ STEP_S = 0.003
 
 
 class Steps:
-    """When each step was launched, and when its result came back after `wait_s`."""
+    """This records when each step was launched, and when its result came back after `wait_s`."""
 
     wait_s = 0.0
     launched: ClassVar[list[float]] = []
@@ -52,7 +52,7 @@ class Steps:
 
 
 class HostOnly(TritonBackend):
-    row_cost = MIN_ROW_COST  # a fast GPU's, which makes the drafts longest
+    row_cost = MIN_ROW_COST  # This is a fast GPU's row cost, which makes the drafts longest.
 
     @classmethod
     def load(cls, request: LoadRequest) -> Self:

@@ -1,4 +1,4 @@
-"""Models with random weights, a tokenizer for them, and prompts. Nothing is downloaded."""
+"""This module makes models with random weights, a tokenizer and prompts, with no download."""
 
 import random
 import re

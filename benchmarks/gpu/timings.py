@@ -1,4 +1,4 @@
-"""The public class's times, against stock `generate` and against the memory limit."""
+"""This module times the public class against stock `generate`, and against the memory limit."""
 
 import time
 from collections.abc import Callable
@@ -42,7 +42,10 @@ class Timings:
         print_table(["Prompt tokens", "Stock", *self._arms], rows)
 
     def later_tokens(self, chunks: list[str], tokens: int) -> None:
-        """Random weights repeat themselves, so drafts would flatter these figures and are off."""
+        """Print the time of a later token, without drafts.
+
+        Random weights repeat themselves, so drafts would flatter these figures.
+        """
 
         def per_token(answer: Callable[[int], object]) -> float:
             whole_s, first_s = (self._seconds(partial(answer, n)) for n in (tokens + 1, 1))

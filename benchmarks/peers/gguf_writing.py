@@ -21,7 +21,10 @@ def as_type(kind: Type) -> Encode:
 
 
 def write_gguf(path: Path, model: Any, tokenizer: Any, split: str, encode: Encode) -> Path:
-    """`split` is llama.cpp's name for the byte-level tokenizer, and `encode` packs each matrix."""
+    """Write a model and its tokenizer to a GGUF file, and return the path.
+
+    `split` is llama.cpp's name for the byte-level tokenizer, and `encode` packs each matrix.
+    """
     architecture = model.config.model_type.removesuffix("_text")
     writer = gguf.GGUFWriter(path, architecture)
     _describe_model(writer, model.config)

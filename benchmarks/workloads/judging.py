@@ -71,7 +71,7 @@ class References:
         return self.of(prompt, messages)
 
     def prepare(self, prompts: list[Prompt]) -> None:
-        """The first prompt leaves its prefix for the others, which then share their steps."""
+        """Make the references of a group. The first leaves its prefix for the others to share."""
         self.of(prompts[0], prompts[0].messages())
         with ThreadPoolExecutor(len(prompts)) as pool:
             list(pool.map(lambda it: self.of(it, it.messages()), prompts[1:]))
@@ -90,7 +90,7 @@ def judge(group: Group, ours: ScoringArm, references: References) -> Iterator[Ju
 
 
 def _judge_chat(group: Group, ours: ScoringArm, references: References) -> Iterator[Judged]:
-    """The chat goes on from our answers, and each reference reads the same history in full."""
+    """Judge each turn of a chat. It goes on from our answers, which the references read too."""
     history = [{"role": "system", "content": CHAT_SYSTEM}]
     for prompt in group.prompts:
         reply, logits = ours.scored(prompt, history := history + prompt.messages())

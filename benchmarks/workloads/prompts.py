@@ -52,7 +52,7 @@ class Group(NamedTuple):
 
 
 def _template(number: int, of_documents: bool) -> str:
-    """Every third template puts the question first."""
+    """Return the template for a prompt's number. Every third one puts the question first."""
     others = ("tutorial",) if of_documents else ("LlamaIndex default", "tagged")
     return ("context first", "question first", others[number // 3 % len(others)])[number % 3]
 
@@ -87,7 +87,7 @@ def _contexts(
 
 
 def _on_articles(is_cut: bool, data: Path, split: Split) -> Iterator[Group]:
-    """Each article gives two groups. Tuning takes only one, to see more articles."""
+    """Yield two groups for each article, or only one for tuning, so that it sees more articles."""
     numbers = count()
     for title, (passages, questions) in _articles(data, split).items():
         if is_cut:
@@ -140,7 +140,7 @@ def _records(_: Path, split: Split) -> Iterator[Group]:
 
 
 def _chats(data: Path, split: Split) -> Iterator[Group]:
-    """Each turn asks about another article, and the earlier turns keep their chunks."""
+    """Yield chats whose turns each ask about another article. Earlier turns keep their chunks."""
     search = partial(open_chroma(data / "squad").similarity_search, k=CHAT_TOP_K)
     firsts = [questions[0] for _, questions in _articles(data, split).values()]
     for start in range(0, len(firsts), TURNS):

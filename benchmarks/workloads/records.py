@@ -1,4 +1,4 @@
-"""Look-alike records: company reports with the same sentences and other figures."""
+"""This module makes look-alike records, which are company reports that differ in their figures."""
 
 import random
 
@@ -13,7 +13,7 @@ MONTHS = ["January", "February", "March", "April", "June", "July", "September", 
 
 
 def make_report(company: str, draw: random.Random) -> tuple[str, dict[str, str]]:
-    """A company's report, and its questions with their answers."""
+    """Return a company's report, and its questions with their answers."""
     revenue, before, profit, debt = draw.sample(range(101, 999), 4)
     research, exports, margin = draw.sample(range(3, 60), 3)
     meeting, filed = (f"{draw.choice(MONTHS)} {draw.randint(2, 28)}" for _ in range(2))
@@ -34,7 +34,7 @@ def make_report(company: str, draw: random.Random) -> tuple[str, dict[str, str]]
 
 
 def make_records(count: int, seed: int) -> list[tuple[Question, list[Document]]]:
-    """Questions, each with the records that are retrieved for it, in shuffled order."""
+    """Return questions, each with the records that are retrieved for it, in shuffled order."""
     draw = random.Random(seed)
     reports = [make_report(f"{place} {trade}", draw) for place in PLACES for trade in TRADES]
     asked = []

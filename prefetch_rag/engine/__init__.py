@@ -1,1 +1,1 @@
-"""The way of a request, behind the `Engine` facade."""
+"""This package takes a request from its prompt to its answer, behind the `Engine` facade."""

@@ -1,4 +1,4 @@
-"""One call's event stream. Whole, streamed and async answers are all views of it."""
+"""An answer is one call's stream of events. Whole, streamed and async answers all read it."""
 
 import asyncio
 import queue
@@ -61,7 +61,10 @@ class Answer:
             yield from (each for each in events if isinstance(each, str))
 
     def events(self, is_whole: bool = False) -> Generator[Event, None, None]:
-        """With `is_whole`, the text comes in one piece, and no token wakes the reader."""
+        """Yield the answer's events as they come.
+
+        With `is_whole`, the text comes in one piece, and no token wakes the reader.
+        """
         pieces: queue.SimpleQueue[_Piece | None] = queue.SimpleQueue()
         outcome = self._start(pieces.put, is_whole)
         try:
@@ -106,7 +109,7 @@ class Answer:
     def _end(self, outcome: Future[FinishReason]) -> None:
         if not outcome.cancel() and (error := outcome.exception()):
             self.report.note(f"the call failed: {describe(error)}")
-        # A copy, because a cancelled job may still be in its last step.
+        # The report is copied, because a cancelled job may still be in its last step.
         self.report = self.report.model_copy(deep=True)
         self.report.total_s = time.perf_counter() - self._started
         self._log(self.report)

@@ -1,4 +1,4 @@
-"""The replaceable parts of an engine, and those that it has by default."""
+"""`Components` lists the replaceable parts of an engine, with their defaults."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ REPAIR_POLICIES: tuple[RepairPolicy, ...] = (query_guided,)
 
 @dataclass
 class Components:
-    """Names the parts that an engine is built from. Tests and benchmarks pass their own."""
+    """This names the parts that an engine is built from. Tests and benchmarks pass their own."""
 
     backends: Sequence[type[Backend]] = BACKENDS
     repair_policy: RepairPolicy = REPAIR_POLICIES[0]

@@ -1,4 +1,4 @@
-"""A call's prompt, and the sequence that holds its KV."""
+"""A context holds a call's prompt, and the sequence that has its KV."""
 
 from torch import Tensor
 
@@ -15,7 +15,7 @@ from prefetch_rag.scheduling.events import Steps
 
 
 class Context:
-    """This keeps the two in step while the answer is written and chunks join the prompt."""
+    """This keeps a prompt and its KV in step while the answer is written and chunks join."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The path that a model gets on this machine, and what stands in the way of a faster one."""
+"""A diagnosis says which path a model gets on this machine, and what keeps it from a faster one."""
 
 import shlex
 
@@ -14,7 +14,7 @@ from prefetch_rag.reuse.calibration.folder import learned_transform
 class Obstacle(BaseModel):
     cause: str
     fix: str | None
-    """A command or a setting; nothing where only another model would help."""
+    """This is a command or a setting that helps, or `None` if only another model would."""
 
 
 class Diagnosis(BaseModel):

@@ -1,4 +1,4 @@
-"""The framework-neutral LLM: all that the integrations, the server and the command line call."""
+"""The integrations, the server and the command line reach the model only through `Engine`."""
 
 import contextvars
 import copy
@@ -104,7 +104,8 @@ class Engine:
             request = with_kwargs(chat, decoding.chat_template_kwargs)
         caller, method = contextvars.copy_context(), method or self._settings
         source, engine = source or NO_SOURCE, self.reusing(method.reuse)
-        if method.repair_share != self._settings.repair_share:  # it must not inherit rougher KV
+        # Its own scope keeps the call from inheriting KV that had less repair.
+        if method.repair_share != self._settings.repair_share:
             source = replace(source, scope=f"{source.scope}/{method.repair_share}")
         call = Call(request, decoding, source, shape or Shape(), caller, method)
         job = partial(engine._pipeline.run, call)

@@ -1,4 +1,4 @@
-"""Putting the chunks that a fetch has brought into a running call's prompt."""
+"""The joiner puts the chunks that a fetch has brought into a running call's prompt."""
 
 from contextlib import suppress
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Logging what the reports say, because most pipelines drop them."""
+"""This module logs what the reports say, because most pipelines drop them."""
 
 import logging
 import re
@@ -67,7 +67,8 @@ class CallLog:
         store, retrieved = self._chunks.model_store, call.source.retrieved
         if report.chunks or self._chunks.why_unused or store.failure:
             return False
-        if call.source.is_wrapped and retrieved and retrieved.latest():  # the pipeline uses it
+        # The pipeline does use the wrapped retriever.
+        if call.source.is_wrapped and retrieved and retrieved.latest():
             return False
         if (
             isinstance(chat := call.request, Chat)

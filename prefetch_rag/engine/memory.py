@@ -1,4 +1,4 @@
-"""How much memory the KV that is kept between calls may take."""
+"""This module decides how much memory the KV that is kept between calls may take."""
 
 from prefetch_rag.model.device_memory import free_bytes
 from prefetch_rag.model.runtime import Runtime

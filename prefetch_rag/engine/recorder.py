@@ -1,4 +1,4 @@
-"""The report stage: what a request did, written into its `Report` as it happens."""
+"""The recorder writes what a request does into its `Report`, as it happens."""
 
 import time
 from collections.abc import Iterable
@@ -30,7 +30,10 @@ class Recorder:
         self._note(result)
 
     def replayed(self, result: PrefillResult, unchanged: int) -> None:
-        """After a join. The counts are of the caller's prompt, and the tokens behind it moved."""
+        """Record the prefill after a join.
+
+        The counts are of the caller's prompt, so the tokens behind the join, which moved, drop out.
+        """
         self._counted = min(self._counted, unchanged)
         self._note(result)
 

@@ -1,4 +1,4 @@
-"""What a caller hands to the engine."""
+"""A caller hands the engine a `Call`, whose `Source` describes the retrieval behind it."""
 
 import asyncio
 import contextvars
@@ -17,7 +17,7 @@ from prefetch_rag.store.origins import Origin
 
 @dataclass(frozen=True)
 class Way:
-    """The whole way that a call's chunks took to its prompt, to be taken again with a new query."""
+    """A way is all the steps that took chunks to a prompt, which can be run with a new query."""
 
     search: Search | None
     asearch: AsyncSearch | None = None
@@ -25,26 +25,29 @@ class Way:
     identity: int = 0
     """This is the same for every call to one retriever."""
     chunks: Sequence[Chunk] | None = ()
-    """What the way gave for this prompt. It is `None` if no retrieval is tied to the call."""
+    """The way gave these chunks for this prompt.
+
+    It is `None` if no retrieval is tied to the call.
+    """
     context: contextvars.Context | None = None
-    """The context variables that the retrieval saw."""
+    """These are the context variables that the retrieval saw."""
 
 
 @dataclass(frozen=True)
 class Source:
-    """What the engine knows of the retrieval behind a call."""
+    """A source is what the engine knows of the retrieval behind a call."""
 
     way: Way | None
     """Without a way, nothing is fetched mid-answer."""
     retrieved: RecentRetrievals | None = None
     look_up: Callable[[list[str]], list[Chunk]] | None = None
-    """Returns the chunks that the retriever's vector store holds under some ids."""
+    """This returns the chunks that the retriever's vector store holds under some ids."""
     is_overheard: bool = False
-    """`retrieved` holds what the framework showed of any retriever, which may not be all."""
+    """If true, `retrieved` holds what the framework showed of any retriever, and may lack some."""
     scope: str = ""
     """Calls share prompt prefixes only if their sources have the same scope."""
     why_no_way: str | None = None
-    """Says why a call that asked for fetches gets none."""
+    """This says why a call that asked for fetches gets none."""
     looked_ahead: Sequence[RetrievalReport] = ()
     origin: Callable[[], Origin] | None = None
     """This names the source that the retrieved chunks come from, which may take a while."""

@@ -1,4 +1,4 @@
-"""Filling, listing and emptying the store of one engine."""
+"""`Upkeep` fills, lists and empties the store of one engine."""
 
 import logging
 import time
@@ -32,7 +32,7 @@ class Upkeep:
         builder: ChunkBuilder | None,
         background: BackgroundBuilder | None,
     ) -> None:
-        """There is no `builder` for a model whose KV cannot be moved to another position."""
+        """Take an engine's parts. A model whose KV cannot be moved has no `builder`."""
         self._model = model
         self._store = chunks.store
         self._model_store = chunks.model_store

@@ -1,4 +1,4 @@
-"""From settings to the stages that reuse KV."""
+"""This module builds the stages that reuse KV from an engine's settings."""
 
 from functools import partial
 

@@ -1,1 +1,1 @@
-"""Loading a transformers model and stepping it fast."""
+"""This package loads a transformers model, and computes its steps fast."""

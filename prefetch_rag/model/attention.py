@@ -1,4 +1,4 @@
-"""Our attention function: rows at explicit positions, over a cache that is written in place.
+"""Our attention function takes rows at explicit positions, and writes their cache in place.
 
 Query heads that share a KV head are stacked as extra rows, so no key or value is ever repeated.
 """
@@ -25,7 +25,7 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float], Tensor]
 
 
 class Queries(NamedTuple):
-    """One layer's last rows, `[heads, rows, width]`, and how it weighs keys for them."""
+    """These are a layer's last queries, `[heads, rows, width]`, and how they weigh its keys."""
 
     rows: Tensor
     window: int | None
@@ -33,11 +33,11 @@ class Queries(NamedTuple):
 
 
 class Step:
-    """One sequence's part in a forward pass. It reaches `attend` in a keyword argument.
+    """A step is one sequence's part in a forward pass. It reaches `attend` as a keyword argument.
 
-    Where the positions go back, another text begins, and overwrites the one before it in the
-    cache. `copies`, laid out as the cache but with a place for each row, keeps the KV of all.
-    The queries and some hidden states of the last `scored` rows are kept too.
+    Where the positions go back, another text begins, and overwrites the one before it in the cache.
+    `copies`, laid out as the cache but with a place for each row, keeps the KV of all. The queries
+    and some hidden states of the last `scored` rows are kept too.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class Step:
 
     @cached_property
     def index(self) -> Tensor:
-        """The positions, on the cache's device."""
+        """Return the positions as a tensor on the cache's device."""
         return torch.tensor(self.positions, device=self.cache.device)
 
     def row_of(self, position: int) -> int:

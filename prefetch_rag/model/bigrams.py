@@ -15,7 +15,7 @@ class Followers(NamedTuple):
 
 
 class Bigrams:
-    """The opening text is sorted once, so that no later look-up has to search it."""
+    """This indexes a text's token pairs. It sorts them once, so no look-up searches the text."""
 
     def __init__(self, ids: list[int]) -> None:
         text = np.array(ids, np.int64)

@@ -1,4 +1,4 @@
-"""A copy of a model's modules that we are free to change. It shares the weights where it can."""
+"""We work on our own copy of a model's modules, which shares the weights where it can."""
 
 import copy
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from prefetch_rag.model.placement import device_of, hooks_of, is_dispatched
 
 
 def is_fixed(model: Any) -> bool:
-    """Quantised or offloaded weights stay on their device, and in their dtype."""
+    """Say whether the weights are quantised or offloaded, and so keep their device and dtype."""
     return bool(getattr(model, "is_quantized", False)) or is_dispatched(model)
 
 
@@ -22,7 +22,7 @@ def copy_modules(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
 
 
 def state_of(model: Any) -> dict[str, Any]:
-    """A quantiser may repack its weights in place when it is asked for them."""
+    """Return a model's state dict. A quantised one is copied first, as asking may repack it."""
     if getattr(model, "is_quantized", False):
         model = _copy(model, device_of(model), model.dtype)
     return dict(model.state_dict())
@@ -52,12 +52,12 @@ def _copy(model: Any, device: torch.device, dtype: torch.dtype) -> Any:
 
 
 def without_peft_wrapper(model: Any) -> Any:
-    """The adapters live inside the base model's modules."""
+    """Return the base model of a PEFT model, whose modules hold the adapters, or else the model."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def _shareable(model: Any) -> Iterator[object]:
-    """Every tensor, since quantisers keep weights in buffers and in objects of their own."""
+    """Yield every tensor of a model, including those in quantisers' buffers and own objects."""
     for module in model.modules():
         tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
         yield from tensors

@@ -50,7 +50,7 @@ class Decoder:
 
     @property
     def entropy(self) -> float:
-        """This is the entropy of `logits`, in nats."""
+        """Return the entropy of `logits`, in nats."""
         if not self._entropy or self._entropy[0] is not self.logits:
             self._entropy = self.logits, entropy(self.logits)
         return self._entropy[1]
@@ -97,7 +97,7 @@ class Decoder:
     def _draft(
         self, limit: int, likely: list[int], may_branch: bool
     ) -> tuple[list[int], list[Leaf]]:
-        """Only a greedy call gets leaves, because each row costs a sampler much more work."""
+        """Return a draft and its leaves. Only a greedy call gets leaves, as rows slow a sampler."""
         drafting, rows = self._drafting, self._drafting.longest()
         draft = self.drafter.draft(min(limit, rows), likely, drafting.row_cost())
         return (

@@ -1,4 +1,4 @@
-"""Where hot chunks wait for an accelerator: in its own memory, and behind that in pinned memory."""
+"""Hot chunks wait for an accelerator in its own memory, and behind that in pinned memory."""
 
 import logging
 import weakref
@@ -20,7 +20,8 @@ def pinned(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type != "cuda" or not tensor.is_cpu:
         return tensor
     try:
-        with torch.cuda.device(device):  # or this thread would open a context on the first GPU
+        # Otherwise this thread would open a context on the first GPU.
+        with torch.cuda.device(device):
             return tensor.pin_memory()
     except RuntimeError as error:  # WSL and some containers allow little pinned memory
         _warn_once(describe(error))
@@ -46,7 +47,7 @@ def free_bytes(device: torch.device) -> float:
 
 
 class DeviceCopies:
-    """Copies of host tensors on the device. One is served only while its original is alive."""
+    """This caches copies of host tensors on the device, each for as long as its original lives."""
 
     def __init__(self, device: torch.device, capacity_bytes: float) -> None:
         self._device = device

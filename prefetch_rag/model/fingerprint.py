@@ -65,7 +65,7 @@ def fingerprint(model: Any) -> str:
         digest.update(_canonical(tensor).flatten().view(torch.uint8).numpy().data)
     for name, frequencies in model.named_buffers(remove_duplicate=False):
         if name.endswith("original_inv_freq"):
-            # Rounded, because the last bit of a power differs between CPUs.
+            # They are rounded, because the last bit of a power differs between CPUs.
             digest.update(" ".join(f"{value:.3e}" for value in frequencies.tolist()).encode())
     return digest.hexdigest()
 
@@ -81,7 +81,7 @@ def signature(model: Any) -> str:
 
 
 def _canonical(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values give the same bytes, whatever dtype they were loaded in."""
+    """Convert a tensor so that the same values give the same bytes, whatever their dtype was."""
     tensor = tensor.detach().cpu().contiguous()
     if tensor.dtype not in (torch.float32, torch.float16):
         return tensor

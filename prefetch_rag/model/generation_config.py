@@ -1,4 +1,4 @@
-"""What a model's generation config means here, by transformers' own logits processors."""
+"""This module applies a model's generation config through transformers' own logits processors."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -11,7 +11,8 @@ Processor = Callable[[Any, Any], Any]
 
 GENERATE_TOP_K = 50
 NOT_APPLIED = "not applied from the model's generation config"
-# Fields that change what `generate` writes and do nothing here, with the value that is off.
+# These fields change what `generate` writes, but do nothing here. Each maps to the value that turns
+# it off.
 _UNSUPPORTED = dict.fromkeys(
     ("num_beams", "guidance_scale", "encoder_repetition_penalty"), 1
 ) | dict.fromkeys(

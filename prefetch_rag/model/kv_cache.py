@@ -42,7 +42,10 @@ class KVCache:
         return len(self.shapes), 2, max(heads), rows, max(widths)
 
     def new_padded(self, rows: int) -> Tensor:
-        """What smaller layers leave unused is stored with the rest, so it must hold numbers."""
+        """Return a new tensor for the KV of so many rows, as large as the largest layer.
+
+        What smaller layers leave unused is stored with the rest, so it is filled with zeros.
+        """
         make = torch.empty if self.is_uniform else torch.zeros
         return make(self.padded_shape(rows), dtype=self.dtype, device=self.device)
 

@@ -1,4 +1,4 @@
-"""The shape of a model's KV, as its config gives it."""
+"""These functions read the shape of a model's KV from its config."""
 
 from typing import Any
 

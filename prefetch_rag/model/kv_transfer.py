@@ -1,4 +1,4 @@
-"""Stored KV on its way into a request's cache."""
+"""This module moves stored KV into a request's cache."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,7 +14,7 @@ CPU_VALUES_AT_ONCE, GPU_VALUES_AT_ONCE = 400_000, 32_000_000
 
 
 class StoredRows(NamedTuple):
-    """A run of a stored chunk's rows, and the position that its first row goes to.
+    """This is a run of a stored chunk's rows, with the position that its first row goes to.
 
     Placing it means to decode the rows, add `features @ shifts`, and rotate the keys.
     """
@@ -26,7 +26,7 @@ class StoredRows(NamedTuple):
     features: Tensor
     shifts: Tensor | None
     codec: str
-    """The codec that `decode` belongs to. A back end may have a kernel for it."""
+    """This names the codec that `decode` belongs to. A back end may have a kernel for it."""
 
     @property
     def length(self) -> int:

@@ -94,7 +94,8 @@ def _load_model(source: Any, dtype: torch.dtype | None, device: torch.device) ->
     if not is_name(source):
         return checked_model(source)
     auto_class: Any = AutoModelForCausalLM
-    # Never narrower than the checkpoint here: the fingerprint must see its true weights.
+    # The model is never loaded narrower than its checkpoint, because the fingerprint must see its
+    # true weights.
     options: dict[str, Any] = {"dtype": dtype if dtype == torch.float32 else "auto"}
     with suppress(PrefetchRagError):  # an adapter's folder has no config
         config = load_pretrained(AutoConfig, source, trust_remote_code=False)
@@ -142,7 +143,7 @@ def load_pretrained(auto_class: Any, name: Any, **options: Any) -> Any:
 
 
 def addresses(weights: Iterable[torch.Tensor]) -> tuple[int, ...]:
-    """Kernels and graphs hold these, so weights that have moved count as changed."""
+    """Return the weights' addresses. Kernels and graphs hold them, so a move counts as a change."""
     return tuple(weight.data_ptr() for weight in weights)
 
 

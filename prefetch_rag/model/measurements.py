@@ -1,4 +1,4 @@
-"""Results of load-time measurements, kept in the user's cache directory."""
+"""What is measured when a model loads is kept in the user's cache directory."""
 
 import logging
 from collections.abc import Callable

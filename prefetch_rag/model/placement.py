@@ -1,4 +1,4 @@
-"""Where a model computes, and where its weights are, once accelerate has spread or offloaded it."""
+"""These functions find a model's devices and weights, even if accelerate has offloaded them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +15,7 @@ def hooks_of(module: Any) -> list[Any]:
 
 
 def devices_of(model: Any) -> list[torch.device]:
-    """Those that it computes on. The first takes its input."""
+    """Return the devices that a model computes on. The first takes its input."""
     devices = []
     for module in model.modules():
         hooked = (getattr(hook, "execution_device", None) for hook in hooks_of(module))
@@ -34,7 +34,7 @@ def is_dispatched(model: Any) -> bool:
 
 
 def loaded(model: Any, named: Any) -> Iterator[tuple[str, Tensor]]:
-    """These named tensors, each offloaded one read from where it is kept."""
+    """Yield these named tensors, and read each offloaded one from where it is kept."""
     for name, tensor in named:
         if isinstance(tensor, Tensor):
             yield name, _offloaded(model, name) if tensor.is_meta else tensor

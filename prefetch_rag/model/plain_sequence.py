@@ -1,4 +1,4 @@
-"""The fallback: transformers' own attention and cache."""
+"""The plain path is the fallback, which runs on transformers' own attention and cache."""
 
 import copy
 import inspect
@@ -15,7 +15,7 @@ from prefetch_rag.scheduling.events import Steps
 
 
 class State(NamedTuple):
-    """A copy of transformers' cache, recurrent and convolution states included."""
+    """A state is a copy of transformers' cache, with any recurrent and convolution states."""
 
     ids: tuple[int, ...]
     cache: Any

@@ -1,4 +1,4 @@
-"""Rotary positions: moving keys, and the lengths past which a model's positions change."""
+"""This module moves keys between rotary positions, and finds the lengths at which those change."""
 
 import sys
 from dataclasses import dataclass
@@ -13,25 +13,31 @@ UNLIMITED = sys.maxsize
 
 @dataclass(frozen=True)
 class Rotation:
-    """How a model turns its keys. `frequencies` is `[layers, pairs]`, zero where it does not."""
+    """This turns keys as a model does. `frequencies` is `[layers, pairs]`, or 0 where none turn."""
 
     frequencies: Tensor
     interleaved: bool
 
     def tables(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """cos and sin as `[layers, 1, positions, pairs]`. Negative positions undo a turn."""
+        """Return cos and sin as `[layers, 1, positions, pairs]`. Negative positions undo a turn."""
         layers, distinct = len(self.frequencies), self._distinct
         angles = positions.to(distinct)[:, None] * distinct[:, None, None, :]
         return angles.cos().expand(layers, -1, -1, -1), angles.sin().expand(layers, -1, -1, -1)
 
     @cached_property
     def _distinct(self) -> Tensor:
-        """Comparing the layers waits for the device, so it is done once."""
+        """Return the frequencies, as one row if all layers agree.
+
+        Comparing waits for the device.
+        """
         is_shared = bool((self.frequencies == self.frequencies[0]).all())
         return self.frequencies[:1] if is_shared else self.frequencies
 
     def rotate_(self, keys: Tensor, cos: Tensor, sin: Tensor) -> None:
-        """Rotate fp32 keys in place. A pure rotation, so YaRN's scale is applied only once."""
+        """Rotate fp32 keys in place.
+
+        This does not scale them, so YaRN's scale applies only once.
+        """
         pairs = cos.shape[-1]
         if self.interleaved:
             first, second = keys[..., 0 : 2 * pairs : 2], keys[..., 1 : 2 * pairs : 2]
@@ -42,7 +48,7 @@ class Rotation:
         second.mul_(cos).add_(carried)
 
     def unrotated(self, kv: Tensor, start: int) -> Tensor:
-        """An fp32 copy of working KV that begins at `start`, with the keys before rotation."""
+        """Return an fp32 copy of working KV that begins at `start`, with its keys turned back."""
         kv = kv.to(torch.float32, copy=True)
         self.rotate_(kv[:, 0], *self.tables(-torch.arange(start, start + kv.shape[3])))
         return kv
@@ -81,12 +87,12 @@ def longrope_switch(config: Any) -> int:
 
 
 def fixed_rope_length(config: Any) -> int:
-    """Up to this length, a position's rotation does not depend on how long the text is."""
+    """Return the length up to which a position's rotation does not depend on the text's length."""
     return _trained_length(config) if _rope_settings(config, "dynamic") else longrope_switch(config)
 
 
 def reset_dynamic_rope(modules: Any) -> None:
-    """Dynamic NTK keeps the longest length that it has seen; the next request must not."""
+    """Reset dynamic NTK, which would keep the longest length that it saw for the next request."""
     for module in modules.modules():
         if getattr(module, "rope_type", None) == "dynamic":
             module.inv_freq = module.original_inv_freq.clone()

@@ -1,4 +1,4 @@
-"""One call's room for KV: its place in the budget, and the path that can serve it."""
+"""A room is one call's place in the KV budget, with the path that can serve it."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ class Room:
     prompt_tokens: int
     max_new_tokens: int
     why_plain: str | None
-    """Why the call takes the plain path, if it does."""
+    """This says why the call takes the plain path, if it does."""
 
     def sequence(self) -> AbstractContextManager[TunedSequence | PlainSequence]:
         """Lend the call its sequence. The reservation must have been granted."""

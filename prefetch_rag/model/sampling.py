@@ -29,7 +29,7 @@ NO_TOKEN = -1
 
 
 class Sampler:
-    """It is greedy unless asked to sample. The model's own penalties apply, as in `generate`."""
+    """A sampler is greedy unless asked to sample. The model's penalties apply, as in `generate`."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Sampler:
         constraint: Constraint | None,
         device: torch.device = CPU,
     ) -> None:
-        """`device` is the model's. On CUDA the logits never leave it."""
+        """Set up one answer's sampling. If the model's `device` is CUDA, the logits stay on it."""
         self._device = device = device if device.type == "cuda" else CPU
         self._history = list[int](), torch.empty(1, 0, dtype=torch.int64, device=device)
         self._constraint = constraint
@@ -137,7 +137,10 @@ class Sampler:
         return scores
 
     def _as_tensor(self, ids: list[int], drafted: int) -> Tensor:
-        """A text only grows until chunks join it, so mostly its last tokens alone are new."""
+        """Return a text's ids on the device.
+
+        Until chunks join, only its new tokens are uploaded.
+        """
         known, tensor = self._history
         if ids[: len(known)] != known:
             tensor = tensor[:, :0]

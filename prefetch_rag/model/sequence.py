@@ -32,7 +32,7 @@ class TunedSequence:
     def __init__(
         self, backend: "Backend", should_preempt: Callable[[], bool] | None = None, length: int = 0
     ) -> None:
-        """`length` is the most positions that it is expected to need. It grows if it must."""
+        """Make a sequence with room for `length` positions. It grows if it must."""
         self.backend = backend
         self.windows: set[int | None] = set()
         """The last step met these attention windows."""

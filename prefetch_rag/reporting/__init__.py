@@ -1,1 +1,1 @@
-"""What a call did: its report, the picture of that, and comparisons."""
+"""This package reports what a call did, draws a picture of that, and compares pipelines."""

@@ -1,4 +1,4 @@
-"""What happened in a call, and how it reaches the caller."""
+"""A report says what happened in a call, and `collect_reports` gathers them for the caller."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

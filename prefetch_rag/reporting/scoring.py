@@ -51,7 +51,7 @@ class Tally(NamedTuple):
 
     @classmethod
     def of(cls, verdicts: Sequence[tuple[bool, bool]]) -> "Tally":
-        """Each verdict says whether the baseline was right, and whether we were."""
+        """Count verdicts. Each says whether the baseline was right, and whether we were."""
         counts = Counter(verdicts)
         return cls(
             counts[True, True], counts[True, False], counts[False, True], counts[False, False]

@@ -1,1 +1,1 @@
-"""Turning chunks into stored KV, and stored KV into a prompt that has been read."""
+"""This package turns chunks into stored KV, and uses that KV to read prompts sooner."""

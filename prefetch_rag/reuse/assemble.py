@@ -1,4 +1,4 @@
-"""Turning a plan's placements into what a back end needs in order to place them."""
+"""This module turns a plan's placements into the `StoredRows` that a back end places."""
 
 from functools import cache
 

@@ -34,7 +34,7 @@ class ChunkCache:
         why_unused: str | None,
         rates: Rates | None = None,
     ) -> None:
-        """With `why_unused`, every chunk is a miss for that reason. `rates` are the device's."""
+        """Open the cache. With `why_unused`, every chunk misses. `rates` are the device's."""
         self._rates = rates
         self._reading_rate: ReadingRate | None = None
         self.store = store

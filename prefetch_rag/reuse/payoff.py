@@ -1,4 +1,4 @@
-"""Whether stored KV saves time on a fast device, by rates that are measured once."""
+"""This module decides whether stored KV saves time on a fast device, by rates measured once."""
 
 import math
 import time
@@ -26,7 +26,7 @@ def reuse_pays(rates: Rates, stored_tokens: int, share: float) -> bool:
 
 @dataclass
 class ReadingRate:
-    """How long one thread takes to read and unpack a token of a model's entries."""
+    """This is how long one thread takes to read and unpack a token of a model's entries."""
 
     token_s: float
 

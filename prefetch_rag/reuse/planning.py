@@ -88,7 +88,7 @@ class Planner:
 
 
 def _commonality(match: Match, ids: list[int], stored: list[range]) -> float:
-    """The instructions and a question before the first chunk do not count."""
+    """Return what the stored chunks have in common, not counting any text before the first."""
     if not stored:
         return 0
     opening = tokens_of(match.prompt, match.chunks[0].start, match.chunks[0].stop).start

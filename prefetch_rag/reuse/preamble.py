@@ -1,4 +1,4 @@
-"""The fixed, neutral text that every chunk is read behind.
+"""The preamble is the fixed, neutral text that every chunk is read behind.
 
 A chunk read from the very start of a text would act as an attention sink wherever it was put.
 """
@@ -48,7 +48,7 @@ def preamble_ids(runtime: Runtime, encoder: PromptEncoder) -> list[int]:
 
 
 def model_id(model: LoadedModel) -> str:
-    """The name of a model's folder in a store. It covers all that an entry was computed with."""
+    """Return the name of a model's folder in a store. It hashes all that entries depend on."""
     runtime, encoder = model.runtime, model.encoder
     preamble = preamble_ids(runtime, encoder)
     return content_hash(f"{FORMAT} {runtime.fingerprint} {encoder.fingerprint} {preamble}")
@@ -62,7 +62,7 @@ class Preamble:
         self.max_chunk_tokens = runtime.capabilities.tuned_length - len(self.ids)
 
     def prefill_chunks(self, chunks: list[list[int]]) -> Steps[list[Tensor]]:
-        """Each chunk's KV in fp32, with its keys before rotation. Several must fit one step."""
+        """Return each chunk's KV in fp32, with its keys not rotated. Several must fit one step."""
         assert self._runtime.rotation
         start = len(self.ids)
         stop = start + max(map(len, chunks))

@@ -28,14 +28,14 @@ from prefetch_rag.scheduling.events import Steps
 class PrefillResult:
     logits: Tensor
     restored: int = 0
-    """How many tokens at the start were in place, or copied from an earlier call."""
+    """This many tokens at the start were in place, or were copied from an earlier call."""
     repaired: list[int] = field(default_factory=list)
     staleness: Staleness = field(default_factory=Staleness)
     share: float = 0
     calibration: Literal["fitted"] | None = None
     notes: list[str | None] = field(default_factory=list)
     misses: list[str | None] = field(default_factory=list)
-    """For each chunk of the match, why it was a miss, or None for a hit."""
+    """For each chunk of the match, this says why it was a miss, or is None for a hit."""
 
 
 @dataclass(frozen=True)
@@ -120,5 +120,5 @@ class Prefiller:
 def _exact_opening(plan: PrefillPlan, logits: Tensor) -> Prefix:
     if plan.placements:
         return Prefix(plan.ids[: plan.placements[0].run.position])
-    # A copy, because these are a view of the scores of all calls in the step.
+    # The logits are copied, because they are a view of the scores of all calls in the step.
     return Prefix(plan.ids, logits.clone())

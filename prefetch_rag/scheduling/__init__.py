@@ -1,1 +1,1 @@
-"""Which request runs next, and with how many rows. Nothing here handles a tensor."""
+"""This package decides which request runs next, and with how many rows. It handles no tensor."""

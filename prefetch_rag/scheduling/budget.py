@@ -33,7 +33,7 @@ class KVBudget:
 
     @contextmanager
     def reserve(self, size: int, cap_mb: float) -> Iterator[Reservation]:
-        """These bytes are the caller's once the reservation is granted."""
+        """Queue for so many bytes, which are the caller's once the reservation is granted."""
         reservation = Reservation(size, cap_mb * 2**20)
         if size > reservation.cap:
             raise PrefetchRagError(
@@ -53,12 +53,18 @@ class KVBudget:
             self._admit()
 
     def resize(self, reservation: Reservation, size: int) -> None:
-        """It may pass the cap, because load must not change an answer. Later requests then wait."""
+        """Change a reservation's size, even past the cap, since load must not change an answer.
+
+        Later requests then wait.
+        """
         self._held += size - reservation.size
         reservation.size = size
 
     def _admit(self) -> None:
-        """A request waits for free memory only while there is another that will give some back."""
+        """Grant the reservations that fit, in order.
+
+        A request waits for free memory only while there is another that will give some back.
+        """
         room = FREE_SHARE * self.free_bytes() if len(self._queue) > (not self.running) else inf
         while self._queue and self._held + self._queue[0].size <= self._queue[0].cap:
             if (room := room - self._queue[0].size) < 0 and self.running:

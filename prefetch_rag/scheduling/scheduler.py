@@ -1,4 +1,4 @@
-"""Which rows the next step computes: continuous batching, with chunked prefill."""
+"""The scheduler chooses each step's rows, by continuous batching with chunked prefill."""
 
 from prefetch_rag.scheduling.budget import KVBudget
 from prefetch_rag.scheduling.events import Compute, Rows
@@ -9,12 +9,12 @@ DECODE_ROWS = 64
 
 
 class Scheduler:
-    """Only the model's thread may use it."""
+    """This shares each step among the waiting requests. Only the model's thread may use it."""
 
     def __init__(self, is_cpu: bool) -> None:
         self.budget = KVBudget()
         self.step_rows = MAX_STEP_ROWS
-        """How many rows an accelerator reads in a step while no other request is running."""
+        """An accelerator reads this many rows in a step while no other request is running."""
         self._is_cpu = is_cpu
 
     def schedule(self, waiting: list[Compute]) -> list[tuple[Compute, Rows]]:
@@ -24,7 +24,11 @@ class Scheduler:
         return [(each, each.rows.head(count)) for each, count in pairs if count]
 
     def _prefill_rows(self) -> int:
-        """Everyone waits for a step: those who share it, and the next request to arrive."""
+        """Return how many rows the prefills may take in one step.
+
+        There is a limit because everyone waits for a step: those who share it, and the next
+        request to arrive.
+        """
         if not self._is_cpu:
             return MAX_STEP_ROWS if self.budget.running > 1 else self.step_rows
         return DECODE_ROWS if self.budget.running > 1 else MAX_STEP_ROWS // 2
@@ -45,7 +49,7 @@ def share_rows(wanted: list[int], prefill_rows: int) -> list[int]:
         return counts
     oldest = prefills[0]
     if len(prefills) == 1:
-        # Even parts, so that the last is never a small step that reads all weights again.
+        # The parts are even, so that the last is never a small step that reads all weights again.
         counts[oldest] = wanted[oldest] // -(-wanted[oldest] // prefill_rows)
         return counts
     counts[oldest] = min(wanted[oldest], prefill_rows // 2)

@@ -1,4 +1,4 @@
-"""The one thread that touches a model. Jobs are generators that yield what they wait for."""
+"""The worker is the one thread that touches a model. Its jobs yield what they wait for."""
 
 import atexit
 import os
@@ -24,7 +24,7 @@ STEP_GRACE_S = 10.0
 class Priority(IntEnum):
     ANSWER = 0
     MISS = 1
-    """Building a chunk that a question needed."""
+    """This is for building a chunk that a question needed."""
     BUILD = 2
 
 
@@ -47,7 +47,7 @@ class _Job:
 
 
 class Worker:
-    """Serves every ready answer, or with none, the most urgent build."""
+    """The worker serves every ready answer or, if there is none, the most urgent build."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Worker:
         forward: Callable[[list[Rows]], list[Any]],
         mode: AbstractContextManager[object],
     ) -> None:
-        """`forward` returns each sequence's logits. The thread runs within `mode`."""
+        """Start the thread, which runs within `mode`. `forward` returns each sequence's logits."""
         self._scheduler = scheduler
         self._forward = forward
         self._mode = mode
@@ -73,7 +73,8 @@ class Worker:
 
     def submit(self, steps: Steps[T], priority: Priority, max_jobs: float = inf) -> Future[T]:
         """Queue a job. Cancelling the future ends it after its current step."""
-        if os.getpid() != self._process:  # first, because a fork copies locks that are held
+        # This comes first, because a fork copies locks that are held.
+        if os.getpid() != self._process:
             raise PrefetchRagError(
                 "the model's thread stayed in the parent process: call the LLM anew"
             )
@@ -98,14 +99,14 @@ class Worker:
         try:
             return outcome.result()
         finally:
-            outcome.cancel()  # on Ctrl-C
+            outcome.cancel()  # After Ctrl-C, this ends the job.
 
     @property
     def job_count(self) -> int:
         return len(self._jobs)
 
     def should_preempt(self) -> bool:
-        """Whether the running job keeps a more urgent one waiting."""
+        """Say whether the running job keeps a more urgent one waiting."""
         if self._running is Priority.ANSWER:
             return False
         with self._changed:
@@ -120,7 +121,10 @@ class Worker:
         self._thread.join(STEP_GRACE_S)
 
     def _pause(self) -> None:
-        """MKL takes a lock in a step, and when OpenMP threads end. A child would inherit it."""
+        """Hold the thread between steps before a fork, so that the child inherits no held lock.
+
+        MKL takes a lock in a step, and when OpenMP threads end.
+        """
         if os.getpid() == self._process and threading.current_thread() is not self._thread:
             with self._changed:
                 self._is_paused = True

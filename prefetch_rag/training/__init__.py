@@ -1,1 +1,1 @@
-"""Training the predictor, the monitor and the query generator for one model."""
+"""This package trains one model's parts, for `prefetch-rag train` and `prefetch-rag calibrate`."""

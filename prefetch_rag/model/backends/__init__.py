@@ -1,1 +1,1 @@
-"""The ways to run a forward pass, and how one is chosen."""
+"""Each back end is one way to run a forward pass, and `selection` chooses among them."""

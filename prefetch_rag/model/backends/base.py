@@ -119,7 +119,7 @@ class Backend(ABC):
 
     @classmethod
     def is_fastest(cls, request: LoadRequest) -> bool:
-        """`load` asks this last, where a later back end may be faster on some machines."""
+        """Say whether this back end beats the later ones on this machine. `load` asks this last."""
         return True
 
     @cached_property

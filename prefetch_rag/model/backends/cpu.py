@@ -1,4 +1,4 @@
-"""Which CPU this is."""
+"""These functions say which CPU this is, and what it can do."""
 
 import platform
 from contextlib import suppress
@@ -12,14 +12,17 @@ def cpu_name() -> str:
 
 
 def cpu_flags() -> str:
-    """Empty where the system does not tell them."""
+    """Return the CPU's feature flags, or an empty string where the system does not tell them."""
     if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
         return "asimddp"  # every Apple CPU has it
     return _cpuinfo("flags") or _cpuinfo("Features")
 
 
 def cpu_identity() -> str:
-    """Changes when the fastest arithmetic might: virtual machines share names but not flags."""
+    """Return a name that changes whenever the fastest arithmetic might.
+
+    It includes the flags, because virtual machines share CPU names but not flags.
+    """
     capability = torch.backends.cpu.get_cpu_capability()
     return f"{cpu_name()} {capability} {torch.get_num_threads()} {cpu_flags()}"
 

@@ -1,4 +1,4 @@
-"""Recording CUDA graphs, and replaying the modules' short steps as such.
+"""This module records CUDA graphs, and replays the modules' short steps as graphs.
 
 Without them, a small model on a GPU mostly waits for Python.
 """
@@ -31,9 +31,12 @@ _recording = threading.Lock()
 
 @contextmanager
 def _own_workspace() -> Iterator[None]:
-    """Graphs that were recorded on one stream share its cuBLAS workspace, and the end of any of
-    them frees it under the others. torch hands out its few streams in turn, so a new one is no
-    cure. Without a workspace at its start, a graph makes one in its own pool, which it keeps."""
+    """Give the graph that is recorded here a cuBLAS workspace of its own.
+
+    Graphs that were recorded on one stream share its workspace, and the end of any of them frees it
+    under the others. torch hands out its few streams in turn, so a new one is no cure. Without a
+    workspace at its start, a graph makes one in its own pool, which it keeps.
+    """
     torch._C._cuda_clearCublasWorkspaces()
     try:
         yield
@@ -42,8 +45,10 @@ def _own_workspace() -> Iterator[None]:
 
 
 def record_on_cuda(works: list[Replay], device: torch.device) -> list[Replay]:
-    """Record a graph of each work. They share their memory, so one's result lasts only until
-    another is replayed."""
+    """Record a graph of each work.
+
+    They share their memory, so one's result lasts only until another is replayed.
+    """
     stream, pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
     replays: list[Replay] = []
     for work in works:
@@ -52,7 +57,8 @@ def record_on_cuda(works: list[Replay], device: torch.device) -> list[Replay]:
             _recording,
             _own_workspace(),
             torch.cuda.device(device),
-            torch.cuda.stream(stream),  # restores the thread's stream even if the recording fails
+            # This restores the thread's stream even if the recording fails.
+            torch.cuda.stream(stream),
             # Older versions of torch keep tensors from the first recording, and write to them in
             # later ones. As inference tensors, they would make the user's own recordings fail.
             torch.inference_mode(False),
@@ -74,7 +80,10 @@ RECORDERS = {"cuda": record_on_cuda}
 
 
 def can_record(model: Any) -> bool:
-    """Experts, offloading and changing positions need the host, which no graph can hold."""
+    """Say whether a model's steps can be recorded as graphs.
+
+    Experts, offloading and changing positions need the host, which no graph can hold.
+    """
     return (
         device_of(model).type in RECORDERS
         and not is_dispatched(model)
@@ -84,7 +93,7 @@ def can_record(model: Any) -> bool:
 
 
 class FixedStep(Step):
-    """A step that sees a fixed span through a mask, so that only `index` differs between runs."""
+    """This step sees a fixed span through a mask, so that only `index` differs between runs."""
 
     span: int
 
@@ -109,15 +118,16 @@ class _Graph(NamedTuple):
 
 
 class Graphs:
-    """The graphs of one cache, which must hold no NaN: a masked value is still multiplied."""
+    """These are one cache's graphs. It must hold no NaN, as a masked value is still multiplied."""
 
     def __init__(self, forward: Forward, cache: KVCache) -> None:
         self._forward = forward
-        self._cache = copy.copy(cache)  # the same memory, which must not keep the original alive
+        # The copy has the same memory, but does not keep the original alive.
+        self._cache = copy.copy(cache)
         self._graphs: dict[tuple[int, int], _Graph] = {}
 
     def replay(self, tokens: list[int], step: Step) -> Tensor:
-        """Return the logits of every row. Raises `RuntimeError` if the step cannot be recorded."""
+        """Return the logits of every row, or raise `RuntimeError` if recording the step fails."""
         positions = step.positions
         span = min(max(MIN_SPAN, 1 << positions[-1].bit_length()), self._cache.capacity)
         if (graph := self._graphs.get(shape := (len(tokens), span))) is None:

@@ -1,4 +1,4 @@
-"""Linear layers whose weights are laid out once for this CPU's matrix kernels.
+"""These linear layers lay their weights out once for this CPU's matrix kernels.
 
 Both packed kinds use private torch ops. The probe skips one that is missing or fails.
 """
@@ -26,7 +26,7 @@ class OneDnnLinear(nn.Module):
 
 
 class HalfWeightLinear(nn.Module):
-    """fp16 weights with fp32 sums: half the memory traffic on CPUs that have no bf16."""
+    """This sums fp16 weights in fp32, which halves the memory traffic on CPUs that have no bf16."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
@@ -46,7 +46,7 @@ LINEARS: dict[str, Callable[[nn.Linear], nn.Module]] = {
 
 
 def fits_half(weight: Tensor) -> bool:
-    """Whether fp16 holds these weights as closely as an fp32 sum can tell."""
+    """Say whether fp16 holds these weights as closely as an fp32 sum can tell."""
     weight = weight.detach().float()
     return bool((weight.half().float() - weight).abs().max() <= 1e-6 * weight.abs().max())
 

@@ -1,4 +1,4 @@
-"""transformers' own modules, with our attention function and packed linears inside them."""
+"""This back end runs transformers' own modules, with our attention and packed linears in them."""
 
 from functools import partial
 from typing import Any, Self
@@ -89,7 +89,7 @@ class ModuleBackend(Backend):
 
     def free(self, cache: KVCache) -> None:
         for block in cache.blocks if cache in self._graphs else ():
-            block.nan_to_num_()  # or the next request's graphs would multiply it
+            block.nan_to_num_()  # The next request's graphs would multiply a NaN.
         super().free(cache)
 
     def forward(self, tokens: list[int], steps: list[Step], shift: int) -> Tensor:
@@ -114,8 +114,9 @@ def _forward(model: Any, ids: Tensor, steps: list[Step], shift: int = 0) -> Tens
     if not (scored := scored_indices(steps)):
         model.base_model(**inputs)
         return torch.empty(0)
-    # Never a count: with one, Gemma 4 drops the other rows before their last layers.
-    if len(steps) == 1:  # which a graph can hold
+    # `logits_to_keep` is never a count, because Gemma 4 would then drop the other rows before their
+    # last layers.
+    if len(steps) == 1:  # A graph can hold `arange`, but no copy from the host.
         kept = torch.arange(scored[0], len(ids), device=ids.device)
     else:
         kept = torch.tensor(scored, device=ids.device)

@@ -1,4 +1,4 @@
-"""Choosing the dtype, the linear back end and the attention kernel by timing them on this CPU."""
+"""The probe chooses the dtype, the linears and the attention kernel by timing them on this CPU."""
 
 import logging
 import math
@@ -23,7 +23,8 @@ Sample = Sequence[tuple[Callable[[Tensor], Tensor], int]]
 
 # More than a CPU cache holds, because a real step streams its weights from memory.
 SAMPLE_WEIGHTS = 48_000_000
-# A typical answer, as rows in a step -> steps: writing without and with drafts, and reading.
+# This maps the rows in a step to how many such steps a typical answer has, for writing without
+# drafts, writing with them, and reading the prompt.
 WORKLOAD = {1: 4, 5: 12, 160: 1}
 REPEATS = 3
 CLOSE = 1.6
@@ -56,7 +57,7 @@ def choose_compute_config(
 
 
 def cheapest(candidates: list[T], cost: Callable[[T], float]) -> T:
-    """Close rivals are timed again, in turns: a busy moment must not decide for good."""
+    """Return the cheapest candidate. Close ones are timed again, so no busy moment decides."""
     costs = {each: cost(each) for each in candidates}
     for _ in range(REPEATS):
         close = [each for each in costs if costs[each] < CLOSE * min(costs.values())]
@@ -100,7 +101,7 @@ def _time(sample: Sample, rows: int, dtype: torch.dtype) -> float:
 
 @cache
 def _fastest_attention(dtype: torch.dtype) -> str:
-    """The choice does not depend on the model, so a process makes it once."""
+    """Return the fastest attention kernel. No model affects that, so a process times it once."""
     return cheapest(list(KERNELS), lambda kernel: _attention_cost(kernel, dtype))
 
 

@@ -1,4 +1,4 @@
-"""Which back end runs a model. To add one, list it here."""
+"""This module chooses the back end that runs a model. To add one, list it here."""
 
 import gc
 from collections.abc import Sequence

@@ -36,7 +36,8 @@ def check(plain: Any, tuned: Backend, sample: list[int]) -> Capabilities:
     tokens = sample[: min(LENGTH, context_window(config), fixed_rope_length(config))]
     expected = plain(input_ids=torch.tensor([tokens], device=tuned.device)).logits[0].float()
     sequence = TunedSequence(tuned)
-    # A prefill, a single token, then rows that were computed before: the three kinds of step.
+    # These are the three kinds of step: a prefill, a single token, and rows that were computed
+    # before.
     last = len(tokens) - 1
     for positions in (list(range(last)), [last], [1, last // 2, last]):
         logits = sequence.step([tokens[at] for at in positions], positions, len(positions))
@@ -56,7 +57,7 @@ class Resuming:
 
 
 def check_resuming(plain: Any, sample: list[int]) -> Resuming:
-    """Whether several tokens behind a copied cache get the scores that they get in one pass."""
+    """Check that several tokens behind a copied cache get the scores that they get in one pass."""
     if fixed_rope_length(plain.config) != UNLIMITED:
         return Resuming(False)
     whole, first, second = (
@@ -102,7 +103,7 @@ def _find_rotation(tuned: Backend, tokens: list[int], capabilities: Capabilities
 
 
 def _kv_at(tuned: Backend, tokens: list[int], start: int) -> Tensor:
-    """KV of tokens that the model believes to stand at `start`, with nothing before them."""
+    """Return the KV of tokens that the model is told stand at `start`, with nothing before."""
     sequence = TunedSequence(tuned)
     sequence.step(tokens, list(range(len(tokens))), keep=0, shift=start)
     return sequence.read(0, len(tokens)).float()
@@ -114,7 +115,10 @@ def error_of(actual: Tensor, expected: Tensor) -> Tensor:
 
 
 def _tolerance(model: Any) -> float:
-    """A quantiser may round a row by what the rows beside it hold."""
+    """Return the relative error that the self-check allows this model.
+
+    It is higher with a quantiser, which may round a row by what the rows beside it hold.
+    """
     if getattr(model, "rounds_inputs_to_bytes", False):
         return BYTE_TOLERANCE
     is_precise = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)

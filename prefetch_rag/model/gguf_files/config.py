@@ -121,7 +121,7 @@ ARCHITECTURES = {
 
 
 def architecture_of(file: GgufFile) -> Architecture | None:
-    """Return None for a file that is left to transformers."""
+    """Return the file's architecture, or None for a file that is left to transformers."""
     return None if file.setting("expert_count") else ARCHITECTURES.get(file.architecture)
 
 

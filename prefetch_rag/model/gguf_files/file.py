@@ -35,8 +35,11 @@ class TensorInfo(NamedTuple):
 
 
 class _TableReader(gguf.GGUFReader):
-    """This reader skips arrays. Its base makes objects for each of a vocabulary's entries, which
-    takes many seconds and hundreds of megabytes."""
+    """This reader skips the arrays in a file's metadata.
+
+    Its base makes objects for each of a vocabulary's entries, which takes many seconds and hundreds
+    of megabytes.
+    """
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != gguf.GGUFValueType.ARRAY:
@@ -52,7 +55,7 @@ class _TableReader(gguf.GGUFReader):
 
 
 class GgufFile:
-    """Tensors are read and not mapped, so that only the copy which the kernels use takes memory."""
+    """This reads a GGUF file. It maps no tensor, so that only the kernels' copy takes memory."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

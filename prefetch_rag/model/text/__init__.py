@@ -1,1 +1,1 @@
-"""Between text and tokens: chat templates, tool calls, grammars and streaming."""
+"""This package has what lies between text and tokens: templates, tool calls, grammars, streams."""

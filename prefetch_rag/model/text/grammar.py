@@ -28,7 +28,7 @@ class Grammar(NamedTuple):
 @dataclass(frozen=True)
 class GrammarWriter:
     added: Mapping[str, int]
-    """The tokenizer's added tokens, which a grammar must name by their ids."""
+    """These are the tokenizer's added tokens, which a grammar must name by their ids."""
     reasoning: ReasoningStyle | None
     prompt_end: str
 
@@ -97,7 +97,8 @@ class GrammarWriter:
         """Return the rules for a call, and add the tools that they cannot hold to `checked`."""
         choice = " | ".join(f"call{number}" for number in range(len(tools)))
         closing = json.dumps("}" * calls.opening.count("{")) if calls.is_object else ""
-        # In JSON's own pieces, or the lexer would take an answer's opening brace for a call's.
+        # The opening is split into JSON's own pieces, or the lexer would take an answer's opening
+        # brace for a call's.
         pieces = filter(None, re.split(r'(\{|"\w+")', calls.opening.removeprefix(written)))
         rules = [f"call: {' '.join(map(self._terms, pieces))} ({choice}) {closing}"]
         for number, function in enumerate(tool["function"] for tool in tools):

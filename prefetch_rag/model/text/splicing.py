@@ -1,4 +1,4 @@
-"""Tokenising a prompt around its stored chunks, whose tokens are already known.
+"""A prompt is tokenised around its stored chunks, whose tokens are already known.
 
 Tokenising takes longer than a fast GPU needs to place the same text's KV. Most tokenizers never
 join a letter to the space behind it, so a text may be cut there and tokenised in parts.
@@ -23,7 +23,7 @@ Encode = Callable[[str, bool], tuple[list[int], list[int]]]
 
 
 class Known(NamedTuple):
-    """A chunk's place in a text, with the ids and end offsets that it has on its own."""
+    """This is a chunk's place in a text, with the ids and end offsets that it has on its own."""
 
     start: int
     stop: int

@@ -17,7 +17,7 @@ class Detokenizer:
         shown: Mapping[int, str] | None = None,
         before: Sequence[int] = (),
     ) -> None:
-        """If the text continues the tokens `before`, its first word keeps its space."""
+        """Start a text. If it continues the tokens `before`, its first word keeps its space."""
         self._tokenizer = tokenizer
         self._shown = shown or {}
         self._decoder = DecodeStream(list(before), skip_special_tokens=True)

@@ -1,1 +1,1 @@
-"""Computing chunks' KV and storing it."""
+"""This package computes the KV of chunks, and stores it."""

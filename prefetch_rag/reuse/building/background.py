@@ -1,4 +1,4 @@
-"""Building missed chunks while the model is idle, so that use alone fills the store."""
+"""Missed chunks are built while the model is idle, so that use alone fills the store."""
 
 import logging
 import threading
@@ -76,7 +76,7 @@ class BackgroundBuilder:
         return FITTING_NOTE
 
     def _name_hits(self, match: Match) -> None:
-        """A document that is ingested again has new ids for texts that are already stored."""
+        """Record the ids of hits, since a document that is ingested again gets new ids."""
         with suppress(OSError):  # a store may be read-only
             for each in match.chunks:
                 if (

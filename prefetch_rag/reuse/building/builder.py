@@ -1,4 +1,4 @@
-"""Computing the KV of chunks, and writing it to the store."""
+"""The builder computes the KV of chunks, and writes it to the store."""
 
 import time
 from contextlib import suppress
@@ -122,7 +122,8 @@ class ChunkBuilder:
 
     def try_out(self, tokenised: TokenisedChunk) -> tuple[int, float]:
         """Return the bytes and the seconds that a chunk takes. Nothing is stored."""
-        self._runtime.worker.run(self._preamble.prefill_chunks([tokenised.ids[:1]]))  # warms up
+        # This warms the model up.
+        self._runtime.worker.run(self._preamble.prefill_chunks([tokenised.ids[:1]]))
         began = time.perf_counter()
         (kv,) = self._runtime.worker.run(self._preamble.prefill_chunks([tokenised.ids]))
         seconds = time.perf_counter() - began

@@ -1,4 +1,4 @@
-"""Choosing the codec and the transform that new entries are written with."""
+"""The encoder chooses the codec and the transform that new entries are written with."""
 
 from collections.abc import Callable
 

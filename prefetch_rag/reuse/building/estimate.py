@@ -1,4 +1,4 @@
-"""What a build will cost, from a sample of its chunks."""
+"""This module estimates the time and the disk that a build takes, from a sample of its chunks."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""A running `prebuild`: its chunks, its progress and its end."""
+"""A feed hands a running `prebuild` its chunks, and a handle shows its progress and its end."""
 
 import logging
 import time

@@ -1,4 +1,4 @@
-"""Storing the KV of many chunks, on request."""
+"""`prebuild` stores the KV of many chunks, when the user asks for it."""
 
 import logging
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from prefetch_rag.util.threads import in_background
 
 logger = logging.getLogger(__name__)
 
-# Each is a round trip to a remote store.
+# So many look-ups run at once, because each is a round trip to a remote store.
 LOOKUPS_AT_ONCE = 8
 
 
@@ -27,7 +27,7 @@ def prebuild(
     since_ns: int,
     is_cancelled: ShouldStop,
 ) -> BuildReport:
-    """Each batch is durable before the next begins, so a killed build resumes where it was."""
+    """Store chunks in batches. Each is durable before the next, so a killed build can resume."""
     builder.introduce()
     try:
         build = _Build(builder, builder.calibrated(is_cancelled), since_ns)

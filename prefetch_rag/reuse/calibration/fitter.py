@@ -26,7 +26,10 @@ ShouldStop = Callable[[], bool]
 
 
 class StoppedError(PrefetchRagError):
-    """What was done is kept, and the next attempt goes on from there."""
+    """The work was stopped early.
+
+    What was done is kept, and the next attempt goes on from there.
+    """
 
 
 class QuickFitter:

@@ -71,7 +71,7 @@ class CalibrationFolder:
     def save(self, model: str, quick_fit: QuickFit) -> None:
         label = self._label(model)
         tensors, metadata = quick_fit.content
-        if tensors:  # in 8 bits, with a scale for each input
+        if tensors:  # The weights are saved in 8 bits, with a scale for each input.
             scales = tensors["own"].float().abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
             codes = (tensors["own"] / scales).round().to(torch.int8)
             tensors = {"codes": codes, "scales": scales, "place": tensors["place"].half()}

@@ -77,7 +77,7 @@ class QuickFit:
         if self.absent_reason:
             return kv
         rows = as_rows(kv).clone(memory_format=torch.contiguous_format)
-        # A layer at a time, so that the weights in fp32 stay in the CPU's cache.
+        # This takes a layer at a time, so that the weights in fp32 stay in the CPU's cache.
         for layer, own in zip(rows, self.content.tensors["own"], strict=True):
             layer += layer @ own.to(kv)
         return as_kv(rows, kv.shape[-1])

@@ -44,7 +44,7 @@ class Spread:
 
 class TransformFit:
     def __init__(self, spread: Spread, metric: Tensor) -> None:
-        """An error `e` in a plane costs `e @ metric @ e`."""
+        """Fit a basis to this spread of KV. An error `e` in a plane costs `e @ metric @ e`."""
         diagonal = metric.double().diagonal(dim1=-2, dim2=-1)
         even = torch.diag_embed(diagonal + diagonal.mean(-1, keepdim=True)) / 2
         costs, axes = torch.linalg.eigh(torch.lerp(metric.double(), even, SHRINKAGE))

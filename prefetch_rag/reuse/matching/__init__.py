@@ -1,1 +1,1 @@
-"""Finding stored chunks and the question in a prompt."""
+"""This package finds the stored chunks and the question in a prompt."""

@@ -1,4 +1,4 @@
-"""The result of the match stage: a prompt with its chunks and its question."""
+"""A match is the result of the match stage: a prompt with its chunks and its question."""
 
 import time
 from dataclasses import dataclass, replace

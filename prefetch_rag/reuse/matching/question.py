@@ -1,4 +1,4 @@
-"""Telling a prompt's question from its context."""
+"""This module tells a prompt's question from its context."""
 
 import re
 from collections.abc import Iterable
@@ -39,7 +39,8 @@ def sources_of(
 def find_question(prompt: Prompt, chunks: list[ChunkMatch], queries: Iterable[str]) -> Question:
     """Return the longest recent query that the user's turn holds outside its chunks, or a guess."""
     turn = prompt.user_turn
-    is_before_all = bool(chunks) and all(chunk.start >= turn.stop for chunk in chunks)  # an agent's
+    # An agent's chunks come behind the user's turn.
+    is_before_all = bool(chunks) and all(chunk.start >= turn.stop for chunk in chunks)
     inside = [chunk for chunk in chunks if turn.start <= chunk.start < turn.stop]
     before = prompt.text[turn.start : min((chunk.start for chunk in inside), default=turn.start)]
     after = prompt.text[max((chunk.stop for chunk in inside), default=turn.start) : turn.stop]

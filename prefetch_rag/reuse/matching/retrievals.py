@@ -1,4 +1,4 @@
-"""What a retriever returned lately, for the LLMs that are bound to it."""
+"""`RecentRetrievals` remembers what a retriever returned, for the LLMs that are bound to it."""
 
 import threading
 import time
@@ -28,7 +28,7 @@ class Arrival(NamedTuple):
 
 
 class RecentRetrievals:
-    """Frameworks pass nothing from a retriever to an LLM, so this does."""
+    """This passes queries and chunks from a retriever to an LLM, which no framework does."""
 
     def __init__(self) -> None:
         self._ids: Lru[ChunkKey, list[str]] = Lru(RECENT_CHUNKS)

@@ -1,4 +1,4 @@
-"""Finding a chunk that a framework escaped, split or cut on its way into the prompt."""
+"""This module finds a chunk that a framework escaped, split or cut on its way into the prompt."""
 
 import html
 import re
@@ -18,7 +18,7 @@ MIN_CHARACTERS = 200
 # An escape is at most this many times as long as its character.
 GROWTH = 6
 MAX_TRIES = 16
-# What a splitter may put between two parts: a label, and their overlap again.
+# A splitter may put this much between two parts, such as a label and their overlap again.
 MAX_INSERT_CHARACTERS = 1500
 _TAKEN = 2**32 - 1
 _SIGN = re.compile(r"[^\W_]+|\S")
@@ -83,7 +83,10 @@ class Haystack:
         self._codes[start:stop] = _TAKEN
 
     def _align(self, chunk: str) -> list[Piece]:
-        """Phrases recur, so the longest matches go first, and the others must fit around them."""
+        """Return the pieces that a chunk shares with the prompt, in order.
+
+        Phrases recur, so the longest matches go first, and the others must fit around them.
+        """
         pieces: list[Piece] = []
         for piece in sorted(self._matches(chunk), key=lambda each: -each.length):
             place = bisect_left(pieces, piece.offset, key=lambda each: each.offset)
@@ -121,8 +124,11 @@ class Haystack:
         return len(own)
 
     def _before_a_cut(self, chunk: str, pieces: list[Piece]) -> list[Piece]:
-        """Stored KV has read all that precedes it in its chunk, so it must not follow a word that
-        was taken out: that may have been a redaction."""
+        """Return the pieces before the first place at which words were taken out of the chunk.
+
+        Stored KV has read all that precedes it in its chunk, so it must not follow a word that was
+        taken out: that may have been a redaction.
+        """
         end, prompt_end = 0, max(0, pieces[0].at - GROWTH * pieces[0].offset)
         for number, (at, offset, length) in enumerate(pieces):
             # A piece may end or begin within a word.

@@ -1,4 +1,4 @@
-"""A chunk's place in a prompt, and the tokens that the two share."""
+"""This module describes a chunk's place in a prompt, and finds the tokens that the two share."""
 
 from bisect import bisect_right
 from collections.abc import Iterator

@@ -1,1 +1,1 @@
-"""KV of earlier prompts, for later ones that begin with the same tokens."""
+"""This package keeps the KV of earlier prompts, for later ones that begin with the same tokens."""

@@ -136,7 +136,7 @@ class PrefixCache:
         return [self._why_missed(match.prompt, chunk, restored) for chunk in match.chunks]
 
     def _why_missed(self, prompt: Prompt, chunk: ChunkMatch, restored: int) -> str | None:
-        """With `reuse="exact"`, a chunk is a hit where it lay in the restored prefix."""
+        """Say why a chunk missed. With `reuse="exact"`, a hit must lie in the restored prefix."""
         if not self._saved:
             return chunk.reason
         tokens = tokens_of(prompt, chunk.start, chunk.stop)

@@ -1,4 +1,4 @@
-"""Keeping the KV of tool results that a template has moved since the conversation's last turn.
+"""Tool results keep their KV when a template has moved them since the conversation's last turn.
 
 Templates strip earlier reasoning, or put the tools before the newest question. The results behind
 such a change keep their tokens, and their KV has seen almost the same text before them.

@@ -1,4 +1,4 @@
-"""KV kept in memory between calls: exact openings for any prompt, and each chat's turns for it."""
+"""Memory keeps KV between calls: exact openings for any prompt, and each chat's own turns."""
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ class Turn(NamedTuple):
 
     @classmethod
     def of(cls, prompt: Prompt, answer: str) -> "Turn":
-        """`answer` is in the form that `reply_key` gives."""
+        """Return the turn of a prompt and its `answer`, in the form that `reply_key` gives."""
         before = prompt.history[-1] if prompt.history else prompt.text
         asked = None if prompt.replies else prompt.text[: prompt.user_turn.stop]
         return cls(history_key(before, "assistant", answer), asked, answer)
@@ -83,7 +83,7 @@ def shared_length(first: Sequence[int], second: Sequence[int], one: int = 0, two
 
 
 class RecentPrefixes:
-    """Only the model's thread may use this, except to clear it."""
+    """This keeps recent prefixes' KV. Only the model's thread may use it, except to clear it."""
 
     def __init__(self, capacity_bytes: float) -> None:
         self._kept: Lru[_Key, Kept] = Lru(capacity_bytes)

@@ -77,7 +77,7 @@ class SavedPrefixes:
         return None
 
     def _state_places(self, scope: str, ids: list[int]) -> list[Segment]:
-        """A state may lie behind any token. Its scope is apart from that of the KV segments."""
+        """Return where the state behind each token is saved, in another scope than KV segments."""
         return list(self._segments.of(f"{scope} state", ids, range(1, len(ids) + 1)))
 
     def _allowed(self, match: Match, ids: list[int]) -> list[int]:
@@ -122,7 +122,10 @@ class SavedPrefixes:
         return min(starts, default=None)
 
     def _cuts(self, ids: list[int]) -> Iterator[int]:
-        """Prompts part at line ends, so segments do too. A cut depends only on what precedes it."""
+        """Yield where to cut segments, which is at line ends, as prompts part there too.
+
+        A cut depends only on what precedes it.
+        """
         start = 0
         for stop, id in enumerate(ids, start=1):
             ends_line = stop - start >= MIN_TOKENS and "\n" in self._encoder.backend.decode([id])

@@ -43,8 +43,11 @@ def choose_repairs(policy: RepairPolicy, candidates: Candidates, share: float) -
 
 
 def _budget(share: float, stored: int) -> int:
-    """More chunks hardly spread an answer's attention wider, so this grows with about the root
-    of their length. A share of 1 is still every token."""
+    """Return how many of the stored tokens to repair.
+
+    More chunks hardly spread an answer's attention wider, so this grows with about the root of
+    their length. A share of 1 is still every token.
+    """
     thinning: float = (FULL_SHARE_TOKENS / max(stored, FULL_SHARE_TOKENS)) ** ((1 - share) / 2)
     return math.ceil(share * thinning * stored)
 

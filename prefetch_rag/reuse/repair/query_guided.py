@@ -12,7 +12,7 @@ from prefetch_rag.model.text.prompt import PromptEncoder
 from prefetch_rag.reuse.repair.policy import Candidates, token_rarity
 from prefetch_rag.reuse.repair.words import previous_places, words_of
 
-# Weights of a log-linear score, fitted to attention times squared error, and rounded.
+# These are the weights of a log-linear score, fitted to attention times squared error, and rounded.
 NEAR_THE_QUESTION = 0.9
 OPENS_ITS_CHUNK = 2.2
 ENDS_A_SENTENCE = 1.0

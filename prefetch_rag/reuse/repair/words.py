@@ -1,4 +1,4 @@
-"""A text's tokens as arrays of the words that they stand for."""
+"""This module turns a text's tokens into arrays of the words that they stand for."""
 
 import threading
 from weakref import WeakKeyDictionary

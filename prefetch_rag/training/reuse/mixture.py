@@ -24,7 +24,10 @@ def is_held_out(number: int) -> bool:
 
 
 def context_of(number: int, corpus: Source | None) -> Context:
-    """The package's own text is always in the mix, so that a narrow corpus unlearns nothing."""
+    """Return the context that has this number.
+
+    The package's own text is always in the mix, so that a narrow corpus unlearns nothing.
+    """
     text = corpus or sample_topic
     mix: Sequence[Source] = (
         *(text, text, record_topic, text, sample_topic, text, text),

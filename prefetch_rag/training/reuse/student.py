@@ -76,7 +76,7 @@ def _attend(
 
 class Student:
     def __init__(self, model: Any, device: torch.device, rotation: Rotation) -> None:
-        """The model is our own copy, and is frozen here."""
+        """Copy the model's modules for reading with gradients. The model is ours, and is frozen."""
         dtype = torch.float32 if device.type == "cpu" else model.dtype
         self._model = copy_modules(model.requires_grad_(False), device, dtype)
         self._rotation = rotation
@@ -106,7 +106,8 @@ class Student:
             logits_to_keep=tensor(scored),
             reading=_Pass(kv, self._rotation, tensor(positions), tensor(tails)),
         ).logits[0]
-        logits = logits if len(logits) == len(scored) else logits[scored]  # it scores every row
+        # Some models score every row.
+        logits = logits if len(logits) == len(scored) else logits[scored]
         return _with_the_rest(logits.float().log_softmax(-1).gather(1, top_ids))
 
 

@@ -23,7 +23,7 @@ _ASKING = (
     "What are the facts on {}?",
     "tell me about {}",
 )
-# A form's heading, and for each line its text and the question that it answers.
+# This maps each form's heading to its lines, and each line to the question that it answers.
 _FORMS = {
     "Invoice for {who}": {
         "Amount due: ${big}.": "How much does {who} owe?",

@@ -1,1 +1,1 @@
-"""C kernels for common model families, on x86 and ARM CPUs."""
+"""This back end runs common model families on C kernels, for x86 and ARM CPUs."""

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 PREBUILT = Path(__file__).parent / "prebuilt"
 BUILD_TIMEOUT_S = 120
-# `arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)`
+# These are the arguments of the system call `arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)`.
 REQUEST_AMX = (158, 0x1023, 18)
 
 

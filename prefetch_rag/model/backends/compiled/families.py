@@ -182,7 +182,10 @@ def _is_lora(module: Any) -> bool:
 
 
 def _foreign_module(model: Any, called: tuple[str, ...]) -> str | None:
-    """Modules at or below the paths that are `called` may be of any kind."""
+    """Return the name of a module that is not stock or is hooked, if there is one.
+
+    Modules at or below the paths that are `called` may be of any kind.
+    """
     package = model.config.model_type.removesuffix("_text")
     homes = (f"transformers.models.{package}.modeling_{package}", "transformers.activations")
     for name, module in model.named_modules():
@@ -208,7 +211,10 @@ def _shapes(config: Any) -> dict[str, tuple[int, int]]:
 
 
 def _is_as_configured(model: Any) -> bool:
-    """C takes every size on trust, and pruning changes them behind the config's back."""
+    """Say whether the weights have the sizes that the config gives.
+
+    C takes every size on trust, and pruning changes them without changing the config.
+    """
     config, layers, shapes = model.config, model.model.layers, _shapes(model.config)
     for layer in layers:
         ends = {

@@ -29,7 +29,7 @@ class InstructionSet(NamedTuple):
         return self.command(compiler, "-shared", "-fPIC", "-o", str(output), sources=sources)
 
     def library_name(self, sources: Path = SOURCES) -> str:
-        """The name covers the sources, so that no other version's build is ever loaded."""
+        """Return the library's file name, which hashes the sources so that no old build loads."""
         texts = [path.read_text("utf-8") for path in sorted(sources.glob("*.[ch]"))]
         digest = hashlib.sha256(f"{FLAGS} {self.flags} {texts}".encode()).hexdigest()
         return f"{self.name}-{digest[:16]}.so"

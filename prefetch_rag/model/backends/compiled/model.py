@@ -47,7 +47,10 @@ class CompiledModel(nn.Module):
     def __init__(
         self, model: Any, kernels: Kernels, format: Format | None = None, kept: Path | None = None
     ) -> None:
-        """With a `format`, the weights are quantised, or read from where they are `kept`."""
+        """Lay a model out for the kernels.
+
+        With a `format`, the weights are quantised, or read from where they are `kept`.
+        """
         super().__init__()
         model = without_peft_wrapper(model)
         self.kernels = kernels
@@ -80,7 +83,7 @@ class CompiledModel(nn.Module):
         first = self._layers[0]
         sizes = (first.query.inputs, first.query.outputs, 2 * first.key.outputs, first.up.outputs)
         self._widest = max(sizes)
-        # Kept between steps: fresh memory costs a page fault every 4 KB.
+        # This is kept between steps, because fresh memory costs a page fault every 4 KB.
         self._scratch = torch.empty(4, 0)
 
     def _as_norm(self, norm: Any, scale: float = 1) -> Norm:

@@ -13,7 +13,10 @@ MAX_TRANSFORM_WIDTH = 256
 
 
 def suits_kernel(run: StoredRows, target: Tensor) -> bool:
-    """C takes every size on trust, so a file's word for them is not enough."""
+    """Say whether a run's tensors have the codec, dtypes and shapes that the kernel expects.
+
+    C takes every size on trust, so a file's word for them is not enough.
+    """
     layers, _, heads, count, width = target.shape
     if run.codec == "int8":
         ranges = torch.bfloat16, 1, width

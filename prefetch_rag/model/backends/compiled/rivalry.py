@@ -24,7 +24,10 @@ class KernelChoice:
 
 
 def judge_kernels(model: Any, kernels: Kernels) -> KernelChoice:
-    """Only matrix units that oneDNN drives and the kernels do not can beat the kernels."""
+    """Decide whether the kernels are faster than torch's linears for this model on this CPU.
+
+    Only matrix units that oneDNN drives and the kernels do not can beat the kernels.
+    """
     has_units = not MATRIX_UNITS.isdisjoint(cpu_flags().split())
     if model.dtype != torch.bfloat16 or not has_units or kernels.instruction_set == AMX.name:
         return KernelChoice(is_compiled=True)

@@ -20,7 +20,7 @@ class KernelLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """Some models ask this for its device or dtype. Quantised weights have no such tensor."""
+        """Return the weights, which some models ask for a device or dtype. Quantised ones raise."""
         if self.matrix.format >= Format.INT8:
             raise AttributeError("weight")
         weights: Tensor = self.matrix.held["weights"]

@@ -1,4 +1,4 @@
-"""The GPU back end: Triton kernels around the model's own linears, replayed as CUDA graphs.
+"""The GPU back end runs Triton kernels around the model's own linears, replayed as CUDA graphs.
 
 `backend` can be imported where Triton is not installed.
 """

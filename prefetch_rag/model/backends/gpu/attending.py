@@ -73,7 +73,10 @@ def _rotate_and_write(
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
     LANES: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The first programs take the query heads of all rows, and the others the KV heads."""
+    """Rotate the queries and keys, and write the keys and values to their pages.
+
+    The first programs take the query heads of all rows, and the others the KV heads.
+    """
     program, first_for_kv = tl.program_id(0), (rows * H + (LANES - 1)) // LANES
     channel = tl.arange(0, COLUMNS)[None, :]
     if program < first_for_kv:
@@ -140,11 +143,11 @@ def _attend(
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr,
     LANES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """One program takes a block of rows, one KV head, and one split of the keys that they see.
+    """Compute attention. A program takes a block of rows, a KV head, and a split of their keys.
 
-    A row sees the positions before its own, and itself at its home.
-    The query heads that share the KV head are stacked as lanes. With `totals`, there are several
-    splits, and `out` gets each one's part.
+    A row sees the positions before its own, and itself at its home. The query heads that share the
+    KV head are stacked as lanes. With `totals`, there are several splits, and `out` gets each one's
+    part.
     """
     block, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     start, count = tl.load(starts + block).to(tl.int32), tl.load(counts + block).to(tl.int32)

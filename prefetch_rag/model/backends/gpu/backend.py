@@ -44,10 +44,10 @@ MIN_ROW_COST = 0.01
 class TritonBackend(Backend):
     takes_leaves = True
     scored_rows = MAX_SCORED
-    longest_draft = 15  # with its token, it fills a bucket
+    longest_draft = 15  # With the token before it, the draft fills a bucket.
 
     def __init__(self, model: Any, device: Device, borrowed: Iterable[int] = ()) -> None:
-        """`model` is our copy of the modules. Weights at `borrowed` addresses are the user's."""
+        """Wrap `model`, our copy of the modules. Weights at `borrowed` addresses are the user's."""
         # These import Triton, which a machine without a GPU need not have.
         from prefetch_rag.model.backends.gpu.network import Network
         from prefetch_rag.model.backends.gpu.placing import place
@@ -83,7 +83,7 @@ class TritonBackend(Backend):
 
     @classmethod
     def _checked(cls, request: LoadRequest, dtype: torch.dtype) -> Self:
-        """Every load checks anew, since a new driver or Triton compiles the kernels anew."""
+        """Make the back end and check it. Every load does, as a new driver or Triton recompiles."""
         model, device = (
             copy_modules(request.model, request.device, dtype),
             described(request.device),
@@ -114,7 +114,8 @@ class TritonBackend(Backend):
             self.runner.record()
             check_steps(self, sample)
             return
-        except (RuntimeError, CheckError) as error:  # such as a quantiser that reads on the host
+        # A quantiser may read values on the host, for example.
+        except (RuntimeError, CheckError) as error:
             self.note = f"steps were not replayed as graphs: {describe(error)}"
         self.runner.drop_graphs()
         check_steps(self, sample)
@@ -136,7 +137,7 @@ class TritonBackend(Backend):
         return cache
 
     def free(self, cache: KVCache) -> None:
-        """Pages need no freeing: each goes back to torch's allocator with its last holder."""
+        """Do nothing, since each page goes back to torch's allocator with its last holder."""
 
     def score(self, tokens: list[int], steps: list[Step]) -> list[Scores]:
         logits, summaries, _ = self._run(tokens, steps, 0)
@@ -197,7 +198,10 @@ class TritonBackend(Backend):
 
 
 def _suits_kernel(run: StoredRows, page_shape: tuple[int, ...]) -> bool:
-    """The kernel takes every size on trust, so a file's word for them is not enough."""
+    """Say whether a run's tensors have the dtypes and shapes that the kernel expects.
+
+    The kernel takes every size on trust, so a file's word for them is not enough.
+    """
     *planes, _, width = page_shape
     tokens, terms = max(run.rows.stop, run.stored["codes"].shape[-1]), run.features.shape[1]
     wanted = (
@@ -217,7 +221,7 @@ def _paged(cache: KVCache) -> PagedCache:
 
 @lru_cache
 def _weigher(scaling: float) -> Callable[[Tensor, Tensor], Tensor]:
-    """Layers that share this function are weighed together."""
+    """Return one function for each scaling, so that layers that share it are weighed together."""
     return partial(key_weights, mask=None, scaling=scaling, softcap=None, sinks=None)
 
 

@@ -55,7 +55,7 @@ class Outputs(NamedTuple):
 
 class Network:
     def __init__(self, model: Any, device: Device, borrowed: Container[int]) -> None:
-        """`model` is our copy of the modules. Weights at `borrowed` addresses are the user's."""
+        """Wrap `model`, our copy of the modules. Weights at `borrowed` addresses are the user's."""
         config, base, where = model.config, model.model, device_of(model)
         self._family, self._device = FAMILIES[config.model_type], device
         self._embed, self._head = base.embed_tokens, model.lm_head

@@ -70,7 +70,10 @@ class PagedCache(KVCache):
             self.blocks[number][layers, ..., rows, :] = part
 
     def share(self, length: int) -> "PagedCache":
-        """Whole pages are shared. The rest is copied, so that a short prefix holds no page."""
+        """Return the first positions in a cache that shares this one's whole pages.
+
+        The rest is copied, so that a short prefix holds no page.
+        """
         whole, rest = divmod(length, self.page_tokens)
         shared = copy(self)
         shared.blocks, shared.capacity, shared._table = self.blocks[:whole], length, None

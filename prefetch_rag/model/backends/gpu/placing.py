@@ -17,7 +17,7 @@ def _place(
     G: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, PAIRS: tl.constexpr, TERMS: tl.constexpr,
     TOKENS: tl.constexpr, COMPONENTS: tl.constexpr, HALF: tl.constexpr,
 ):  # fmt: skip
-    """One program takes some tokens of a plane, which is one head's keys or values in one layer.
+    """Place stored KV. A program takes some tokens of a plane: a head's keys or values in a layer.
 
     `codes` is `[planes, components, stored]`. The channels are held as two halves that RoPE
     pairs with each other, each followed by its share of the channels that are not rotated.

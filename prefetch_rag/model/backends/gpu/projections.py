@@ -1,4 +1,4 @@
-"""A layer's own linear modules, which may be quantised or carry adapters."""
+"""The GPU back end calls a layer's own linear modules, which may be quantised or carry adapters."""
 
 from collections.abc import Callable, Container
 from functools import partial
@@ -10,10 +10,10 @@ from torch.nn.functional import linear
 
 
 class Projections:
-    """Linear modules that read the same input. Calling this returns each of the named outputs."""
+    """This groups linear modules that read the same input. Calling it returns each one's output."""
 
     def __init__(self, parts: list[tuple[Any, int]], borrowed: Container[int]) -> None:
-        """Each part is a module and the size of one output, and a fused module has several.
+        """Take each part as a module and the size of one output. A fused module has several.
 
         Weights whose addresses are not `borrowed` from the user are joined into one product.
         """

@@ -79,7 +79,7 @@ def _activate(
     inside = (row < rows) & (column < N)
     x = tl.load(gate + row * gate_stride + column, inside, 0.0).to(tl.float32)
     inner = x
-    if IS_GELU:  # its tanh form, written with a sigmoid
+    if IS_GELU:  # This is GELU's tanh form, written with a sigmoid.
         inner = (x + x * x * x * 0.044715) * 1.5957691216057308
     x /= 1.0 + tl.exp(tl.minimum(-inner, 80.0))
     if up is not None:

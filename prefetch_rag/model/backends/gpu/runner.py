@@ -122,7 +122,7 @@ class Runner:
             slot += part.keep
 
     def _download(self, kept: int) -> list[list[float]]:
-        """This is the step's one wait for the device.
+        """Return the scored rows' summaries. This is the step's one wait for the device.
 
         It waits even without a scored row, so that a new call never finds many steps queued.
         """
