@@ -75,7 +75,7 @@ def _articles(data: Path, split: Split) -> dict[str, tuple[list[dict[str, Any]],
 def _contexts(
     search: Search, questions: list[Question], numbers: Iterator[int], of_documents: bool
 ) -> Iterator[Group]:
-    """Retrieve for one question, and ask those chunks also the next ones that they answer."""
+    """Yield groups of one question's chunks, with the later questions that they answer too."""
     while questions:
         found = search(questions[0].text)
         text = " ".join(each.page_content for each in found)

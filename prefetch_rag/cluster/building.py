@@ -62,7 +62,7 @@ def prebuild_on_ray(
         batch_format="pyarrow",
         fn_constructor_args=(options, engine.upkeep.model_folder.name, since_ns),
         compute=ray.data.ActorPoolStrategy(size=workers),
-        **share_of_cluster(workers, spare_cpus=1),  # reading the dataset needs one
+        **share_of_cluster(workers, spare_cpus=1),  # Reading the dataset needs a CPU too.
     )
     total = BuildReport()
     with progress("Storing KV, in batches", batches) as advance:

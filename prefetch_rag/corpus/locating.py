@@ -29,7 +29,7 @@ def locate(
     search: Search | None = None,
     config: PrefetchConfig | None = None,
 ) -> Located:
-    """With a `search`, add what the first passages lack, and let the answer fetch through it."""
+    """Return a prompt's passages. A `search` adds what they lack, and serves later fetches."""
     config, found = config or PrefetchConfig(), Found([each.to_join() for each in first], [])
     if search and config.looks_ahead:
         found = LookAhead(config).run(question, found.chunks, search)

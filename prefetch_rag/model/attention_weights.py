@@ -35,7 +35,7 @@ def attention_weights(step: Step, position: int) -> Tensor:
 
 
 def _of_layers(step: Step, layers: list[int], position: int) -> Tensor:
-    """Weigh in one product for neighbours that share a `weigh`, which saves a GPU many launches."""
+    """Return the attention of like layers from one product, which saves a GPU many launches."""
     _, window, weigh = step.queries[layers[0]]
     keys = step.cache.side(KEYS, slice(layers[0], layers[-1] + 1), _seen(position, window))
     queries = torch.stack([step.queries[each].rows for each in layers])[:, :, step.row_of(position)]

@@ -32,7 +32,7 @@ def identity_of(model: Any, stamp: str | None) -> Identity:
     def read() -> Identity:
         return Identity(fingerprint(model), signature(model))
 
-    if not stamp or hasattr(model, "peft_config"):  # its base model lies elsewhere
+    if not stamp or hasattr(model, "peft_config"):  # An adapter's base model lies elsewhere.
         return read()
     return measured_once(Identity, f"{stamp} {model.dtype}", read)
 

@@ -162,7 +162,7 @@ class RemoteModelStore(ModelStore):
                 continue
             if with_ids:
                 self._copy_ids(key)
-            with suppress(MissError):  # the call that reads it reports that
+            with suppress(MissError):  # The call that reads the entry reports damage.
                 if name := from_bytes(data).metadata.get("transform"):
                     self._copy_transform(name)
             self._keep(key, data)  # This comes last, since a call may read the entry at once.

@@ -114,7 +114,7 @@ class Backend(ABC):
     def load(cls, request: LoadRequest) -> Self | None:
         """Load the model, or return None if this back end is not meant for it.
 
-        Raises `BackendError` if it is meant for the model and fails.
+        Raise `BackendError` if it is meant for the model and fails.
         """
 
     @classmethod
@@ -200,7 +200,10 @@ class Backend(ABC):
         """
 
     def plain_sequence(self, reason: str) -> PlainSequence:
-        """A back end needs this only if its capabilities do not cover the model's whole window."""
+        """Return a sequence on the plain path.
+
+        A back end needs this only if its capabilities do not cover the model's whole window.
+        """
         raise NotImplementedError(reason)
 
     def _making_room(self, allocate: Callable[[], T]) -> T:

@@ -51,7 +51,7 @@ class BackgroundBuilder:
     def add(self, match: Match, origin: Callable[[], Origin] | None) -> str | None:
         """Record the ids of a finished call's chunks, and queue those that it missed.
 
-        Returns what the caller should know, such as why earlier builds failed.
+        Return what the caller should know, such as why earlier builds failed.
         """
         store = self._builder.store
         if store.deletions.mark() != match.lease.mark:

@@ -58,7 +58,7 @@ class Match:
     def with_chunk(self, chunk: Chunk, encoder: PromptEncoder) -> tuple[Self, ChunkMatch]:
         """Put a chunk behind the context, or else before the user's turn.
 
-        Raises `ContextWindowError`.
+        Raise `ContextWindowError` if the prompt then cannot fit.
         """
         at = self.context_end or self.prompt.user_turn.start
         lead = SEPARATOR if self.context_end else ""

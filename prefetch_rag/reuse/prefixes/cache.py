@@ -57,7 +57,7 @@ class PrefixCache:
     def restore_moved(self, sequence: TunedSequence, match: Match, start: int) -> list[int]:
         """Give the sequence the last turn's tool results that now stand elsewhere behind `start`.
 
-        Returns their positions. Their KV is approximate.
+        Return their positions. Their KV is approximate.
         """
         prompt = match.prompt
         if not (

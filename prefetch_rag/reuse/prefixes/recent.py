@@ -95,7 +95,7 @@ class RecentPrefixes:
     def longest(self, scope: str, ids: list[int], own: Kept | None) -> Kept | None:
         """Return the longest prefix of `ids` that is exact, or part of the conversation's `own`."""
         key = _exact_key(scope, ids)
-        if same := self._kept.get(key):  # so that asking twice gives the same bits
+        if same := self._kept.get(key):  # Asking twice then gives the same bits.
             return same
         at = bisect_left(self._exact, key)
         near = (each for each in self._exact[max(0, at - 1) : at + 1] if each.scope == scope)
