@@ -24,7 +24,7 @@ def mean_text(values: Sequence[float], weights: Sequence[float]) -> str:
 
 
 def difference_text(first: Sequence[float], second: Sequence[float]) -> str:
-    differences = np.subtract(first, second)
+    differences = np.subtract(first, second, dtype=float)
     low, high = np.percentile(differences[_draws(len(first))].mean(1), [2.5, 97.5])
     return f"{differences.mean():+.2f} ({low:+.2f} to {high:+.2f})"
 

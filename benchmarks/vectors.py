@@ -43,7 +43,7 @@ def _embeddings() -> HuggingFaceEmbeddings:
 
 
 def chroma_of(corpus: list[Document]) -> Chroma:
-    name = content_hash("".join(f"{each.id}{each.page_content}" for each in corpus))
+    name = content_hash("".join(f"{it.id}{it.page_content}{it.metadata or ''}" for it in corpus))
     chroma = Chroma(name, _embeddings(), persist_directory=str(WORK / "chroma"))
     indexed = set(chroma.get(include=[])["ids"])
     missing = [each for each in corpus if each.id not in indexed]

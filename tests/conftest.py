@@ -16,7 +16,6 @@ from langchain_prefetch_rag import PredictivePrefetchLLM
 from prefetch_rag.cli.main import run
 from prefetch_rag.corpus.manifest import EMBEDDER
 from prefetch_rag.engine.components import Components
-from prefetch_rag.prefetch import threshold
 from prefetch_rag.reuse.calibration import survey
 from tests.helpers import SMALL_MODEL
 from tests.seams import built_from, watch_picks, watch_steps
@@ -33,7 +32,6 @@ def private_cache(tmp_path_factory):
         patch.setenv("ANONYMIZED_TELEMETRY", "False")
         patch.setattr(survey, "PROMPTS", 3)
         patch.setattr(survey, "REHEARSED", 1)
-        patch.setattr(threshold, "QUESTIONS", 3)
         yield
 
 

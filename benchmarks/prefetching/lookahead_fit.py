@@ -1,80 +1,127 @@
-"""Fitting the shipped look-ahead weights, on the `train` split of question sets."""
+"""Fitting the shipped weights of looking ahead, on the `train` split of question sets."""
 
-from collections import defaultdict
-from dataclasses import replace
+import random
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import typer
-from sklearn.linear_model import LogisticRegression
 
-from benchmarks.data import Question, Split, read_questions, several_subjects
-from benchmarks.pipeline import TOP_K
+from benchmarks.data import Question, read_corpus, read_questions
+from benchmarks.prefetching.composed import composed_questions
+from benchmarks.prefetching.rewrites import REWRITES, Rewrite
+from benchmarks.prefetching.scorer_fit import Example, fit_scorer
+from benchmarks.prefetching.word_table import write_word_table
 from benchmarks.vectors import BatchSearch
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.prefetch.gap_model import BIAS, GapModel, log_odds
-from prefetch_rag.prefetch.gaps import Evidence, Features, Gap, Kind, Passage
+from prefetch_rag.prefetch.chains.leads import Proposal, Proposer
+from prefetch_rag.prefetch.chains.pool import Pool
+from prefetch_rag.prefetch.chains.scorers import Features, Scorer, Scorers
+from prefetch_rag.prefetch.chains.search import ChainSearch
+from prefetch_rag.prefetch.chains.text import Text
 
-# Fetches that are less likely than this are never made, so their chunks teach nothing.
-MIN_LOG_ODDS = -4
-
-
-class Outcome(NamedTuple):
-    evidence: Evidence
-    gap: Gap
-    found: list[Chunk]
-    missing: set[str]
-    """The gold passages that the first retrieval lacked."""
-
-    @property
-    def helped(self) -> bool:
-        return any(each.id in self.missing for each in self.found)
+HIDDEN_UNITS = 6
+# A lead can only be right if a missing passage has this much of its phrase. Others are not run.
+MIN_SHARE = 0.6
 
 
-def outcomes(search: BatchSearch, questions: list[Question]) -> list[Outcome]:
-    gaps = []
-    for question, chunks in zip(
-        questions, search([it.text for it in questions], TOP_K), strict=True
-    ):
-        evidence = Evidence(question.text, [each.text for each in chunks])
-        missing = set(question.gold_ids).difference(each.id for each in chunks)
-        gaps += [(evidence, gap, missing) for gap in evidence.gaps()]
-    search([gap.query for _, gap, missing in gaps if missing], TOP_K)
-    return [
-        Outcome(evidence, gap, search([gap.query], TOP_K)[0] if missing else [], missing)
-        for evidence, gap, missing in gaps
+class Episode(NamedTuple):
+    """This is a question as one user might meet it, with their `k` and their kind of text."""
+
+    question: str
+    gold: dict[str, Text]
+    search: BatchSearch
+    k: int
+    rewrite: Rewrite
+
+    def find(self, query: str) -> list[Chunk]:
+        found = self.search([query], 5)[0][: self.k]
+        return [Chunk(each.id, REWRITES[self.rewrite](each.text)) for each in found]
+
+
+State = tuple[Pool, Episode]
+
+
+def fit(data: list[Path], out: Annotated[Path, typer.Option(help="The weights' folder.")]) -> None:
+    """Write the word table and the scorers. The shipped scorers choose the first leads."""
+    write_word_table([it.page_content for each in data for it in read_corpus(each)], out)
+    episodes = [each for folder in data for each in _episodes(folder)]
+    scorers = Scorers.shipped()
+    searches = [ChainSearch(it.question, it.find(it.question), scorers) for it in episodes]
+    leads = [each.next_leads(4) for each in searches]
+    _search_all([(it, lead.query) for it, own in zip(episodes, leads, strict=True) for lead in own])
+    later = []
+    for episode, search, own in zip(episodes, searches, leads, strict=True):
+        for lead in own:
+            search.pool.add(lead, episode.find(lead.query))
+        later += [(search.pool, episode)] if own else []
+    first = [(Pool(each.question, each.find(each.question)), each) for each in episodes]
+    alone, chained = _fit_ranking(first + later)
+    states = first + later[::2]
+    subject, bridge = (_lead_examples(states, it) for it in (Proposer.subjects, Proposer.bridges))
+    fitted = Scorers(
+        alone=alone,
+        chained=chained,
+        subject=fit_scorer(subject, HIDDEN_UNITS),
+        bridge=fit_scorer(bridge, HIDDEN_UNITS),
+    )
+    (out / "lookahead.json").write_text(fitted.model_dump_json() + "\n")
+
+
+def _episodes(folder: Path) -> list[Episode]:
+    search, chance = BatchSearch(folder), random.Random(0)
+    texts = {str(each.id): each.page_content for each in read_corpus(folder)}
+    read = cache(lambda id: Text(texts[id]))
+
+    def episode(question: Question, k: int, rewrite: Rewrite) -> Episode:
+        return Episode(
+            question.text, {id: read(id) for id in question.gold_ids}, search, k, rewrite
+        )
+
+    written = read_questions(folder, "train")
+    asked = written + composed_questions(folder)
+    search([each.text for each in asked], 5)
+    rewrites: list[Rewrite] = ["as it is", *REWRITES]
+    return [episode(it, 5, "as it is") for it in written] + [
+        episode(it, chance.choice([1, 2, 3, 4, 5]), chance.choice(rewrites)) for it in asked
     ]
 
 
-def fit(data: list[Path], out: Annotated[Path, typer.Option()], split: Split = "train") -> None:
-    """Write the look-ahead weights."""
-    seen: list[tuple[BatchSearch, Outcome]] = []
-    for folder in data:
-        search, asked = BatchSearch(folder), read_questions(folder, split)
-        single = [each for each in asked if len(each.gold_ids) == 1]
-        asked += several_subjects(single, 2) + several_subjects(single, 3)
-        # People often type without capitals, and one set must not be known by that.
-        asked += [replace(it, text=it.text.lower()) for it in asked[::3] if not it.text.islower()]
-        seen += [(search, each) for each in outcomes(search, asked)]
-    need = _regressions([(it.gap.kind, it.gap.features, it.helped) for _, it in seen])
-    joins = []
-    for search, (evidence, gap, _, missing) in seen:
-        if (odds := log_odds(need[gap.kind], gap.features)) > MIN_LOG_ODDS:
-            for rank, chunk in enumerate(search([gap.query], TOP_K)[0]):
-                if (passage := Passage.of(chunk.text)) not in evidence.passages:
-                    features = evidence.worth(gap, odds, passage, rank)
-                    joins.append((gap.kind, features, chunk.id in missing))
-    out.write_text(GapModel(need=need, worth=_regressions(joins)).model_dump_json(indent=1) + "\n")
+def _search_all(queries: list[tuple[Episode, str]]) -> None:
+    """Run queries in batches, which is quicker. Each search remembers its results."""
+    for search in {episode.search for episode, _ in queries}:
+        search([query for episode, query in queries if episode.search is search], 5)
 
 
-def _regressions(rows: list[tuple[Kind, Features, bool]]) -> dict[Kind, Features]:
-    by_kind: dict[Kind, list[tuple[Features, bool]]] = defaultdict(list)
-    for kind, features, label in rows:
-        by_kind[kind].append((features, label))
-    weights = {}
-    for kind, own in by_kind.items():
-        inputs, labels = [list(it.values()) for it, _ in own], [label for _, label in own]
-        fitted = LogisticRegression(C=3, max_iter=1000).fit(inputs, labels)
-        pairs = zip([*own[0][0], BIAS], [*fitted.coef_[0], fitted.intercept_[0]], strict=True)
-        weights[kind] = {name: round(float(value), 2) for name, value in pairs}
-    return weights
+def _fit_ranking(states: list[State]) -> tuple[Scorer, Scorer]:
+    """Fit both rankers, and leave each pool ranked by them."""
+    labels = [each.chunk.id in it.gold for pool, it in states for each in pool.candidates]
+    pools = [pool for pool, _ in states]
+
+    def fitted(rows: list[list[Features]], hidden: int) -> Scorer:
+        scorer = fit_scorer(list(zip(chain(*rows), labels, strict=True)), hidden)
+        for pool, own in zip(pools, rows, strict=True):
+            pool.set_chances(scorer.chances(own))
+        return scorer
+
+    alone = fitted(rows := [pool.features_alone() for pool in pools], 0)
+    return alone, fitted(list(map(Pool.features_chained, pools, rows)), HIDDEN_UNITS)
+
+
+def _lead_examples(
+    states: list[State], propose: Callable[[Proposer], Iterator[Proposal]]
+) -> list[Example]:
+    """Label each lead by whether it fetches a gold passage that the pool lacks."""
+    rows = []
+    for pool, episode in states:
+        missing = episode.gold.keys() - {each.chunk.id for each in pool.candidates}
+        for lead, features in propose(Proposer(pool)):
+            wanted = {id for id in missing if episode.gold[id].share_of(lead.phrase) > MIN_SHARE}
+            rows.append((features, episode, lead.query, wanted))
+    _search_all([(episode, query) for _, episode, query, wanted in rows if wanted])
+    return [
+        (features, bool(wanted) and any(each.id in wanted for each in episode.find(query)))
+        for features, episode, query, wanted in rows
+    ]

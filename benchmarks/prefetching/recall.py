@@ -1,53 +1,91 @@
-"""Whether looking ahead brings the gold passages. No model runs."""
+"""Counting how often looking ahead brings every gold passage. No LLM runs."""
 
+import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from typing import Annotated, NamedTuple
 
-from sklearn.metrics import roc_auc_score
+import typer
 
 from benchmarks.data import Question, Split, read_questions, several_subjects
 from benchmarks.output import print_table
 from benchmarks.pipeline import TOP_K
-from benchmarks.prefetching.lookahead_fit import outcomes
+from benchmarks.prefetching.options import K, Subjects
+from benchmarks.prefetching.rewrites import REWRITES, Rewrite
 from benchmarks.scoring import difference_text
 from benchmarks.vectors import BatchSearch
 from prefetch_rag import PrefetchConfig
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.prefetch.ahead import LookAhead
-from prefetch_rag.prefetch.gap_model import GapModel, log_odds
 
-HEADINGS = ["Set", "Questions", "All gold: once, control, ours, ours with k", "Less the control"]
-HEADINGS += ["Fetches", "Added", "AUROC"]
-
-
-def recall(data: list[Path], split: Split = "test", subjects: int = 1) -> None:
-    """The control retrieves once, as many chunks as looking ahead ends with."""
-    print_table(HEADINGS, (_row(folder, split, subjects) for folder in data))
+HEADINGS = ["Set", "Questions", "Once", "Control", "Ours", "With k", "Ours less the control"]
+HEADINGS += ["With k less once", "Any fetch", "Fetches", "Added", "CPU, ms"]
 
 
-def _row(folder: Path, split: Split, subjects: int) -> list[object]:
-    search, asked = BatchSearch(folder), read_questions(folder, split)
-    asked = several_subjects(asked, subjects) if subjects > 1 else asked
-    weights, seen = GapModel.shipped().need, outcomes(search, asked)
-    scores = [log_odds(weights[it.gap.kind], it.gap.features) for it in seen]
-    labels = [it.helped for it in seen]
-    once, control, ours, capped, *counts = zip(*(_measure(search, it) for it in asked), strict=True)
-    return [
-        folder.name,
-        len(asked),
-        ", ".join(f"{fmean(each):.2f}" for each in (once, control, ours, capped)),
-        difference_text(ours, control),
-        *(f"{fmean(each):.2f}" for each in counts),
-        f"{roc_auc_score(labels, scores):.2f}" if any(labels) else "-",
-    ]
+class Outcome(NamedTuple):
+    """The first four say whether that arm's chunks hold every gold passage."""
+
+    once: bool
+    control: bool
+    ours: bool
+    with_k: bool
+    has_fetched: bool
+    fetches: int
+    added: int
+    cpu_ms: float
+    """Choosing the queries and ranking took this long. The searches are not counted."""
 
 
-def _measure(search: BatchSearch, question: Question) -> list[float]:
-    def find(query: str, k: int = TOP_K) -> list[Chunk]:
-        return search([query], k)[0]
+def recall(
+    data: list[Path],
+    split: Split = "test",
+    questions: Annotated[int | None, typer.Option(help="At most this many of each set.")] = None,
+    subjects: Subjects = 1,
+    k: K = TOP_K,
+    chunks: Annotated[Rewrite, typer.Option(help="Rewrite what is retrieved.")] = "as it is",
+    lower: Annotated[bool, typer.Option(help="Ask in lower case.")] = False,
+) -> None:
+    """Compare looking ahead with a control that retrieves as many chunks at once."""
+    measured = {}
+    for folder in data:
+        search, asked = BatchSearch(folder), read_questions(folder, split)
+        asked = (several_subjects(asked, subjects) if subjects > 1 else asked)[:questions]
+        asked = [replace(it, text=it.text.lower()) for it in asked] if lower else asked
+        search([each.text for each in asked], k)
+        measured[folder.name] = [_measure(search, each, k, chunks) for each in asked]
+    if len(data) > 1:
+        measured["all"] = [each for own in measured.values() for each in own]
+    print_table(HEADINGS, (_row(*each) for each in measured.items()))
+
+
+def _row(name: str, outcomes: list[Outcome]) -> list[object]:
+    once, control, ours, with_k, has_fetched, *counts = zip(*outcomes, strict=True)
+    shares = (f"{fmean(each):.0%}" for each in (once, control, ours, with_k))
+    means = (f"{fmean(each):.2f}" for each in counts)
+    gains = difference_text(ours, control), difference_text(with_k, once)
+    return [name, len(outcomes), *shares, *gains, f"{fmean(has_fetched):.0%}", *means]
+
+
+def _measure(search: BatchSearch, question: Question, k: int, rewrite: Rewrite) -> Outcome:
+    def find(query: str, count: int = k) -> list[Chunk]:
+        return [Chunk(it.id, REWRITES[rewrite](it.text)) for it in search([query], count)[0]]
+
+    def has_all(chunks: list[Chunk]) -> bool:
+        return set(question.gold_ids) <= {each.id for each in chunks}
 
     ahead, first = LookAhead(PrefetchConfig(timeout_s=600)), find(question.text)
-    ours, capped = (ahead.run(question.text, first, find, k) for k in (None, TOP_K))
-    arms = first, find(question.text, len(ours.chunks)), ours.chunks, capped.chunks
-    has_all = [set(question.gold_ids) <= {it.id for it in each} for each in arms]
-    return [*map(float, has_all), len(ours.fetches), len(ours.chunks) - len(first)]
+    began = time.thread_time()
+    ours = ahead.run(question.text, first, find)
+    cpu_ms = 1000 * (time.thread_time() - began)
+    with_k = ahead.run(question.text, first, find, k).chunks if ours.chunks != first else first
+    return Outcome(
+        has_all(first),
+        has_all(find(question.text, len(ours.chunks))),
+        has_all(ours.chunks),
+        has_all(with_k),
+        bool(ours.fetches),
+        len(ours.fetches),
+        len(ours.chunks) - len(first),
+        cpu_ms,
+    )

@@ -1,4 +1,4 @@
-"""A Chroma server on a free local port, behind a proxy that delays each query."""
+"""This runs a Chroma server on a free local port, behind a proxy that delays each query."""
 
 import threading
 import time
@@ -8,7 +8,13 @@ from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
+import chromadb
+from chromadb.config import Settings
+from langchain_chroma import Chroma
+
 from benchmarks.chroma_server import HOST, chroma_server
+
+_BATCH, _FIELDS = 1000, ["embeddings", "documents", "metadatas"]
 
 
 class Proxy(ThreadingHTTPServer):
@@ -16,6 +22,16 @@ class Proxy(ThreadingHTTPServer):
         super().__init__((HOST, 0), _Forward)
         self.chroma_port = chroma_port
         self.delay_s = 0.0
+
+    def copy_of(self, source: Chroma) -> Chroma:
+        """Copy an embedded collection into the server, and return it as a client sees it."""
+        settings = Settings(anonymized_telemetry=False)
+        client = chromadb.HttpClient(HOST, self.server_port, settings=settings)
+        copy = Chroma(source._collection.name, source.embeddings, client=client)
+        for offset in range(0, source._collection.count(), _BATCH):
+            rows = source.get(limit=_BATCH, offset=offset, include=_FIELDS)
+            copy._collection.upsert(**{name: rows[name] for name in ("ids", *_FIELDS)})
+        return copy
 
 
 class _Forward(BaseHTTPRequestHandler):

@@ -7,7 +7,6 @@ from prefetch_rag.model.backends.base import Backend
 from prefetch_rag.model.backends.selection import BACKENDS
 from prefetch_rag.model.drafts import Drafter
 from prefetch_rag.model.sampling import Sampler
-from prefetch_rag.prefetch.factory import PrefetcherFactory
 from prefetch_rag.reuse.repair.policy import RepairPolicy
 from prefetch_rag.reuse.repair.query_guided import query_guided
 
@@ -23,4 +22,3 @@ class Components:
     repair_policy: RepairPolicy = REPAIR_POLICIES[0]
     sampler: Callable[..., Sampler] = Sampler
     drafter: type[Drafter] = Drafter
-    prefetchers: type[PrefetcherFactory] = PrefetcherFactory

@@ -13,7 +13,7 @@ import torch
 from prefetch_rag.config import Decoding, Method, Reuse, Settings
 from prefetch_rag.engine.answer import Answer
 from prefetch_rag.engine.components import Components
-from prefetch_rag.engine.fetching import Fetching
+from prefetch_rag.engine.fetching import Factories, Fetching
 from prefetch_rag.engine.log import CallLog, log_path
 from prefetch_rag.engine.pipeline import Pipeline
 from prefetch_rag.engine.request import Call, Source
@@ -41,7 +41,7 @@ class Engine:
             self._store = open_store(settings)
             self._model = model = LoadedModel(settings, components.backends)
             self._calibration = choose_calibration(settings.calibration, model.signature)
-            self._prefetchers = components.prefetchers(settings.prefetch, model)
+            self._prefetchers = Factories(model, settings.prefetch)
             self._wire(settings, components)
         except PermissionError as error:
             raise PrefetchRagError(
@@ -77,8 +77,7 @@ class Engine:
             weakref.finalize(self, background.stop)
         self.upkeep = Upkeep(model, chunks, prefiller.prefixes, builder, background)
         self._log = CallLog(model.name, chunks, uses_chunks=settings.reuse == "repair")
-        make_prefetchers = partial(components.prefetchers, model=model)
-        self._fetching = Fetching(self._prefetchers, make_prefetchers, chunks)
+        self._fetching = Fetching(self._prefetchers, chunks)
         stages = chunks, prefiller, self._fetching, background
         self._pipeline = Pipeline(model, *stages, components, settings.working_kv_mb)
 
@@ -129,5 +128,4 @@ class Engine:
         return self._model.encoder.encode_text(text)[0]
 
     def reset_adaptation(self) -> None:
-        if self._prefetchers.adaptation:
-            self._prefetchers.adaptation.reset()
+        self._prefetchers.reset_adaptation()

@@ -1,21 +1,26 @@
-"""Connecting the way that a call's chunks took to the prefetcher and to the chunk cache."""
+"""This connects the way that a call's chunks took to the prefetcher and to the chunk cache."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
+from typing import TYPE_CHECKING
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.config import PrefetchConfig
 from prefetch_rag.engine.request import Call, Source, Way
-from prefetch_rag.prefetch.factory import PrefetcherFactory
+from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.prefetch.fetch import IS_FETCHING, Searcher
-from prefetch_rag.prefetch.prefetcher import Prefetcher
+from prefetch_rag.prefetch.gap import Gap
 from prefetch_rag.reporting.report import Report, RetrievalReport
 from prefetch_rag.reuse.chunk_cache import ChunkCache
 from prefetch_rag.reuse.matching.match import Match
 from prefetch_rag.scheduling.events import Steps, Wait
 from prefetch_rag.store.keys import ChunkKey
 from prefetch_rag.util.threads import HungCalls, in_background
+
+if TYPE_CHECKING:
+    from prefetch_rag.prefetch.factory import PrefetcherFactory
+    from prefetch_rag.prefetch.prefetcher import Prefetcher
 
 CALLS_CONFIGS = 16
 BY_A_FETCH = "this call was made by a fetch"
@@ -25,61 +30,72 @@ CHANGED = (
 )
 
 
+class Factories:
+    """Makes one model's prefetcher factories, and imports the method only when one is needed."""
+
+    def __init__(self, model: LoadedModel, own: PrefetchConfig) -> None:
+        self._model, self._own = model, own
+        self._made = lru_cache(CALLS_CONFIGS)(self._make)
+        if own.names_the_way or own.adaptation:  # bad parts or a bad file are refused at once
+            self._made(own)
+
+    def _make(self, config: PrefetchConfig) -> "PrefetcherFactory":
+        from prefetch_rag.prefetch.factory import PrefetcherFactory
+
+        return PrefetcherFactory(config, self._model)
+
+    def prepared(self, config: PrefetchConfig) -> "PrefetcherFactory":
+        """Return a factory that is ready. This may load a model, so it must not hold up others."""
+        factory = self._made(config)
+        factory.prepare()
+        return factory
+
+    def prepare_own(self) -> None:
+        if self._own.names_the_way:
+            self.prepared(self._own)
+
+    def reset_adaptation(self) -> None:
+        if self._own.adaptation and (adaptation := self._made(self._own).adaptation):
+            adaptation.reset()
+
+
 class Fetching:
     """Decides whether a call fetches in the middle of its answer, and sets that up."""
 
-    def __init__(
-        self,
-        own: PrefetcherFactory,
-        make_factory: Callable[[PrefetchConfig], PrefetcherFactory],
-        chunks: ChunkCache,
-    ) -> None:
-        self._own = own
-        self._make_factory = lru_cache(CALLS_CONFIGS)(make_factory)
+    def __init__(self, factories: Factories, chunks: ChunkCache) -> None:
+        self._factories = factories
         self._chunks = chunks
         self._hung_calls = HungCalls()
 
     def bind(self, source: Source) -> None:
-        if self._own.config.names_the_way:
-            self._own.prepare()
+        self._factories.prepare_own()
         if source.retrieved and source.is_wrapped and not self._chunks.why_unused:
             source.retrieved.subscribe(self._chunks.start_preload)
 
-    def prepare(self, call: Call) -> Steps[PrefetcherFactory | None]:
-        """Return what makes this call's prefetcher, or `None` if it has no way to fetch."""
-        if not call.source.way or call.method.prefetch.mode == "off":
-            return None
-        if call.method.prefetch == self._own.config and self._own.is_prepared:
-            return self._own
-        yield Wait(prepared := in_background(partial(self._prepared, call.method.prefetch)))
-        return prepared.result()
-
-    def _prepared(self, config: PrefetchConfig) -> PrefetcherFactory:
-        factory = self._own if config == self._own.config else self._make_factory(config)
-        factory.prepare()
-        return factory
-
     def prefetcher(
-        self,
-        factory: PrefetcherFactory | None,
-        call: Call,
-        match: Match,
-        is_tuned: bool,
-        report: Report,
-    ) -> Prefetcher | None:
+        self, call: Call, match: Match, is_tuned: bool, report: Report
+    ) -> Steps["Prefetcher | None"]:
+        """Return the call's prefetcher, or `None` if its answer is to fetch nothing."""
         config, source = call.method.prefetch, call.source
         report.retrievals += _as_the_prompt_shows(source.looked_ahead, match)
-        why_not = _why_not(call, source.way, match) if factory and source.way else source.why_no_way
+        way = source.way if config.mode != "off" else None
+        why_not = _why_not(call, way, match) if way else source.why_no_way
         if why_not and config.names_the_way:
             report.note(f"nothing was fetched mid-answer, because {why_not}")
-        if why_not or not (factory and source.way):
+        if why_not or not way:
             return None
-        is_eager = config.eager_start and not match.chunks
-        context = call.caller if source.way.context is None else source.way.context
-        return factory.prefetcher(
-            Searcher(partial(self._search_and_load, call, source.way), context),
-            match.user_turn if is_eager else match.question.text,
-            [match.prompt.text[each.start : each.stop] for each in match.chunks],
+        texts = [match.prompt.text[each.start : each.stop] for each in match.chunks]
+        question = match.user_turn if config.eager_start and not texts else match.question.text
+        gap = Gap(question, texts) if texts and not config.names_the_way else None
+        if gap and not gap.is_wide:
+            return None
+        yield Wait(factory := in_background(partial(self._factories.prepared, config)))
+        context = call.caller if way.context is None else way.context
+        return factory.result().prefetcher(
+            Searcher(partial(self._search_and_load, call, way), context),
+            question,
+            texts,
+            gap,
             is_tuned,
             call.decoding.max_new_tokens,
             max(0, config.max_retrievals - len(source.looked_ahead)),
@@ -110,7 +126,7 @@ def _as_the_prompt_shows(
     """A query or an id may come from a chunk that the pipeline then removed. Those stay out."""
     ids = {each.id for each in match.chunks}
     for fetch in fetches:
-        if fetch.query in match.prompt.text:
+        if all(word in match.prompt.text for word in fetch.query.split()):
             yield fetch.model_copy(
                 update={"chunk_ids": [*filter(ids.__contains__, fetch.chunk_ids)]}
             )

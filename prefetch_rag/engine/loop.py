@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from prefetch_rag.engine.context import Context
 from prefetch_rag.engine.joining import Joiner
@@ -11,16 +12,18 @@ from prefetch_rag.model.sampling import Sampler
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.model.text.reply import ReplyReader
 from prefetch_rag.prefetch.fetch import Fetched
-from prefetch_rag.prefetch.prefetcher import Prefetcher
 from prefetch_rag.reporting.trace import Token
 from prefetch_rag.scheduling.events import Steps
+
+if TYPE_CHECKING:
+    from prefetch_rag.prefetch.prefetcher import Prefetcher
 
 
 @dataclass
 class Loop:
     context: Context
     joiner: Joiner
-    prefetcher: Prefetcher | None
+    prefetcher: "Prefetcher | None"
     sampler: Sampler
     drafting: Drafting
     reader: ReplyReader

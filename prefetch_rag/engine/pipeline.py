@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from prefetch_rag.config import ServerDecoding
 from prefetch_rag.engine.components import Components
@@ -19,7 +20,6 @@ from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.model.room import Room, longest_answer, room_for
 from prefetch_rag.model.text.chat import reply_key
 from prefetch_rag.model.text.prompt import Prompt, is_long
-from prefetch_rag.prefetch.prefetcher import Prefetcher
 from prefetch_rag.reporting.report import FinishReason
 from prefetch_rag.reuse.building.background import BackgroundBuilder
 from prefetch_rag.reuse.chunk_cache import ChunkCache
@@ -29,6 +29,9 @@ from prefetch_rag.reuse.matching.spans import ChunkMatch
 from prefetch_rag.reuse.prefill import Prefiller
 from prefetch_rag.reuse.prefixes.recent import Turn
 from prefetch_rag.scheduling.events import Called, Steps, Wait
+
+if TYPE_CHECKING:
+    from prefetch_rag.prefetch.prefetcher import Prefetcher
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,6 @@ class Pipeline:
         prompt, chunks = yield from runtime.aside(matching, is_long(call.request))
         report.prompt_tokens, call = len(prompt.ids), self._within_room(call, prompt)
 
-        prefetchers = yield from self.fetching.prepare(call)
         max_new_tokens = call.decoding.max_new_tokens
         with room_for(runtime, len(prompt.ids), max_new_tokens, self.working_kv_mb) as room:
             if not room.reservation.granted.done():
@@ -76,7 +78,7 @@ class Pipeline:
                     call.method.repair_share,
                 )
                 is_tuned = not sequence.fallback_reason
-                prefetcher = self.fetching.prefetcher(prefetchers, call, match, is_tuned, report)
+                prefetcher = yield from self.fetching.prefetcher(call, match, is_tuned, report)
                 return (yield from self._generate(call, context, room, prefetcher, recorder))
 
     def _encode_and_match(self, call: Call) -> tuple[Prompt, list[ChunkMatch]]:
@@ -96,7 +98,7 @@ class Pipeline:
         call: Call,
         context: Context,
         room: Room,
-        prefetcher: Prefetcher | None,
+        prefetcher: "Prefetcher | None",
         recorder: Recorder,
     ) -> Steps[FinishReason]:
         model, decoding, report = self.model, call.decoding, recorder.report

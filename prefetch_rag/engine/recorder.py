@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.model.text.prompt import Prompt
 from prefetch_rag.reporting.report import ChunkReport, Report
-from prefetch_rag.reporting.trace import Origin, Token
+from prefetch_rag.reporting.trace import Join, Origin, Token
 from prefetch_rag.reuse.prefill import PrefillResult
 from prefetch_rag.scheduling.events import Notice, Steps
 
@@ -60,6 +60,7 @@ class Recorder:
         originals = [each.original for each in chunks]
         self.report._trace.joined += originals
         ids = [each.id for each in chunks]
+        self.report._trace.joins.append(Join(token, ids, "\n".join(each.text for each in chunks)))
         yield Notice("join", {"token": token, "ids": ids, "documents": originals})
 
     def _note(self, result: PrefillResult) -> None:

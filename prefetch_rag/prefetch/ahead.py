@@ -16,9 +16,10 @@ from typing import NamedTuple
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.config import PrefetchConfig
 from prefetch_rag.errors import describe
+from prefetch_rag.prefetch.chains.pool import Lead
+from prefetch_rag.prefetch.chains.scorers import Scorers
+from prefetch_rag.prefetch.chains.search import strategy_for
 from prefetch_rag.prefetch.fetch import AsyncSearch, Search, as_a_fetch
-from prefetch_rag.prefetch.gap_model import GapModel, Need
-from prefetch_rag.prefetch.gaps import Evidence
 from prefetch_rag.reporting.report import RetrievalReport
 from prefetch_rag.util.escapes import printable
 from prefetch_rag.util.threads import HungCalls, in_background, on_this_thread
@@ -50,7 +51,7 @@ class LookAhead:
         k: int | None = None,
         in_turn: bool = False,
     ) -> Found:
-        """Fetch for each gap on a thread of its own, and return no more than `k` chunks.
+        """Follow each lead on a thread of its own, and return no more than `k` chunks.
 
         With `in_turn`, the fetches run one after another on this thread, whose state may hold an
         access rule. None is then cut short, but no round begins after the time limit.
@@ -66,7 +67,7 @@ class LookAhead:
     async def arun(
         self, question: str, first: list[Chunk], search: AsyncSearch, k: int | None = None
     ) -> Found:
-        """Do the same as `run`, with a task for each gap."""
+        """Do the same as `run`, with a task for each lead."""
         rounds = _Rounds(question, first, self.config, k)
         for queries in rounds:
             running = [_start(search, query, as_a_fetch()) for query in queries]
@@ -93,44 +94,36 @@ def _start(search: AsyncSearch, query: str, context: contextvars.Context) -> asy
 
 
 class _Rounds:
-    """Decides what one question fetches and keeps. Each round's queries run in parallel."""
+    """Runs one question's search within its limits. Each round's queries run in parallel."""
 
     def __init__(
         self, question: str, first: list[Chunk], config: PrefetchConfig, k: int | None
     ) -> None:
         self._first, self._k, self._config = first, k, config
-        self._evidence = Evidence(question, [each.text for each in first])
-        self._model = GapModel.shipped()
+        has_room = bool(first) and k != 1
+        self._strategy = strategy_for(question, first, Scorers.shipped()) if has_room else None
         self._deadline = time.monotonic() + config.timeout_s
-        self._needs: list[Need] = []
-        self._added: list[Chunk] = []
-        self._fetches: list[RetrievalReport] = []
-        self._goes_on = bool(first) and k != 1
+        self._leads: list[Lead] = []
+        self._fetches: list[tuple[RetrievalReport, list[Chunk]]] = []
 
     def __iter__(self) -> Iterator[list[str]]:
-        asked: set[frozenset[str]] = set()
-        while self._goes_on and self.time_left():
-            new = [it for it in self._model.needs(self._evidence) if it.gap.subject not in asked]
-            self._needs = new[: self._config.max_retrievals - len(asked)]
-            if not self._needs:
+        """Yield each round's queries. A retriever that has failed is not asked again."""
+        while self._strategy and self.time_left() and not any(it.error for it, _ in self._fetches):
+            budget = self._config.max_retrievals - len(self._fetches)
+            self._leads = self._strategy.next_leads(budget)
+            if not self._leads:
                 return
-            asked.update(need.gap.subject for need in self._needs)
-            yield [need.gap.query for need in self._needs]
+            yield [lead.query for lead in self._leads]
 
     def time_left(self) -> float:
         return max(0, self._deadline - time.monotonic())
 
     def take(self, outcomes: list[Future[_Outcome]] | list[asyncio.Task[_Outcome]]) -> None:
-        """A chunk about a missing subject may name a further hop, so it opens another round."""
-        self._goes_on = False
-        for at, need in enumerate(self._needs):
-            self._fetches.append(record := RetrievalReport(query=need.gap.query, fired_at=0))
-            found = self._chunks_of(outcomes[at], record)
-            new = self._model.worthwhile(self._evidence, need, found)
-            self._evidence = self._evidence.extended([each.text for each in new])
-            self._added += new
-            record.chunk_ids = [each.id for each in new]
-            self._goes_on |= bool(new) and need.gap.kind == "name"
+        assert self._strategy
+        records = [RetrievalReport(query=lead.query, fired_at=0) for lead in self._leads]
+        found = [self._chunks_of(outcomes[at], record) for at, record in enumerate(records)]
+        self._fetches += zip(records, found, strict=True)
+        self._strategy.take(list(zip(self._leads, found, strict=True)))
 
     def _chunks_of(
         self, outcome: Future[_Outcome] | asyncio.Task[_Outcome], record: RetrievalReport
@@ -147,12 +140,14 @@ class _Rounds:
         return []
 
     def result(self) -> Found:
-        """Past `k`, an added chunk takes the place of the lowest one that can be spared."""
-        kept, added = list(self._first), self._added
-        if self._k is not None:
-            evidence = self._evidence
-            for chunk in reversed(self._first[1:]):
-                if len(kept) + len(added) > self._k and evidence.can_spare(chunk.text):
-                    kept.remove(chunk)
-                    evidence = Evidence(evidence.question, [it.text for it in kept + added])
-        return Found((kept + added)[: self._k], self._fetches)
+        """Return the chunks in their order. Past `k`, the least likely go, but never the first."""
+        if not (self._strategy and self._fetches):
+            return Found(self._first[: self._k], [])
+        chunks, chances = self._first + self._strategy.added(), self._strategy.chances()
+        others = sorted(range(1, len(chunks)), key=lambda at: -chances.get(chunks[at].text, 0))
+        kept = sorted([0, *others][: self._k])
+        new = [chunks[at] for at in kept if at >= len(self._first)]
+        for record, found in self._fetches:  # each chunk counts for the first fetch that found it
+            record.chunk_ids = [each.id for each in new if each in found]
+            new = [each for each in new if each not in found]
+        return Found([chunks[at] for at in kept], [record for record, _ in self._fetches])

@@ -1,4 +1,8 @@
-"""Setting up fetches mid-answer: the entropy threshold, the predictor and the query writer."""
+"""The factory sets up the entropy threshold, the predictor and the query writer.
+
+The engine imports this module only when an answer is about to fetch, or when a setting asks for
+that. Every part of the mid-answer method is imported through it.
+"""
 
 import threading
 from pathlib import Path
@@ -6,35 +10,34 @@ from typing import TypeVar
 
 from prefetch_rag.config import DEFAULT_NEED_RATE, PrefetchConfig
 from prefetch_rag.errors import PrefetchRagError
+from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.prefetch import parts
 from prefetch_rag.prefetch.adaptation import Adaptation
 from prefetch_rag.prefetch.fetch import Searcher
-from prefetch_rag.prefetch.forecast import EntropyTrend
-from prefetch_rag.prefetch.gaps import Evidence
+from prefetch_rag.prefetch.forecast import Forecast, Rule
+from prefetch_rag.prefetch.gap import Gap
 from prefetch_rag.prefetch.generator import QueryGenerator
 from prefetch_rag.prefetch.lexical import LexicalFeatures
-from prefetch_rag.prefetch.needs import NEED_GAP_TOKENS
+from prefetch_rag.prefetch.needs import NEED_GAP_TOKENS, TYPICAL_CURVE
 from prefetch_rag.prefetch.parts import GENERATOR, PREDICTOR, Parts, Predictor
 from prefetch_rag.prefetch.policy import Policy, Rules, by_threshold
 from prefetch_rag.prefetch.prefetcher import EagerStart, Forecaster, Prefetcher, QueryWriter
 from prefetch_rag.prefetch.query import plain_queries
 from prefetch_rag.prefetch.signals import read_signals
-from prefetch_rag.prefetch.threshold import calibrated_curve
+from prefetch_rag.prefetch.signs import SignReader, Signs
 from prefetch_rag.reporting.report import Report
 
 T = TypeVar("T")
-# Unless the user asks for fetches, one is made only if the chunks lack this share of the question.
-MIN_LACKING = 0.5
-# Measuring a model's entropy takes twelve answers, so by default it gets the paper's threshold.
-PUBLISHED_THRESHOLD = 2.5
 
 
 class PrefetcherFactory:
     def __init__(self, config: PrefetchConfig, model: LoadedModel) -> None:
         self.config = config
         self.parts = _parts_for(config, model.signature)
-        self.threshold = config.entropy_threshold
+        curve = self.parts.label.curve if self.parts else TYPICAL_CURVE
+        at_rate = curve.threshold(_given(config.need_rate, DEFAULT_NEED_RATE))
+        self.threshold = _given(config.entropy_threshold, at_rate)
         self.adaptation: Adaptation | None = None
         self._model = model
         self._write_queries: QueryWriter | None = None
@@ -58,38 +61,26 @@ class PrefetcherFactory:
         with self._preparing:
             if config.mode == "off" or self.is_prepared:
                 return
-            if self.threshold is None:
-                self.threshold = self._threshold_for(_given(config.need_rate, DEFAULT_NEED_RATE))
             if self.parts and _given(config.generate_queries, self.parts.label.generates_queries):
                 self._write_queries = QueryGenerator.load(self.parts.folder / GENERATOR).queries
             else:
                 self._write_queries = plain_queries
-
-    def _threshold_for(self, need_rate: float) -> float:
-        if self.parts:
-            return self.parts.label.curve.threshold(need_rate)
-        if not self.config.names_the_way:
-            return PUBLISHED_THRESHOLD
-        model = self._model
-        return calibrated_curve(model.runtime, model.encoder, model.end_tokens).threshold(need_rate)
 
     def prefetcher(
         self,
         searcher: Searcher,
         question: str,
         texts: list[str],
+        gap: Gap | None,
         is_tuned: bool,
         max_new_tokens: int,
         budget: int,
         report: Report,
-    ) -> Prefetcher | None:
-        """Return `None` if the answer is to fetch nothing. `texts` are the prompt's chunks."""
-        assert self.threshold is not None and self._write_queries
+    ) -> Prefetcher:
+        """Return the prefetcher of one answer. `texts` are the prompt's chunks."""
+        assert self._write_queries
         config, eager, forecaster, episode = self.config, None, None, None
         is_grounded = bool(texts)
-        evidence = Evidence(question, texts) if is_grounded and not config.names_the_way else None
-        if evidence and evidence.relevance(evidence.missing) < MIN_LACKING:
-            return None
         trained = self._trained if is_tuned else None
         report.entropy_threshold = self.threshold
         if config.mode != "sync":
@@ -111,30 +102,38 @@ class PrefetcherFactory:
             self._write_queries,
             searcher,
             question,
+            SignReader(question, texts),
             config.timeout_s,
             report,
             eager,
             episode,
-            evidence,
+            gap,
         )
 
     def _forecaster(self, trained: Parts | None, question: str, threshold: float) -> Forecaster:
         if not trained:
-            trend = EntropyTrend(threshold)
-            return lambda decoder, _: trend.forecast(decoder.entropy)
-        predictor, lexical = (
-            Predictor(trained, threshold),
-            LexicalFeatures(self._model.encoder, question),
-        )
-        return lambda decoder, index: (
-            predictor.forecast(read_signals(decoder, index, lexical)) if index else None
-        )
+            rule = Rule(threshold)
+            return lambda decoder, _, signs: rule.forecast(decoder.entropy, signs)
+        predictor = Predictor(trained, threshold)
+        lexical = LexicalFeatures(self._model.encoder, question)
+
+        def forecast(decoder: Decoder, index: int, signs: Signs) -> Forecast | None:
+            if not index:
+                return None
+            seen = signs if trained.sees_signs else None
+            own = predictor.forecast(read_signals(decoder, index, lexical, seen))
+            # A name always gets its fetch, unless the monitor has seen it and expects no gain.
+            return Forecast(1.0, own.sufficiency if seen else 0) if signs.name else own
+
+        return forecast
 
     def _rules(self, trained: Parts | None, threshold: float, budget: int) -> Rules:
         config = self.config
         if not trained:
-            fire = _given(config.fire_threshold, EntropyTrend.FIRE_THRESHOLD)
-            return Rules(threshold, budget, fire)
+            fire = _given(config.fire_threshold, Rule.FIRE_THRESHOLD)
+            return Rules(
+                threshold, budget, fire, _given(config.reuse_threshold, Rule.REUSE_THRESHOLD)
+            )
         return Rules(
             threshold,
             budget,

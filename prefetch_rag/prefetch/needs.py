@@ -1,6 +1,6 @@
-"""What counts as a need, and the θ at which a model has them at a given rate."""
+"""A need is a token that wants more text. A curve gives the entropy threshold for their rate."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import accumulate
 from typing import Self
 
@@ -9,16 +9,16 @@ from pydantic import BaseModel
 
 # High entropy comes in bursts. One burst is one need.
 NEED_GAP_TOKENS = 8
-# How far ahead a need is predicted.
+# A need is predicted this many tokens ahead.
 HORIZON_TOKENS = 10
 _CURVE_POINTS = 64
 
 
-def needs_in(entropies: Iterable[float], threshold: float) -> list[int]:
-    """Return the tokens of an answer that are needs. Its first token is never one."""
+def needs_in(entropies: Iterable[float], threshold: float, named: Container[int] = ()) -> list[int]:
+    """Return an answer's needs, given the tokens at which a name is due. Token 0 is never one."""
     needs, earliest = [], 1
     for index, entropy in enumerate(entropies):
-        if index >= earliest and entropy > threshold:
+        if index in named or (index >= earliest and entropy > threshold):
             needs.append(index)
             earliest = index + NEED_GAP_TOKENS
     return needs
@@ -46,3 +46,10 @@ class NeedCurve(BaseModel):
 
     def threshold(self, rate: float) -> float:
         return float(np.interp(rate, self.rates, self.thresholds))
+
+
+# A model without trained parts gets this. It has the shape of SmolLM2-360M's curve, scaled so that
+# the default rate gives the paper's threshold of 2.5 nats.
+TYPICAL_CURVE = NeedCurve(
+    thresholds=[4.1, 3.1, 2.5, 2.0, 1.3, 0.66, 0.1, 0.0], rates=[0, 2, 10, 22, 45, 82, 114, 131]
+)

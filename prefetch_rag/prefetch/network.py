@@ -1,4 +1,4 @@
-"""The retrieval predictor and the context monitor: one small transformer with a head for each."""
+"""The predictor and the monitor are one small transformer, with a head for each."""
 
 from typing import NamedTuple
 
@@ -28,12 +28,12 @@ class Network(nn.Module):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, signal_width: int, levels: int) -> None:
+    def __init__(self, signal_width: int, levels: int, outer_width: int = OUTER_WIDTH) -> None:
         super().__init__()
         self.register_buffer("mean", torch.zeros(signal_width))
         self.register_buffer("deviation", torch.ones(signal_width))
-        self.outer = nn.Linear(OUTER_WIDTH, WIDTH)
-        self.inner = nn.Linear(signal_width - OUTER_WIDTH, WIDTH, bias=False)
+        self.outer = nn.Linear(outer_width, WIDTH)
+        self.inner = nn.Linear(signal_width - outer_width, WIDTH, bias=False)
         self.places = nn.Parameter(0.1 * torch.randn(WINDOW_TOKENS, WIDTH))
         layer = nn.TransformerEncoderLayer(
             WIDTH, 4, 2 * WIDTH, dropout=0.0, batch_first=True, norm_first=True
@@ -44,8 +44,9 @@ class Network(nn.Module):
 
     def embed(self, signals: Tensor) -> Tensor:
         scaled = ((signals - self.mean) / self.deviation).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
-        inner = nn.functional.dropout(scaled[..., OUTER_WIDTH:], INNER_DROPOUT, self.training)
-        embedded: Tensor = self.outer(scaled[..., :OUTER_WIDTH]) + self.inner(inner)
+        outer, inner = scaled.split([self.outer.in_features, self.inner.in_features], -1)
+        inner = nn.functional.dropout(inner, INNER_DROPOUT, self.training)
+        embedded: Tensor = self.outer(outer) + self.inner(inner)
         return embedded
 
     def windows(self, signals: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A folder of trained parts: reading it, writing it, and forecasting with it."""
+"""This module reads and writes a folder of trained parts, and forecasts with it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.prefetch.forecast import Forecast
 from prefetch_rag.prefetch.needs import NeedCurve
 from prefetch_rag.prefetch.network import WIDTH, WINDOW_TOKENS, Network, Scores
+from prefetch_rag.prefetch.signals import OUTER_WIDTH
 from prefetch_rag.store.tensor_file import (
     AbsentError,
     MissError,
@@ -21,7 +22,8 @@ from prefetch_rag.store.tensor_file import (
     write_tensor_file,
 )
 
-FORMAT = 1
+# In format 2 the predictor has the signs among its inputs.
+FORMAT, READ_FORMATS = 2, ("1", "2")
 SHIPPED = Path(__file__).parent / "weights"
 PREDICTOR, GENERATOR = "predictor.safetensors", "generator.safetensors"
 
@@ -51,12 +53,17 @@ class Parts:
         tensors, metadata = read_part(folder / PREDICTOR)
         try:
             label = Label.model_validate_json(metadata["label"])
+            outer_width = tensors["outer.weight"].shape[1]
             with torch.device("meta"):
-                network = Network(len(tensors["mean"]), len(label.levels))
+                network = Network(len(tensors["mean"]), len(label.levels), outer_width)
             network.load_state_dict(tensors, assign=True)
         except (KeyError, ValidationError, RuntimeError) as error:
             raise PrefetchRagError(f"{folder / PREDICTOR} is not a predictor") from error
         return cls(folder, label, network.eval())
+
+    @property
+    def sees_signs(self) -> bool:
+        return self.network.outer.in_features == OUTER_WIDTH
 
     def save(self) -> None:
         metadata = {"label": self.label.model_dump_json()}
@@ -100,6 +107,6 @@ def read_part(path: Path) -> TensorFile:
         ) from None
     except MissError as error:
         raise PrefetchRagError(f"cannot use {path}: {error}") from error
-    if (found := content.metadata.get("parts")) != str(FORMAT):
-        raise PrefetchRagError(f"{path} has parts format {found}; this version reads {FORMAT}")
+    if (found := content.metadata.get("parts")) not in READ_FORMATS:
+        raise PrefetchRagError(f"{path} has parts format {found}; this version reads 1 and 2")
     return content

@@ -1,4 +1,4 @@
-"""When to fetch and when to join. Decisions hang on token indices, never on the clock."""
+"""The policy decides when to fetch and when to join, by token indices and never by the clock."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,12 +33,16 @@ class Choice(StrEnum):
 
 @dataclass(frozen=True)
 class TokenState:
-    """The model's state just before it picks the answer's token number `index`."""
+    """This is the model's state just before it picks the answer's token number `index`."""
 
     index: int
     entropy: float
     forecast: Forecast | None = None
     """`None` makes the policy synchronous."""
+    name: str = ""
+    """The answer has brought up this name, and no chunk is about it."""
+    is_due: bool = False
+    """That name makes this token a need."""
 
 
 Judge = Callable[[Choice, float, float, TokenState], bool]
@@ -67,10 +71,14 @@ class Policy:
         self._judge = judge
         self._first_index = self._next_need = first_index
         self._fired_at: int | None = None
+        self._fired_for = ""  # this is the name that the latest fetch was for
         self._expected: tuple[int, int] | None = None  # since when, and the wait asked for then
 
     def decide(self, state: TokenState) -> Action:
-        if state.entropy > self._rules.entropy_threshold and state.index >= self._next_need:
+        if state.name and state.name == self._fired_for and self._fired_at is None:
+            return Action.GENERATE  # a need within the name has used its fetch already
+        is_unsure = state.entropy > self._rules.entropy_threshold and state.index >= self._next_need
+        if is_unsure or (state.is_due and state.index >= self._first_index):
             return self._meet_need(state)
         if state.forecast and state.index >= self._first_index and self._may_fetch(state):
             return self._look_ahead(state, state.forecast)
@@ -78,14 +86,14 @@ class Policy:
 
     def _may_fetch(self, state: TokenState) -> bool:
         is_fresh = self._fired_at is not None and state.index - self._fired_at <= STALE_TOKENS
-        return self.budget > 0 and not is_fresh
+        return self.budget > 0 and not (is_fresh and state.name in ("", self._fired_for))
 
     def _meet_need(self, state: TokenState) -> Action:
         may_fetch, has_prefetch = self._may_fetch(state), self._fired_at is not None
         self.needs.append(state.index)
         self._next_need, self._fired_at, self._expected = state.index + NEED_GAP_TOKENS, None, None
         if may_fetch and not self._is_sufficient(state):
-            self.budget -= 1
+            self.budget, self._fired_for = self.budget - 1, state.name
             return Action.FETCH_NOW
         if has_prefetch:
             return Action.USE_PREFETCHED
@@ -98,12 +106,12 @@ class Policy:
                 return Action.GENERATE
             self._expected = state.index, forecast.wait
         waited, wait = state.index - self._expected[0], self._expected[1]
-        if self._rules.waits and waited < MAX_WAIT_TOKENS + UNCLEAR_WAIT_TOKENS:
+        if self._rules.waits and not state.name and waited < MAX_WAIT_TOKENS + UNCLEAR_WAIT_TOKENS:
             wait += UNCLEAR_WAIT_TOKENS * (forecast.clarity < CLEAR)
             if self._judge(Choice.WAIT, 0.75 if waited < wait else 0.25, 0.5, state):
                 return Action.ACCUMULATE
         self.budget -= 1
-        self._fired_at, self._expected = state.index, None
+        self._fired_at, self._fired_for, self._expected = state.index, state.name, None
         return Action.PREFETCH
 
     def _is_sufficient(self, state: TokenState) -> bool:

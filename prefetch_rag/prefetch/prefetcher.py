@@ -1,23 +1,23 @@
-"""Carrying out a policy's decisions: background fetches, and the wait when one is needed."""
+"""The prefetcher carries out a policy: it starts fetches, and waits for one that is needed."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from prefetch_rag.chunk import Chunk
 from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.model.scores import best_token
 from prefetch_rag.prefetch.bandit import Episode
 from prefetch_rag.prefetch.fetch import Fetch, Fetched, Searcher, wait_for
 from prefetch_rag.prefetch.forecast import Forecast
-from prefetch_rag.prefetch.gaps import Evidence
+from prefetch_rag.prefetch.gap import Gap
 from prefetch_rag.prefetch.policy import Action, Policy, TokenState
-from prefetch_rag.prefetch.query import make_query, open_part, plain_queries
+from prefetch_rag.prefetch.query import make_query, open_part
+from prefetch_rag.prefetch.signs import SignReader, Signs, chunks_about
 from prefetch_rag.reporting.report import Report, RetrievalReport
 from prefetch_rag.scheduling.events import Notice, Steps
 
-Forecaster = Callable[[Decoder, int], Forecast | None]
+Forecaster = Callable[[Decoder, int, Signs], Forecast | None]
 QueryWriter = Callable[[str, str], list[str]]
 
 
@@ -40,55 +40,69 @@ class Prefetcher:
     write_queries: QueryWriter
     searcher: Searcher
     question: str
+    reader: SignReader
     timeout_s: float
     report: Report
     eager: EagerStart | None = None
     episode: Episode | None = None
-    evidence: Evidence | None = None
+    gap: Gap | None = None
     """If this is given, only chunks that hold what the question still lacks may join."""
     need: float | None = None
-    """The chance that the latest forecast gave."""
+    """This is the chance that the latest forecast gave."""
     _is_starting: bool = True
-    _unused: list[Fetch] = field(default_factory=list)
+    _unused: list[tuple[Fetch, str]] = field(default_factory=list)
+    """Each fetch comes with the name that it is for, if any."""
 
     def start(self) -> Steps[None]:
         """Fire an eager start's fetch. This is called before the prompt is read."""
         if self.eager:
-            yield self._fire(0, plain_queries, self.question, "")
+            yield self._fire(0, make_query(self.question, ""))
 
     def before_token(self, index: int, decoder: Decoder, answer: str) -> Steps[Fetched | None]:
         """Return the chunks that are to join before this token is picked."""
-        action = self._decide(index, decoder)
+        signs = self.reader.read(answer) if self.policy.budget or self._unused else Signs()
+        action = self._decide(index, decoder, signs)
         if action in (Action.PREFETCH, Action.FETCH_NOW):
-            yield self._fire(index, self.write_queries, open_part(self.question, answer), answer)
+            yield self._fire_for(index, answer, signs.name)
         if action in (Action.USE_PREFETCHED, Action.FETCH_NOW):
-            yield from self._wait_for(fetch := self._unused.pop(), index)
-            return Fetched(self._of_use(fetch.chunks), fetch.record)
+            fetch, name = self._unused.pop()
+            yield from self._wait_for(fetch, index)
+            chunks = chunks_about(name, fetch.chunks) if name else fetch.chunks
+            chunks = [each for each in chunks if not self.gap or self.gap.is_narrowed_by(each.text)]
+            self.reader.add(each.text for each in chunks)
+            return Fetched(chunks, fetch.record)
         return None
 
-    def _of_use(self, chunks: list[Chunk]) -> list[Chunk]:
-        return [it for it in chunks if not self.evidence or self.evidence.would_gain_by(it.text)]
-
-    def _decide(self, index: int, decoder: Decoder) -> Action:
+    def _decide(self, index: int, decoder: Decoder, signs: Signs) -> Action:
         if self.eager and self._is_starting:
             if not self.eager.is_due(index, decoder):
                 return Action.GENERATE
             self._is_starting = False
             return Action.USE_PREFETCHED
-        forecast = (
-            self.forecaster(decoder, index) if self.forecaster and self.policy.budget else None
-        )
+        forecaster = self.forecaster if self.policy.budget else None
+        forecast = forecaster(decoder, index, signs) if forecaster else None
         self.need = forecast.need if forecast else None
-        action = self.policy.decide(TokenState(index, decoder.entropy, forecast))
+        state = TokenState(index, decoder.entropy, forecast, signs.name, signs.is_due)
+        action = self.policy.decide(state)
         self.report.needs = self.policy.needs
         if self.episode:
             self.episode.actions[index] = action
         return action
 
-    def _fire(self, index: int, write: QueryWriter, question: str, answer: str) -> Notice:
-        record = RetrievalReport(query=make_query(question, answer), fired_at=index)
-        self.report.retrievals.append(record)
-        self._unused.append(Fetch(self.searcher, partial(write, question, answer), record))
+    def _fire_for(self, index: int, answer: str, name: str) -> Notice:
+        if name:
+            return self._fire(index, self.reader.query(name, answer), name=name)
+        part = open_part(self.question, answer)
+        return self._fire(
+            index, make_query(part, answer), partial(self.write_queries, part, answer)
+        )
+
+    def _fire(
+        self, index: int, query: str, write: Callable[[], list[str]] | None = None, name: str = ""
+    ) -> Notice:
+        """Start a fetch. If `write` is given, it replaces the query, off the model's thread."""
+        self.report.retrievals.append(record := RetrievalReport(query=query, fired_at=index))
+        self._unused.append((Fetch(self.searcher, write or (lambda: [query]), record), name))
         return Notice("prefetch", {"query": record.query, "token": index})
 
     def _wait_for(self, fetch: Fetch, index: int) -> Steps[None]:
@@ -106,7 +120,7 @@ class Prefetcher:
 
     def finish(self) -> None:
         """Note what became of the fetches that were never needed. Late ones are dropped."""
-        for fetch in self._unused:
+        for fetch, _ in self._unused:
             self._collect(fetch)
         self.report.retrievals.sort(key=lambda record: record.fired_at)
         if self.eager and self.report.first_grounded_s is None:

@@ -1,13 +1,15 @@
-"""Drawing a report as HTML that has no script and loads nothing from elsewhere."""
+"""A report is drawn as HTML that has no script and loads nothing from elsewhere."""
 
 import html
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import accumulate, groupby
+from textwrap import shorten
 from typing import Any
 
 from prefetch_rag.reporting.trace import Origin, Token, Trace
 from prefetch_rag.util.escapes import printable
+from prefetch_rag.util.words import WORD, stem, stems
 
 Fields = dict[str, Any]
 
@@ -25,7 +27,7 @@ def as_page(body: str) -> str:
 def draw(report: Fields, trace: Trace) -> str:
     parts = [f"<p>{_summary(report)}</p>"]
     if trace.tokens:
-        parts += ["<b>The answer</b>", _timeline(report, trace.tokens)]
+        parts += ["<b>The answer</b>", _timeline(report, trace)]
     if trace.origins:
         parts += _prompt(trace)
     remarks = [f"Miss: {it['id']}: {it['reason']}" for it in report["chunks"] if not it["hit"]]
@@ -80,18 +82,32 @@ def _line(x1: float, y1: float, x2: float, y2: float, colour: str, more: str = "
     return f'<line x1="{x1:g}" y1="{y1:g}" x2="{x2:g}" y2="{y2:g}" stroke="{colour}" {more}/>'
 
 
-def _timeline(report: Fields, tokens: list[Token]) -> str:
+def _from_joins(trace: Trace) -> set[int]:
+    """Return the tokens of those words of the answer that only a chunk which had joined holds."""
+    ends, found = list(accumulate(len(token.text) for token in trace.tokens)), set[int]()
+    known = set(stems(trace.prompt))
+    new = [(join.token, set(stems(join.text)) - known) for join in trace.joins]
+    for word in WORD.finditer("".join(token.text for token in trace.tokens)):
+        first, last = bisect_right(ends, word.start()), bisect_left(ends, word.end())
+        if any(at <= first and stem(word[0]) in words for at, words in new):
+            found.update(range(first, last + 1))
+    return found
+
+
+def _timeline(report: Fields, trace: Trace) -> str:
+    tokens, changed = trace.tokens, _from_joins(trace) if trace.joins else set()
     shapes, y = list(_entropies(report, tokens, GAP + PLOT)), GAP + PLOT + 6
     shapes.append(_label(0, y + 14, "Token"))
     for index, token in enumerate(tokens):
         turn = f'transform="rotate(90 {_x(index) - 4:g} {y})"'
         shown = token.text.replace("\n", "\u21b5").strip()[:12]
-        shapes.append(_label(_x(index) - 4, y, shown, "#172b4d", turn))
+        colour, weight = (GREEN, 'font-weight="bold"') if index in changed else ("#172b4d", "")
+        shapes.append(_label(_x(index) - 4, y, shown, colour, f"{turn} {weight}"))
     y += WORDS
     if any(token.need is not None for token in tokens):
         shapes += _needs(tokens, y := y + PLOT)
     for retrieval in report["retrievals"]:
-        shapes += _fetch(retrieval, tokens, y := y + LANE)
+        shapes += _fetch(retrieval, trace, y := y + LANE)
     width = max(_x(len(tokens)) + 60, 620)
     return (
         f'<div style="overflow-x:auto"><svg role="img" aria-label="Timeline of the answer" '
@@ -132,7 +148,8 @@ def _needs(tokens: list[Token], floor: int) -> Iterator[str]:
     yield f'<polyline points="{" ".join(points)}" fill="none" stroke="{PURPLE}" stroke-width="2"/>'
 
 
-def _fetch(retrieval: Fields, tokens: list[Token], y: int) -> Iterator[str]:
+def _fetch(retrieval: Fields, trace: Trace, y: int) -> Iterator[str]:
+    tokens = trace.tokens
     fired, needed, last = retrieval["fired_at"], retrieval["needed_at"], len(tokens) - 1
     times, arrived = [token.at_s for token in tokens], last
     if retrieval["duration_s"] is not None:
@@ -145,15 +162,20 @@ def _fetch(retrieval: Fields, tokens: list[Token], y: int) -> Iterator[str]:
         yield _line(_x(fired), y, _x(needed), y, GREEN, 'stroke-dasharray="2"')
         yield f'<circle cx="{_x(needed):g}" cy="{y}" r="5" fill="{RED}"/>'
     anchor = 'text-anchor="end"' if _x(fired) > 420 else ""
-    yield _label(_x(fired + (0.4 if anchor else -0.4)), y - 8, _outcome(retrieval), GREY, anchor)
+    outcome = _outcome(retrieval, [id for it in trace.joins if it.token == needed for id in it.ids])
+    yield _label(_x(fired + (0.4 if anchor else -0.4)), y - 8, outcome, GREY, anchor)
     yield "</g>"
 
 
-def _outcome(retrieval: Fields) -> str:
+def _outcome(retrieval: Fields, ids: list[str]) -> str:
     if retrieval["error"]:
         return f"failed: {retrieval['error'][:40]}"
     if retrieval["needed_at"] is None:
         return "not needed"
     join_ms = 1000 * retrieval["join_s"]
-    joined = f"joined in {join_ms:.0f} ms" if join_ms else "nothing joined"
+    joined = (
+        f"{shorten(', '.join(ids), 48, placeholder='...')} joined in {join_ms:.0f} ms"
+        if join_ms
+        else "nothing joined"
+    )
     return f"waited {1000 * retrieval['wait_s']:.0f} ms, {joined}"

@@ -73,7 +73,7 @@ class Report(BaseModel):
     predictor: Literal["trained", "rule"] | None = None
     entropy_threshold: float | None = None
     needs: list[int] = []
-    """At these tokens of the answer, the entropy passed `entropy_threshold`."""
+    """At these tokens of the answer, the entropy passed `entropy_threshold` or a name was due."""
     reward: float | None = None
     """With online adaptation, this is the mean reward of the answer's decisions."""
     finish_reason: FinishReason = "cancelled"

@@ -15,9 +15,7 @@ from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag import PrefetchConfig, collect_reports
 from prefetch_rag.model.sampling import Sampler
 from prefetch_rag.prefetch.fetch import IS_FETCHING
-from prefetch_rag.scheduling.worker import Priority
 from tests.helpers import PATIENCE_S, ask, documents, hits, rag_prompt, retriever_of
-from tests.seams import runtime_of
 from tests.tiny import (
     EOS,
     A,
@@ -215,18 +213,6 @@ def test_an_eager_start_asks_the_whole_turn_whatever_was_asked_before(make_llm):
     assert ask(make_llm(retriever=retriever, prefetch=EAGER), turn)[1].retrievals[0].query == turn
 
 
-def test_theta_is_calibrated_while_the_model_answers_others(make_llm):
-    model = tiny_model(seed=11)
-    steps, others = Steps(model), []
-    llm = make_llm(model)
-    worker = runtime_of(llm).worker
-    steps.start(lambda _: others.append(worker.submit(iter([]), Priority.ANSWER)))
-    bound = llm.with_retriever(retriever_of(lambda _: []))
-    assert not others, "the defaults write no sample answers"
-    report = ask(bound, "Why?", prefetch={"need_rate": 10}, max_new_tokens=1)[1]
-    assert len(others) > 10 and report.entropy_threshold > 0
-
-
 def test_an_eager_answer_that_is_stopped_ungrounded_says_so(make_llm):
     retriever = retriever_of(lambda _: documents(a=A))
     llm = make_llm(scripted_model(ids_of("zq|~^`")), retriever=retriever, prefetch=EAGER)
@@ -257,21 +243,33 @@ def test_a_query_is_sent_once_in_an_answer_and_a_chunk_joins_once(make_llm):
     assert asked == ["Why?", "Why?"]
 
 
-def test_theta_is_calibrated_for_the_model_once_and_follows_the_rate(make_llm):
-    def theta(model, **config):
-        config |= {"mode": "predictive"}
-        llm = make_llm(model, retriever=retriever_of(lambda _: []), prefetch=config)
-        report = ask(llm, "Why?")[1]
-        assert report.predictor == "rule"
-        return report.entropy_threshold
+def test_theta_follows_the_rate_and_costs_no_sample_answers(make_llm):
+    def theta(**config):
+        return ask(llm, "Why?", prefetch=config, max_new_tokens=1)[1].entropy_threshold
 
-    vague, sharp = tiny_model(seed=7), tiny_model(seed=7, initializer_range=0.6)
-    steps = Steps(vague)
-    assert theta(sharp) < theta(vague) - 1
+    steps = Steps(model := tiny_model())
+    llm = make_llm(model, retriever=retriever_of(lambda _: []))
     steps.start()
-    assert theta(vague, need_rate=80) < theta(vague, need_rate=10)
-    assert max(map(len, steps.inputs)) < 50, "no sample passage was read again"
-    assert theta(vague, entropy_threshold=0.25) == 0.25
+    assert theta(need_rate=80) < theta(mode="predictive") == 2.5
+    assert theta(entropy_threshold=0.25) == 0.25
+    assert len(steps.inputs) <= 3
+
+
+@pytest.mark.parametrize(("mode", "lead"), [("predictive", 1), ("sync", 0)])
+def test_a_name_that_a_sure_model_brings_up_fetches_the_chunk_about_it(make_llm, mode, lead):
+    found = documents(other=B, about="Qzkvx is a village by the sea.")
+    retriever, config = retriever_of(lambda _: found), {"mode": mode, "entropy_threshold": 99}
+    llm = make_llm(
+        scripted_model([*ids_of("Qzkvx|~^`"), EOS]), retriever=retriever, prefetch=config
+    )
+    llm.prebuild(documents(a=A))
+    with collect_reports() as reports:
+        llm.invoke(rag_prompt(A))
+    (report,) = reports
+    (fetch,) = report.retrievals
+    assert fetch.query.startswith("Qzkvx") and fetch.needed_at - fetch.fired_at == lead
+    assert [each.id for each in report.chunks] == ["a", "about"]
+    assert "about joined in" in report._repr_html_()
 
 
 def test_a_fetch_that_is_inside_torch_does_not_abort_the_exit():

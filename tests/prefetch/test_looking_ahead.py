@@ -6,6 +6,9 @@ import sys
 import threading
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from langchain_core.documents import Document
 from langchain_core.runnables import RunnableLambda
 from llama_index.core.retrievers import BaseRetriever
 from llama_index.core.schema import NodeWithScore, TextNode
@@ -18,7 +21,9 @@ from prefetch_rag.cli.lookup import answer_from
 from prefetch_rag.config import Decoding
 from prefetch_rag.corpus.chunking import Passage, as_task
 from prefetch_rag.corpus.locating import locate
-from prefetch_rag.util.words import names, stems
+from prefetch_rag.prefetch.ahead import LookAhead
+from prefetch_rag.prefetch.fetch import IS_FETCHING
+from prefetch_rag.util.words import FUNCTION_WORDS, names, search_terms, stems
 from tests.helpers import PATIENCE_S, documents, rag_prompt
 from tests.tiny import stock_text, tiny_model, tiny_tokenizer
 
@@ -66,9 +71,8 @@ class Nodes(BaseRetriever):
         (TWO_HOPS, "director"),
         (TWO_HOPS.lower(), "director"),
         ("Who directed the 1952 film Harbour Lights? How many cars does the ferry take?", "ferry"),
-        ("Is the film Harbour Lights older than the Skellow Ferry?", "ferry"),
     ],
-    ids=["a hop", "in lower case", "two questions", "two names"],
+    ids=["a hop", "in lower case", "two questions"],
 )
 async def test_what_is_missing_is_returned_behind_the_first_results(retriever, question, added):
     theirs = llama_index_prefetch_rag.AsyncPrefetchRetriever(Nodes(), look_ahead=True)
@@ -78,6 +82,66 @@ async def test_what_is_missing_is_returned_behind_the_first_results(retriever, q
     assert found == [["film", added]] * 4
 
 
+def test_the_other_subject_of_a_comparison_is_added(retriever):
+    found = ids(retriever.invoke("is the film harbour lights older than the skellow ferry?"))
+    assert found[0] == "film" and "ferry" in found and "other" not in found
+
+
+def by_keywords(texts):
+    """Return a retriever of the one text, or for a fetch the two, that have most of the terms."""
+
+    def search(query):
+        asked = set(search_terms(query)) - FUNCTION_WORDS
+        ranked = sorted(texts, key=lambda it: -len(asked.intersection(search_terms(it))))
+        return [Document(each) for each in ranked[: 1 + IS_FETCHING.get()]]
+
+    return AsyncPrefetchRetriever(retriever=RunnableLambda(search), look_ahead=True)
+
+
+CHAINS = {
+    "chunks in lower case": (TWO_HOPS.lower(), TEXTS["film"].lower(), TEXTS["director"].lower()),
+    "no subject at the start": (
+        "which floor does the owner of the invoice export service sit on?",
+        "Since March, the invoice export service has been owned by Priya Raman.",
+        "After the move, desks changed, and Priya Raman went up to floor 7.",
+    ),
+    "Chinese": (
+        "电影海港之光的导演出生在哪里\uff1f",
+        "海港之光是1952年的一部电影\uff0c由瓦尔加导演。",
+        "瓦尔加是一位画家\uff0c她出生在里雅斯特。",
+    ),
+    "German": (
+        "Wo wurde die Regisseurin des Films Hafenlichter geboren?",
+        "Hafenlichter ist ein Film der Regisseurin Ines Varga aus dem Jahr 1952.",
+        "Ines Varga war Malerin und wurde in Triest geboren.",
+    ),
+    "three hops": (
+        "What is the population of the birthplace of the director of the film Harbour Lights?",
+        TEXTS["film"],
+        "Ines Varga was a film director. Her birthplace was Halden Cross.",
+        "Halden Cross is a town with a population of 4,100.",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_is_followed_in_any_script_and_kind_of_text(name):
+    question, *chain = CHAINS[name]
+    others = [TEXTS["ferry"], TEXTS["other"], "渡轮每天运送九十辆汽车。"]
+    found = by_keywords([*chain, *others]).invoke(question)
+    assert sorted(each.page_content for each in found) == sorted(chain)
+
+
+@settings(max_examples=50, derandomize=True)
+@given(st.text(max_size=80), st.lists(st.text(max_size=80), max_size=4), st.integers(1, 5))
+def test_any_text_keeps_the_first_result_and_stays_within_k(words, texts, k):
+    question, first = f"{TWO_HOPS} {words}", [Chunk.of(it) for it in (TEXTS["film"], *texts)][:k]
+    more = [Chunk.of(each) for each in (*texts, *TEXTS.values())]
+    found = LookAhead().run(question, first, lambda _: more, k)
+    assert found.chunks[0] == first[0] and len(first) <= len(found.chunks) <= k
+    assert len(found.fetches) <= 4
+
+
 def test_the_model_reads_what_was_added_and_the_report_lists_the_fetch(make_llm):
     model, retriever = tiny_model(), AsyncPrefetchRetriever(retriever=RunnableLambda(search))
     with collect_reports() as reports:
@@ -85,7 +149,7 @@ def test_the_model_reads_what_was_added_and_the_report_lists_the_fetch(make_llm)
     whole = rag_prompt(TEXTS["film"], TEXTS["director"], question=TWO_HOPS)
     assert text == stock_text(model, tiny_tokenizer(), whole, 12)
     assert [(it.query, it.chunk_ids) for it in reports[0].retrievals] == [
-        ("Ines Varga", ["director"])
+        ("Ines Varga director film born Ines Varga", ["director"])
     ]
 
 

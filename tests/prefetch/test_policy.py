@@ -7,12 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefetch_rag.prefetch.fetch import interleave
-from prefetch_rag.prefetch.forecast import EntropyTrend, Forecast
+from prefetch_rag.prefetch.forecast import Forecast, Rule
 from prefetch_rag.prefetch.needs import NeedCurve, needs_in
 from prefetch_rag.prefetch.policy import Action, Policy, Rules, TokenState
 from prefetch_rag.prefetch.query import open_part, queries_around
+from prefetch_rag.prefetch.signs import Signs
 
 RISING = [0.1, 0.1, 0.9, 1.8, 2.4, 3.5, 3.6, 0.2]
+LACKING = Signs(lacking=0.5)
 LATE_NEED = [0.1] * 10 + [5.0]
 
 
@@ -25,12 +27,34 @@ def decisions(entropies, forecasts=None, budget=4, **rules):
     return {index: action.name for index, action in actions.items() if action != Action.GENERATE}
 
 
-def by_rule(entropies):
-    return decisions(entropies, list(map(EntropyTrend(3).forecast, entropies)))
+def by_rule(entropies, signs=LACKING):
+    forecasts = map(Rule(3).forecast, entropies, [signs] * len(entropies))
+    rules = {"fire_threshold": Rule.FIRE_THRESHOLD, "reuse_threshold": Rule.REUSE_THRESHOLD}
+    return decisions(entropies, list(forecasts), **rules)
 
 
 def test_rising_entropy_is_fetched_for_before_the_need():
     assert by_rule(RISING) == {3: "PREFETCH", 5: "USE_PREFETCHED", 6: "PREFETCH"}
+
+
+def test_doubt_is_not_fetched_for_ahead_while_the_chunks_lack_nothing():
+    assert by_rule(RISING, Signs()) == {5: "FETCH_NOW"}
+    assert by_rule(RISING, Signs(is_supported=True)) == {5: "REUSE"}
+
+
+@pytest.mark.parametrize(
+    ("entropy", "is_predictive", "actions"),
+    [
+        (0, True, ["PREFETCH", "PREFETCH", "GENERATE", "USE_PREFETCHED"]),
+        (5, True, ["PREFETCH", "PREFETCH", "USE_PREFETCHED", "GENERATE"]),
+        (0, False, ["GENERATE", "GENERATE", "GENERATE", "FETCH_NOW"]),
+    ],
+)
+def test_a_name_replaces_another_prefetch_and_is_met_once(entropy, is_predictive, actions):
+    policy, forecast = Policy(Rules(3, 4)), Forecast(1) if is_predictive else None
+    tokens = [(0, "", False), (0, "Ada", False), (entropy, "Ada", False), (0, "Ada", True)]
+    states = (TokenState(at, it, forecast, *name) for at, (it, *name) in enumerate(tokens, 1))
+    assert [policy.decide(each).name for each in states] == actions
 
 
 def test_sync_fetches_at_the_need_and_once_for_a_burst():

@@ -13,7 +13,10 @@ from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.cli.training import train_parts
 from prefetch_rag.prefetch import parts
 from prefetch_rag.prefetch.generator import QueryGenerator
+from prefetch_rag.prefetch.network import Network
 from prefetch_rag.prefetch.parts import Parts, Predictor
+from prefetch_rag.prefetch.signs import Signs
+from prefetch_rag.store.tensor_file import TensorFile, write_tensor_file
 from prefetch_rag.training.prefetch import fit, run, traces
 from prefetch_rag.training.prefetch.figures import HeldOut
 from prefetch_rag.training.prefetch.labels import UNKNOWN, labels_of
@@ -130,6 +133,7 @@ def test_parts_for_another_model_or_damaged_ones_are_refused(make_trained, train
 
 def test_the_shipped_parts_open_and_are_small():
     assert Parts.load(parts.SHIPPED).label.model == DEFAULT_MODEL
+    assert parts.read_part(parts.SHIPPED / parts.PREDICTOR).metadata["parts"] == "1"
     assert sum(each.stat().st_size for each in parts.SHIPPED.iterdir()) < 15e6
     generator = QueryGenerator.load(parts.SHIPPED / parts.GENERATOR)
     queries = generator.queries("Who directed Jaws, and where was he born?", "Steven Spielberg")
@@ -214,6 +218,7 @@ def test_generated_queries_without_trained_parts_are_refused(tiny_folder):
 
 def account_of(entropies, **fields):
     fields = {"pieces": [" x"] * len(entropies), "is_cut": False, "missing": {}} | fields
+    fields.setdefault("signs", [Signs()] * len(entropies))
     return TraceRecord(question="", top_k=1, has_gold=True, entropies=entropies, **fields)
 
 
@@ -231,11 +236,30 @@ def test_labels_follow_the_paired_run():
     assert labels.clarity.tolist() == [1, 0, 0, 1, 1, 0, 0]
 
 
+@pytest.mark.parametrize(("brought", "label"), [("gold", 1), ("other", 0), (None, UNKNOWN)])
+def test_a_need_counts_only_if_its_fetch_helped(brought, label):
+    pairs = [Pair(at=3, rankings=[[]] * 2, new={brought: ""}, entropy_after=0)] if brought else []
+    signs = [Signs("Ada", is_due=index == 3) for index in range(5)]
+    account = account_of([0] * 5, signs=signs, missing={"gold": ""}, pairs=pairs)
+    assert labels_of(account, [3]).need[:, 0].tolist() == [label, label, 0, 0]
+
+
+def test_parts_from_before_the_signs_still_predict(make_trained, trained, tmp_path):
+    new = Parts.load(trained)
+    network = Network(len(new.network.mean) - 4, len(new.label.levels), outer_width=19)
+    metadata = {"label": new.label.model_dump_json(), "parts": "1"}
+    write_tensor_file(tmp_path / parts.PREDICTOR, TensorFile(network.state_dict(), metadata))
+    report = ask(make_trained(predictor=tmp_path, **ALWAYS), rag_prompt(A))[1]
+    assert (report.predictor, len(report.retrievals)) == ("trained", 4)
+
+
 def test_it_learns_a_sign_that_comes_before_the_need(trained, monkeypatch):
     def planted():
         need, signals = int(torch.randint(12, 30, ())), torch.randn(29, 40)
         signals[need - 11, 25:30] += 4  # one token, ten before the need
-        return Trace(account_of([4.0 * (index == need) for index in range(30)]), signals)
+        pair = Pair(at=need, rankings=[["gold"]] * 2, new={"gold": ""}, entropy_after=None)
+        entropies = [4.0 * (index == need) for index in range(30)]
+        return Trace(account_of(entropies, missing={"gold": ""}, pairs=[pair]), signals)
 
     torch.manual_seed(0)
     monkeypatch.setattr(fit, "EPOCHS", 20)

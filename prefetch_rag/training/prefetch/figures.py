@@ -1,4 +1,4 @@
-"""Scoring each trained part against its simplest stand-in, on answers that training did not see."""
+"""Each trained part is scored against its simplest stand-in, on answers that it has not seen."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 from prefetch_rag.corpus.index import Index
 from prefetch_rag.prefetch.fetch import interleave
-from prefetch_rag.prefetch.forecast import EntropyTrend, Forecast
+from prefetch_rag.prefetch.forecast import Forecast, Rule
 from prefetch_rag.prefetch.generator import QueryGenerator
 from prefetch_rag.prefetch.lexical import OPENERS
 from prefetch_rag.prefetch.parts import Parts
@@ -52,6 +52,19 @@ def auroc(labels: Sequence[int], scores: Sequence[float]) -> float | None:
     return float(roc_auc_score(*zip(*known, strict=True)))
 
 
+def stand_ins(
+    accounts: Sequence[TraceRecord], threshold: float
+) -> tuple[list[int], list[float], list[float]]:
+    """Return the label, the entropy and the rule's forecast for each token but the first."""
+    labels, entropies, by_rule = list[int](), list[float](), list[float]()
+    for account in accounts:
+        forecasts = map(Rule(threshold).forecast, account.entropies, account.signs)
+        labels += need_labels(account, threshold)[1:]
+        entropies += account.entropies[1:]
+        by_rule += [each.need for each in forecasts][1:]
+    return labels, entropies, by_rule
+
+
 @dataclass
 class HeldOut:
     parts: Parts
@@ -66,14 +79,9 @@ class HeldOut:
 
     def need(self, rate: float) -> list[PartScore]:
         threshold = self.parts.label.curve.threshold(rate)
-        labels, trained, entropies, rule = [], [], [], []
-        for account, forecasts in self.forecasts(threshold):
-            trend = EntropyTrend(threshold)
-            labels += need_labels(account, threshold)[1:]
-            trained += [each.need for each in forecasts]
-            entropies += account.entropies[1:]
-            rule += [trend.forecast(entropy).need for entropy in account.entropies[1:]]
-        figure = f"AUROC of a need within 10 tokens, at {rate:g} needs in 1,000"
+        labels, entropies, rule = stand_ins([each.account for each in self.traces], threshold)
+        trained = [each.need for _, forecasts in self.forecasts(threshold) for each in forecasts]
+        figure = f"AUROC of a need within 10 tokens at which a fetch helps, at {rate:g} in 1,000"
         cases, ours = sum(label != UNKNOWN for label in labels), auroc(labels, trained)
         return [
             PartScore(figure, cases, ours, auroc(labels, entropies), "entropy alone"),

@@ -1,4 +1,4 @@
-"""Working out from a trace what each part should have said. Row `n` is for token `n + 1`."""
+"""The labels say what each part should have said in a trace. Row `n` is for token `n + 1`."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,11 @@ from torch import Tensor
 
 from prefetch_rag.prefetch.forecast import MAX_WAIT_TOKENS
 from prefetch_rag.prefetch.lexical import OPENERS
-from prefetch_rag.prefetch.needs import HORIZON_TOKENS, is_near, needs_in
+from prefetch_rag.prefetch.needs import is_near, needs_in
 from prefetch_rag.training.prefetch.traces import Pair, TraceRecord
 
 UNKNOWN = -1
-# A retrieval helped if it left no more than this share of the entropy.
+# Without gold chunks, a retrieval helped if it left no more than this share of the entropy.
 RELIEF = 0.8
 # Against a query's worth: 1 for retrieving what the need itself would, 2 for each wanted chunk.
 COST_OF_A_WAIT = 0.1
@@ -27,7 +27,7 @@ class Labels(NamedTuple):
 def labels_of(account: TraceRecord, thresholds: list[float]) -> Labels:
     size = len(account.entropies)
     wait, sufficiency = torch.full((size,), UNKNOWN), torch.full((size,), float(UNKNOWN))
-    for pair in reversed(account.pairs):  # the one with more entropy wins where they overlap
+    for pair in reversed(account.pairs):  # where they overlap, a name or more entropy wins
         wait[pair.first : pair.at] = torch.tensor(_best_waits(account, pair), dtype=torch.long)
         sufficiency[pair.first : pair.at + 1] = _sufficiency(account, pair)
     need = torch.tensor([need_labels(account, threshold) for threshold in thresholds]).T
@@ -36,18 +36,26 @@ def labels_of(account: TraceRecord, thresholds: list[float]) -> Labels:
 
 
 def need_labels(account: TraceRecord, threshold: float) -> list[int]:
-    """Say of each token whether a need is near. That is unknown at the end of a cut-off answer."""
-    needs, size = needs_in(account.entropies, threshold), len(account.entropies)
-    known = size - HORIZON_TOKENS * account.is_cut
-    return [int(is_near(needs, index)) if index < known else UNKNOWN for index in range(size)]
+    """Say of each token whether a need is near at which a fetch helped.
+
+    That is unknown before a need at which no fetch was tried, and at the end of a cut-off answer.
+    """
+    needs, size = needs_in(account.entropies, threshold, account.named), len(account.entropies)
+    outcomes = {pair.at: has_helped(account, pair) for pair in account.pairs}
+    helped = [at for at in needs if outcomes.get(at)]
+    untried = [at for at in needs if at not in outcomes] + [size] * account.is_cut
+    return [
+        1 if is_near(helped, index) else UNKNOWN if is_near(untried, index) else 0
+        for index in range(size)
+    ]
 
 
 def has_helped(account: TraceRecord, pair: Pair) -> bool:
-    """Say whether the retrieval brought a gold chunk, or took much of the entropy away."""
-    if pair.entropy_after is None:
-        return False
-    is_relief = pair.entropy_after < RELIEF * account.entropies[pair.at]
-    return is_relief or bool(pair.new.keys() & account.missing.keys())
+    """Say whether a fetch brought a gold chunk or, if none is known, took much entropy away."""
+    if account.has_gold:
+        return bool(pair.new.keys() & account.missing.keys())
+    after = pair.entropy_after
+    return after is not None and after < RELIEF * account.entropies[pair.at]
 
 
 def wanted(account: TraceRecord, pair: Pair) -> dict[str, str]:

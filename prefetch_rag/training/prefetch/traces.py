@@ -1,4 +1,4 @@
-"""Labelling a question: the model's answer, its signals, and paired runs at its top entropies."""
+"""A trace holds the model's answer, its signals, and what a fetch brings at each likely need."""
 
 import random
 from dataclasses import dataclass
@@ -18,15 +18,17 @@ from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.model.text.chat import Message
 from prefetch_rag.prefetch.lexical import LexicalFeatures
 from prefetch_rag.prefetch.needs import HORIZON_TOKENS, NEED_GAP_TOKENS
-from prefetch_rag.prefetch.query import make_query
+from prefetch_rag.prefetch.query import make_query, open_part
 from prefetch_rag.prefetch.signals import read_signals
+from prefetch_rag.prefetch.signs import SignReader, Signs, chunks_about
 from prefetch_rag.reuse.prefixes.recent import shared_length
 from prefetch_rag.scheduling.events import Steps
 from prefetch_rag.store.tensor_file import TensorFile, read_tensor_file, write_tensor_file
 from prefetch_rag.training.prefetch.questions import Question
 
-VERSION = 1
+VERSION = 2
 ANSWER_TOKENS = 64
+# A fetch is tried at this many of an answer's names, and at this many of its highest entropies.
 PAIRED_RUNS = 2
 MAX_PAIRED_CHUNKS = 2
 TOP_KS = (1, 2, 3, 5)
@@ -48,7 +50,7 @@ class Pair(BaseModel):
     new: dict[str, str]
     """This maps the id of each chunk that joined to its title."""
     entropy_after: float | None
-    """This is `None` if the retrieval brought nothing new."""
+    """This is `None` if the retrieval brought nothing new, or if gold chunks judge it."""
 
     @property
     def first(self) -> int:
@@ -63,8 +65,14 @@ class TraceRecord(BaseModel):
     """This maps the id of each gold chunk that the prompt lacked to its title."""
     pieces: list[str]
     entropies: list[float]
+    signs: list[Signs]
     is_cut: bool
     pairs: list[Pair] = []
+
+    @property
+    def named(self) -> list[int]:
+        """Return the tokens at which a name is due."""
+        return [index for index, each in enumerate(self.signs) if each.is_due]
 
     def before(self, index: int) -> str:
         return "".join(self.pieces[:index])
@@ -121,11 +129,14 @@ class _Runs:
     def label(self, sequence: TunedSequence, passages: list[Passage]) -> Steps[Trace]:
         model, prompt = self.model, self.prompt(passages)
         lexical = LexicalFeatures(model.encoder, self.question.text)
+        reader = SignReader(self.question.text, (each.chunk.text for each in passages))
         entropies: list[float] = []
+        signs: list[Signs] = []
         rows: list[Tensor] = []
 
         def watch(decoder: Decoder) -> None:
-            rows.append(read_signals(decoder, len(entropies), lexical))
+            signs.append(reader.read(model.encoder.backend.decode(decoder.ids[len(prompt) :])))
+            rows.append(read_signals(decoder, len(entropies), lexical, signs[-1]))
             entropies.append(decoder.entropy)
 
         ends = model.end_tokens
@@ -138,16 +149,18 @@ class _Runs:
             missing=_titles(sorted(gold.difference(passages), key=lambda each: each.chunk.id)),
             pieces=[model.encoder.backend.decode([token]) for token in answer],
             entropies=entropies,
+            signs=signs,
             is_cut=answer[-1] not in ends,
         )
         in_place = prompt
-        for at in _highest_entropy(entropies):
+        for at in _likely_needs(account):
             tokens = range(max(1, at - HORIZON_TOKENS), at + 1)
-            queries = [make_query(account.question, account.before(each)) for each in tokens]
-            rankings = self.index.rank(queries, account.top_k)
-            new = [each for each in self.index.passages(rankings[-1]) if each not in passages]
+            rankings = self.index.rank(
+                [query_at(account, reader, it) for it in tokens], account.top_k
+            )
+            new = self._new(rankings[-1], signs[at].name, passages)
             joined, after = self.fitting(passages + new[:MAX_PAIRED_CHUNKS]), None
-            if new := joined[len(passages) :]:
+            if (new := joined[len(passages) :]) and not gold:
                 ids = self.prompt(joined) + answer[:at]
                 rest = range(min(shared_length(in_place, ids), len(ids) - 1), len(ids))
                 after, in_place = entropy((yield from sequence.compute(ids, rest, keep=1))[0]), ids
@@ -157,13 +170,27 @@ class _Runs:
         limit = torch.finfo(torch.float16).max
         return Trace(account, torch.stack(rows)[1:].clamp(-limit, limit).half())
 
+    def _new(self, ids: list[str], name: str, passages: list[Passage]) -> list[Passage]:
+        """Return those results of a fetch that would join the prompt."""
+        found = {each.chunk: each for each in self.index.passages(ids)}
+        chunks = chunks_about(name, list(found)) if name else found
+        return [found[each] for each in chunks if found[each] not in passages]
 
-def _highest_entropy(entropies: list[float]) -> list[int]:
-    chosen: list[int] = []
+
+def query_at(account: TraceRecord, reader: SignReader, index: int) -> str:
+    """Return the query that a fetch would send just before this token."""
+    answer, name = account.before(index), account.signs[index].name
+    if name:
+        return reader.query(name, answer)
+    return make_query(open_part(account.question, answer), answer)
+
+
+def _likely_needs(account: TraceRecord) -> list[int]:
+    entropies, unsure = account.entropies, list[int]()
     for at in sorted(range(1, len(entropies)), key=lambda at: -entropies[at]):
-        if all(abs(at - other) >= NEED_GAP_TOKENS for other in chosen):
-            chosen.append(at)
-    return chosen[:PAIRED_RUNS]
+        if not account.signs[at].name and all(abs(at - it) >= NEED_GAP_TOKENS for it in unsure):
+            unsure.append(at)
+    return account.named[:PAIRED_RUNS] + unsure[:PAIRED_RUNS]
 
 
 def _titles(passages: list[Passage]) -> dict[str, str]:

@@ -10,12 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefetch_rag import PrefetchRagError, verify
+from prefetch_rag.chunk import Chunk
 from prefetch_rag.config import Decoding
 from prefetch_rag.model.text.calls import CallReader
 from prefetch_rag.model.text.chat import Chat, Message
 from prefetch_rag.model.text.reply import ReplyReader, ReplySyntax
-from prefetch_rag.prefetch.gap_model import GapModel
-from prefetch_rag.prefetch.gaps import Evidence
+from prefetch_rag.prefetch.chains.leads import best_leads
+from prefetch_rag.prefetch.chains.scorers import Scorers
+from prefetch_rag.prefetch.chains.search import ChainSearch
 from prefetch_rag.serving.protocol import ChatRequest, Refusal
 from prefetch_rag.store.keys import ChunkKey, KeyIndex
 from prefetch_rag.store.tensor_file import MissError, TensorFile, as_bytes, from_bytes
@@ -129,9 +131,9 @@ def test_the_matchers_work_follows_the_prompt(text, lengths):
 @settings(max_examples=60)
 @given(repeated(TEXT_PIECES), repeated(TEXT_PIECES))
 def test_looking_ahead_and_verifying_follow_the_text(question, text):
-    lookahead = GapModel.shipped()
+    scorers, chunks = Scorers.shipped(), [Chunk("a", text), Chunk("b", text[1:])]
     with at_most(3000 + 100 * (len(question) + len(text))):
-        needs = lookahead.needs(Evidence(question, [text, text[1:]]), chance=1e-9)
+        leads = best_leads(ChainSearch(question, chunks, scorers).pool, scorers)
         verdict = verify(text, [text], question)
-    assert all(need.gap.query in question or need.gap.query in text for need in needs)
+    assert all(word in question or word in text for it in leads for word in it.query.split())
     assert verdict.unsupported == verdict.misplaced

@@ -1,0 +1,90 @@
+"""One model answers for every arm, each time through a LangChain pipeline of its own."""
+
+from functools import cached_property
+from typing import Any
+
+from langchain_core.documents import Document
+from langchain_core.output_parsers import StrOutputParser
+from langchain_core.prompts import ChatPromptTemplate
+from langchain_core.runnables import RunnableLambda, RunnablePassthrough
+
+from benchmarks.arms import Ours, Retriever
+from benchmarks.data import Question
+from benchmarks.pipeline import join
+from benchmarks.prefetching.ledger import Row
+from benchmarks.prefetching.workload import Workload, score
+from benchmarks.task import TEMPLATE, Result
+from langchain_prefetch_rag import AsyncPrefetchRetriever
+from prefetch_rag.reporting.report import RetrievalReport
+from prefetch_rag.reporting.trace import Token
+
+OFF = {"mode": "off"}
+LONG_TEMPLATE = f"{TEMPLATE}\n\nAnswer in full sentences, and cover every part and every reading."
+
+
+def handing_over(documents: list[Document]) -> Retriever:
+    return RunnableLambda(lambda _: documents)
+
+
+class Runner(Ours):
+    """Loads its model when an answer is first missing from the ledger."""
+
+    def __init__(self, model: str, **settings: Any) -> None:
+        self._model, self._settings = model, settings
+        self._prompt = ChatPromptTemplate.from_template(LONG_TEMPLATE)
+
+    @cached_property
+    def _is_loaded(self) -> bool:
+        super().__init__(self._model, handing_over([]), build_misses=False, **self._settings)
+        self.llm.invoke("Hello", max_new_tokens=2)
+        return True
+
+    def run(
+        self, question: str, retriever: Retriever, look_ahead: bool = False, **call: Any
+    ) -> Result:
+        """Answer with a copy of the LLM, so that no arm finds the prefix of another."""
+        assert self._is_loaded
+        wrapped = AsyncPrefetchRetriever(retriever=retriever, look_ahead=look_ahead)
+        llm = self.llm.with_retriever(wrapped).bind(**{"prefetch": OFF} | call)
+        inputs: Any = {"context": wrapped | join, "question": RunnablePassthrough()}
+        self._chain = inputs | self._prompt | llm | StrOutputParser()
+        return self.answer(question)
+
+    def measure(self, workload: Workload, question: Question, *how: Any, **call: Any) -> Row:
+        """Answer and score. While a chunk lacks its stored KV, store it and answer again."""
+        stored: set[str] = set()
+        while True:
+            result = self.run(question.text, *how, **call)
+            report = result.report
+            assert report
+            missed = {each.id for each in report.chunks if not each.hit} - stored
+            if not missed or call.get("reuse", self._settings.get("reuse")) == "off":
+                break
+            self.store([workload.documents[id] for id in missed])
+            stored |= missed
+        if errors := [each.error for each in report.retrievals if each.error]:
+            raise RuntimeError(f"a fetch failed, so this answer cannot be compared: {errors[0]}")
+        tokens = report._trace.tokens
+        sent = [each for each in report.retrievals if not each.cached]
+        return {
+            "text": result.text,
+            "score": score(question, result.text),
+            "computing_s": result.total_s - report.retrieval_wait_s,
+            "ids": [each.id for each in report.chunks],
+            "fetches": [(each.query, each.fired_at, each.needed_at) for each in sent],
+            "leads_s": [_lead_s(each, tokens) for each in sent if each.needed_at is not None],
+            "pieces": [each.text for each in tokens],
+            "entropies": [each.entropy for each in tokens],
+            "is_cut": report.finish_reason == "length",
+        }
+
+    def store(self, documents: list[Document]) -> None:
+        """Store the KV of chunks that are known to come, which spares a repeated answer."""
+        assert self._is_loaded
+        self.llm.prebuild(documents)
+
+
+def _lead_s(fetch: RetrievalReport, tokens: list[Token]) -> float:
+    """Return how long the model wrote between a fetch and its need, without the last step."""
+    between = tokens[fetch.fired_at : fetch.needed_at]
+    return between[-1].at_s - between[0].at_s if between else 0

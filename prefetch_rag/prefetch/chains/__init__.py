@@ -1,0 +1,1 @@
+"""Finding the chunks that together answer a question, from their words alone."""
