@@ -4,6 +4,7 @@ Code of the user's own may read an access rule from its thread, or from a variab
 request changes. LlamaIndex's classes read only their own attributes, so a copy of those is enough.
 """
 
+from collections.abc import Iterable
 from copy import copy
 from typing import Any, TypeVar, cast
 
@@ -11,6 +12,7 @@ from llama_index.core.base.base_query_engine import BaseQueryEngine
 from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.base.embeddings.base import BaseEmbedding
 from llama_index.core.chat_engine.types import BaseChatEngine
+from llama_index.core.indices.base import BaseIndex
 from llama_index.core.llms import LLM
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
 from llama_index.core.vector_stores.types import BasePydanticVectorStore, MetadataFilters
@@ -26,7 +28,10 @@ _STEPS = (
 )
 # Another store's connection may belong to a thread, or may be opened or closed by a copy.
 _STORES = ("ChromaVectorStore", "SimpleVectorStore")
-# A larger container holds data rather than settings, and is shared with the snapshot.
+# LlamaIndex takes any object with one of these as a retriever, a postprocessor or a vector store.
+_STEP_MARKS = ("retrieve", "aretrieve", "postprocess_nodes", "apostprocess_nodes", "stores_text")
+_SCALARS = {str, int, float, bool, type(None)}
+# A larger container must hold only data, and is copied without its items.
 MAX_ITEMS = 1000
 MAX_DEPTH = 16
 
@@ -50,19 +55,32 @@ def is_stock(code: Any) -> bool:
 
 
 def _copied(value: Any, depth: int) -> Any:
+    if (kind := type(value)) in _SCALARS:
+        return value
     if not depth or _is_own_code(value):
         raise _OwnCodeError
     if isinstance(value, MetadataFilters):
         return value.model_copy(deep=True)
-    if type(value) in (list, tuple) and len(value) <= MAX_ITEMS:
-        return type(value)(_copied(each, depth - 1) for each in value)
-    if type(value) is dict and len(value) <= MAX_ITEMS:
-        return {key: _copied(each, depth - 1) for key, each in value.items()}
+    if kind in (list, tuple, set, dict):
+        return _copied_container(copy(value), depth - 1)
     if isinstance(value, _STEPS):
         value = copy(value)
         for fields in (vars(value), getattr(value, "__pydantic_private__", None) or {}):
             fields.update({name: _copied(each, depth - 1) for name, each in fields.items()})
     return value
+
+
+def _copied_container(value: Any, depth: int) -> Any:
+    items: Iterable[Any] = value.values() if isinstance(value, dict) else value
+    if _SCALARS.issuperset(map(type, items)):
+        return value
+    if len(value) > MAX_ITEMS:
+        samples = dict(zip(map(type, items), items, strict=True)).values()
+        if any(isinstance(each, _STEPS) or _is_own_code(each) for each in samples):
+            raise _OwnCodeError
+        return value
+    copies = (_copied(each, depth) for each in items)
+    return dict(zip(value, copies, strict=True)) if isinstance(value, dict) else type(value)(copies)
 
 
 def _is_own_code(value: Any) -> bool:
@@ -74,4 +92,9 @@ def _is_own_code(value: Any) -> bool:
         return True
     if callable(value):
         return not is_stock(value)
-    return not is_stock(type(value)) and any(map(is_stock, type(value).__mro__))
+    if is_stock(kind := type(value)):
+        # Some retrievers hold only an index, and take its store when they are called.
+        return isinstance(value, BaseIndex) and _is_own_code(getattr(value, "_vector_store", None))
+    is_step = any(hasattr(value, each) for each in _STEP_MARKS)
+    is_bm25 = kind.__module__.partition(".")[0] == "bm25s"  # `BM25Retriever` keeps its scores so.
+    return (is_step and not is_bm25) or any(map(is_stock, kind.__mro__))

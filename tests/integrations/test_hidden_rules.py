@@ -9,16 +9,22 @@ import pytest
 from langchain_core.documents import Document
 from langchain_core.runnables import RunnableLambda
 from llama_index.core import MockEmbedding, VectorStoreIndex
+from llama_index.core.llms import MockLLM
 from llama_index.core.postprocessor import KeywordNodePostprocessor, SimilarityPostprocessor
 from llama_index.core.query_engine import RetrieverQueryEngine
-from llama_index.core.retrievers import AutoMergingRetriever
+from llama_index.core.retrievers import AutoMergingRetriever, VectorIndexAutoRetriever
 from llama_index.core.schema import NodeWithScore, TextNode
-from llama_index.core.vector_stores import MetadataFilter, MetadataFilters, SimpleVectorStore
+from llama_index.core.vector_stores import (
+    MetadataFilter,
+    MetadataFilters,
+    SimpleVectorStore,
+    VectorStoreInfo,
+)
 from llama_index.vector_stores.chroma import ChromaVectorStore
 
 import langchain_prefetch_rag
 from llama_index_prefetch_rag import AsyncPrefetchRetriever, PredictivePrefetchLLM
-from llama_index_prefetch_rag.snapshots import snapshot
+from llama_index_prefetch_rag.snapshots import MAX_ITEMS, snapshot
 from prefetch_rag import collect_reports
 from tests.integrations.test_llama_index_access import Store, allowed, postprocessor, template
 from tests.tenants import AHEAD, QUESTION, TENANTS, Reads, search
@@ -90,7 +96,7 @@ async def test_async_requests_may_change_the_filter_of_one_stock_retriever(index
     assert threading.current_thread() not in threads
 
 
-@pytest.mark.parametrize("rule", ["retriever", "postprocessor", "filters"])
+@pytest.mark.parametrize("rule", ["retriever", "postprocessor", "no subclass", "filters"])
 def test_a_stream_that_is_read_later_takes_no_other_tenants_rule(
     make_llm, components, index, monkeypatch, rule
 ):
@@ -98,10 +104,15 @@ def test_a_stream_that_is_read_later_takes_no_other_tenants_rule(
     local, reads, streams = threading.local(), Reads(components), []
     llm = make_llm(kind=PredictivePrefetchLLM)
     check = postprocessor(lambda nodes: allowed(getattr(local, "tenant", ""), nodes))
+
+    class NoSubclass:
+        def postprocess_nodes(self, nodes, query_bundle=None):
+            return check.postprocess_nodes(nodes, query_bundle)
+
     retriever = nodes_for(local) if rule == "retriever" else index.as_retriever()
     for local.tenant in TENANTS:
         retriever._filters = only(local.tenant) if rule == "filters" else None
-        checks = [check] * (rule == "postprocessor")
+        checks = {"postprocessor": [check], "no subclass": [NoSubclass()]}.get(rule)
         options = {"text_qa_template": template(local.tenant), "node_postprocessors": checks}
         engine = RetrieverQueryEngine.from_args(retriever, llm, streaming=True, **options)
         streams.append(engine.query(QUESTION).response_gen)
@@ -126,3 +137,19 @@ def test_only_llama_indexs_own_classes_have_a_snapshot(index):
     unknown._vector_store = AnotherStore()
     AnotherStore.__module__ = "llama_index.vector_stores.another"
     assert not any(snapshot(merging(each)) for each in (Store(), unknown, hooked))
+
+    stock = [index.as_retriever()] * MAX_ITEMS
+    hooked._kwargs = {"many": [*stock, Store()]}
+    assert not snapshot(hooked)
+    info = VectorStoreInfo(content_info="", metadata_info=[])
+    assert snapshot(automatic := VectorIndexAutoRetriever(index, info, MockLLM()))
+    index._vector_store = AnotherStore()
+    assert not snapshot(automatic)
+
+
+@pytest.mark.parametrize("allowed", [{"a"}, ["a"], list(map(str, range(MAX_ITEMS + 1)))])
+def test_a_snapshot_keeps_the_ids_that_were_allowed(index, allowed):
+    shared = allowed.copy()
+    copied = snapshot(index.as_retriever(doc_ids=shared))
+    shared.clear()
+    assert copied._doc_ids == allowed
