@@ -1,1 +1,1 @@
-"""Looking things up while writing, against a Chroma server that is slow to answer."""
+"""These benchmarks measure what looking ahead and fetching mid-answer gain, and what they cost."""

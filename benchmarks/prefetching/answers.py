@@ -1,4 +1,4 @@
-"""Counting the right answers that looking ahead wins and loses."""
+"""This benchmark counts the right answers that looking ahead wins and loses."""
 
 from functools import cache, partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Measuring what a model gains from the gold passages, which bounds what fetching can gain."""
+"""This benchmark measures what a model gains from gold passages, which bounds any fetch's gain."""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Composing short training questions from the links between a corpus's passages.
+"""This module composes short training questions from the links between a corpus's passages.
 
 Written questions of two hops are long, and those of one hop are short, so a model that is trained
 on them alone learns to count words. Here both kinds are made from the same link, in the same words.

@@ -1,4 +1,4 @@
-"""Scoring how well the untrained rule foresees the needs at which a fetch helps. No LLM runs."""
+"""This benchmark scores, with no LLM, how well the untrained rule foresees helpful fetches."""
 
 from itertools import accumulate
 from pathlib import Path
@@ -74,7 +74,7 @@ def _summary(name: str, accounts: list[TraceRecord], threshold: float) -> list[o
 
 
 def _auroc_text(accounts: list[TraceRecord], threshold: float, column: int) -> str:
-    """The interval resamples whole answers, since the tokens of one answer are much alike."""
+    """Return an AUROC and its interval, by resampling whole answers, whose tokens are alike."""
 
     def of(sample: list[TraceRecord]) -> float | None:
         labels, *scores = stand_ins(sample, threshold)

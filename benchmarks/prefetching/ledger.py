@@ -13,7 +13,7 @@ Row = dict[str, Any]
 
 
 class Ledger:
-    """Holds one line of JSON for each key. The first says which settings the others are for."""
+    """A ledger has one line of JSON for each key. The first gives the settings of the others."""
 
     def __init__(self, path: Path, **settings: Any) -> None:
         self._path = path

@@ -1,4 +1,4 @@
-"""Fitting the shipped weights of looking ahead, on the `train` split of question sets."""
+"""This module fits the shipped weights of looking ahead, on the `train` split of question sets."""
 
 import random
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Counting how often looking ahead brings every gold passage. No LLM runs."""
+"""This benchmark counts how often looking ahead brings every gold passage. No LLM runs."""
 
 import time
 from dataclasses import replace
@@ -24,7 +24,7 @@ HEADINGS += ["With k less once", "Any fetch", "Fetches", "Added", "CPU, ms"]
 
 
 class Outcome(NamedTuple):
-    """The first four say whether that arm's chunks hold every gold passage."""
+    """This is one question's result. The first four say whether that arm has every gold passage."""
 
     once: bool
     control: bool

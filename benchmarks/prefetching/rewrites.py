@@ -1,4 +1,4 @@
-"""Ways to take from a chunk the signs that an encyclopaedia has and other texts lack."""
+"""These rewrites take from a chunk the signs that an encyclopaedia has and other texts lack."""
 
 from collections.abc import Callable
 from typing import Literal

@@ -27,7 +27,7 @@ def handing_over(documents: list[Document]) -> Retriever:
 
 
 class Runner(Ours):
-    """Loads its model when an answer is first missing from the ledger."""
+    """The runner loads its model only when an answer is first missing from the ledger."""
 
     def __init__(self, model: str, **settings: Any) -> None:
         self._model, self._settings = model, settings

@@ -1,4 +1,4 @@
-"""Fitting one scorer of looking ahead to labelled features, by L-BFGS."""
+"""This module fits one scorer of looking ahead to labelled features, by L-BFGS."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Fetching in the middle of long answers, from a Chroma server that is slow by design.
+"""This benchmark fetches in the middle of long answers, from a deliberately slow Chroma server.
 
 Timing never changes an answer, so each arm answers once, with the delay off, for both delays. Its
 time is what it spent computing, and the part of each round trip that this did not hide. The round

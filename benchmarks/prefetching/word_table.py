@@ -1,4 +1,4 @@
-"""Counting the common English words that looking ahead weighs a text by."""
+"""This module counts the common English words that looking ahead weighs a text by."""
 
 import json
 import math

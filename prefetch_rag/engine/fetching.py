@@ -31,7 +31,7 @@ CHANGED = (
 
 
 class Factories:
-    """Makes one model's prefetcher factories, and imports the method only when one is needed."""
+    """This makes one model's prefetcher factories, and imports their code only at first use."""
 
     def __init__(self, model: LoadedModel, own: PrefetchConfig) -> None:
         self._model, self._own = model, own
@@ -60,7 +60,7 @@ class Factories:
 
 
 class Fetching:
-    """Decides whether a call fetches in the middle of its answer, and sets that up."""
+    """This decides whether a call fetches in the middle of its answer, and sets that up."""
 
     def __init__(self, factories: Factories, chunks: ChunkCache) -> None:
         self._factories = factories
@@ -123,7 +123,10 @@ def _why_not(call: Call, way: Way, match: Match) -> str | None:
 def _as_the_prompt_shows(
     fetches: Iterable[RetrievalReport], match: Match
 ) -> Iterator[RetrievalReport]:
-    """A query or an id may come from a chunk that the pipeline then removed. Those stay out."""
+    """Yield the fetches of looking ahead, without the queries and ids that the prompt lacks.
+
+    A query or an id may come from a chunk that the pipeline then removed.
+    """
     ids = {each.id for each in match.chunks}
     for fetch in fetches:
         if all(word in match.prompt.text for word in fetch.query.split()):
@@ -136,7 +139,8 @@ def _search(way: Way, query: str, loop: asyncio.AbstractEventLoop | None) -> lis
     try:
         if way.search:
             return way.search(query)
-    except (NotImplementedError, TypeError):  # how both frameworks say that it is only async
+    # Both frameworks raise these for a retriever that is only async.
+    except (NotImplementedError, TypeError):
         if not way.asearch:
             raise
     assert way.asearch

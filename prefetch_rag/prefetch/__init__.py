@@ -1,1 +1,1 @@
-"""Looking things up while the model writes."""
+"""This package fetches what a question's chunks lack, before and while the model writes."""

@@ -1,4 +1,4 @@
-"""The file in which online adaptation keeps what it has learnt."""
+"""Online adaptation keeps what it has learnt in one file."""
 
 from pathlib import Path
 
@@ -24,7 +24,7 @@ class _Saved(_Header):
 
 
 class Adaptation:
-    """The file is the only state, so processes may share it, and deleting it is a reset."""
+    """The file is adaptation's only state, so processes may share it and deleting it resets it."""
 
     def __init__(self, path: Path, subject: str) -> None:
         self._path = path.expanduser().absolute()
@@ -48,7 +48,7 @@ class Adaptation:
     def _keep(self, rewarded: list[tuple[SampledChoice, float]], report: Report) -> None:
         try:
             with self._lock():
-                bandit = self._read()  # again: another answer may have ended meanwhile
+                bandit = self._read()  # Read it again, as another answer may have ended meanwhile.
                 bandit.learn(rewarded)
                 saved = _Saved(adaptation_format=FORMAT, subject=self._subject, bandit=bandit)
                 write_atomically(self._path, saved.model_dump_json().encode())

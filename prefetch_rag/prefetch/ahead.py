@@ -1,4 +1,4 @@
-"""Looking ahead: a retriever fetches what its first results lack, before it returns them.
+"""A retriever looks ahead by fetching what its first results lack, before it returns them.
 
 Nothing here needs a model, so it also serves a pipeline that has another vendor's LLM.
 """
@@ -26,7 +26,7 @@ from prefetch_rag.util.threads import HungCalls, in_background, on_this_thread
 
 logger = logging.getLogger(__name__)
 
-# The chunks that a query found, and the seconds that this took.
+# An outcome has the chunks that a query found, and the seconds that this took.
 _Outcome = tuple[list[Chunk], float]
 
 
@@ -38,7 +38,7 @@ class Found(NamedTuple):
 
 @dataclass
 class LookAhead:
-    """Looks ahead for one retriever, within the limits of a `PrefetchConfig`."""
+    """This looks ahead for one retriever, within the limits of a `PrefetchConfig`."""
 
     config: PrefetchConfig = field(default_factory=PrefetchConfig)
     _hung_calls: HungCalls = field(default_factory=HungCalls)
@@ -94,7 +94,7 @@ def _start(search: AsyncSearch, query: str, context: contextvars.Context) -> asy
 
 
 class _Rounds:
-    """Runs one question's search within its limits. Each round's queries run in parallel."""
+    """This runs one question's search within its limits, as rounds of parallel queries."""
 
     def __init__(
         self, question: str, first: list[Chunk], config: PrefetchConfig, k: int | None

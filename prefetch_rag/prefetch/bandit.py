@@ -1,4 +1,4 @@
-"""Online adaptation: a contextual bandit on top of the forecasts, trained by REINFORCE.
+"""Online adaptation is a contextual bandit on top of the forecasts, trained by REINFORCE.
 
 Each choice of the policy is drawn at random around its threshold, moved by a linear term. After
 the answer, what happened next rewards it. No gold answer is needed.
@@ -16,7 +16,7 @@ from prefetch_rag.prefetch.needs import NEED_GAP_TOKENS, is_near
 from prefetch_rag.prefetch.policy import Action, Choice, TokenState
 from prefetch_rag.reporting.report import Report
 
-# Turned out right, turned out wrong.
+# Each action has one reward for turning out right, and one for turning out wrong.
 REWARDS = {
     Action.GENERATE: (0.3, -0.8),
     Action.REUSE: (1.0, -0.5),
@@ -33,7 +33,7 @@ MAX_WEIGHT = 8.0
 
 
 class LinearPolicy(BaseModel):
-    """Holds what has been learnt about one choice."""
+    """This holds what has been learnt about one choice."""
 
     weights: list[FiniteFloat] = Field(
         default=[0.0] * FEATURES, min_length=FEATURES, max_length=FEATURES
@@ -46,7 +46,7 @@ class SampledChoice(NamedTuple):
     at: int
     features: list[float]
     surprise: float
-    """Return the outcome less its chance, which is the gradient of its log-likelihood."""
+    """This is the outcome less its chance, which is the gradient of its log-likelihood."""
 
 
 class Bandit(BaseModel):
@@ -64,7 +64,7 @@ class Bandit(BaseModel):
 
 
 class Episode:
-    """Makes the bandit's choices in one answer, and hands them to `keep` with their rewards."""
+    """This makes one answer's choices for the bandit, and hands them to `keep` with rewards."""
 
     def __init__(
         self, bandit: Bandit, keep: Callable[[list[tuple[SampledChoice, float]], Report], None]
@@ -97,12 +97,13 @@ def reward_of(action: Action, index: int, report: Report) -> float:
     right, wrong = REWARDS[action]
     if action is Action.GENERATE:
         return wrong if is_near(report.needs, index) else right
-    # Right if high entropy does not come back. A fetch at the need always blocks, but its lateness
-    # was charged to the tokens before it: charging it again would teach never to fall back.
+    # These are right if high entropy does not come back. A fetch at the need always blocks, but its
+    # lateness was charged to the tokens before it: charging it again would teach never to fall
+    # back.
     if action in (Action.REUSE, Action.FETCH_NOW):
         return wrong if is_near(report.needs, index + NEED_GAP_TOKENS - 1) else right
     fetch = next((each for each in report.retrievals if each.fired_at >= index), None)
-    if action is Action.ACCUMULATE:  # wrong if it made the fetch late
+    if action is Action.ACCUMULATE:  # Waiting was wrong if it made the fetch late.
         return wrong if fetch and fetch.wait_s else right
     assert fetch
     if fetch.wait_s:

@@ -148,7 +148,10 @@ def _given(setting: T | None, default: T) -> T:
 
 
 def _parts_for(config: PrefetchConfig, signature: str) -> Parts | None:
-    """With the rule, shipped parts still give the threshold and the queries."""
+    """Return the model's trained parts, if it has any.
+
+    With the rule, shipped parts still give the threshold and the queries.
+    """
     predictor, is_named = config.predictor, isinstance(config.predictor, Path)
     if not is_named and (config.mode == "off" or not (parts.SHIPPED / PREDICTOR).exists()):
         return None

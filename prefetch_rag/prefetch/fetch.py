@@ -1,4 +1,4 @@
-"""One fetch: writing its queries and retrieving for them, off the model's thread."""
+"""A fetch writes its queries and retrieves for them, off the model's thread."""
 
 import contextvars
 import time
@@ -36,7 +36,7 @@ class Fetched(NamedTuple):
 
 
 class Searcher:
-    """Retrieves for one answer, in its caller's context, and sends no query twice."""
+    """This retrieves for one answer, in its caller's context, and sends no query twice."""
 
     def __init__(self, search: Search, caller: contextvars.Context) -> None:
         self._search = search

@@ -20,7 +20,7 @@ class Forecast:
 
 
 class Rule:
-    """Predicts without training, from the answer's signs and from the slope of its entropy.
+    """The rule predicts without training, from the answer's signs and the slope of its entropy.
 
     Rising entropy alone foretells nothing, so it counts only while the chunks lack a part of the
     question. If they lack none, and the sentence follows a chunk, the doubt is about wording.

@@ -1,4 +1,4 @@
-"""The words of a question that its chunks lack. By default, only these are fetched mid-answer."""
+"""A gap is the words of a question that its chunks lack. By default, answers fetch only these."""
 
 import math
 from collections import Counter
@@ -13,7 +13,7 @@ MAX_CHUNKS = 24
 
 
 class Gap:
-    """Compares a question with the chunks in its prompt."""
+    """This compares a question with the chunks in its prompt."""
 
     def __init__(self, question: str, texts: Sequence[str]) -> None:
         asked = frozenset(stems(question[-MAX_QUESTION_CHARACTERS:]))

@@ -1,4 +1,4 @@
-"""The query generator: T5 with a LoRA adapter, which guesses what the answer will need next."""
+"""The query generator is T5 with a LoRA adapter, and guesses what the answer will need next."""
 
 import threading
 from pathlib import Path
@@ -64,7 +64,7 @@ class QueryGenerator:
         return {name: each for name, each in self.model.named_parameters() if "lora_" in name}
 
     def loss(self, examples: list[tuple[str, str, str]]) -> Tensor:
-        """Each example is a question, the answer so far, and the query to write."""
+        """Return the loss on examples of a question, the answer so far, and the query to write."""
         inputs = self._encode([_input(question, answer) for question, answer, _ in examples])
         targets = self._encode([query for _, _, query in examples])
         labels = targets.input_ids.masked_fill(targets.attention_mask == 0, -100)

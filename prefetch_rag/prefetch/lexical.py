@@ -1,4 +1,4 @@
-"""What the words say about a coming need: discourse markers, copying, and what is left to say."""
+"""Lexical features foretell a need from discourse markers, copying, and what is left to say."""
 
 import math
 from collections import Counter
@@ -12,7 +12,7 @@ MARKERS = frozenset({
     "furthermore", "moreover", "according", "specifically", "first", "second", "next", "then",
     "finally", "while", "whereas", "which", "who", "including", "such", "based", "since",
 })  # fmt: skip
-# Words that promise another: a phrase that ends with one is not whole.
+# These words promise another, so a phrase that ends with one is not whole.
 OPENERS = frozenset({
     "a", "an", "the", "of", "in", "on", "at", "to", "by", "for", "from", "with", "as", "and", "or",
     "is", "are", "was", "were", "has", "had", "that", "named", "called", '"', "(",
@@ -22,7 +22,7 @@ _RECENT_TOKENS = 16
 
 
 class LexicalFeatures:
-    """Reads one answer's words. Drafts play no part, so that they cannot change a decision."""
+    """This reads one answer's words. Drafts play no part, so they cannot change a decision."""
 
     def __init__(self, encoder: PromptEncoder, question: str) -> None:
         self._word = encoder.word
@@ -61,7 +61,7 @@ class LexicalFeatures:
         return sum(word in self._in_sources for word in words) / len(words) if words else 1.0
 
     def _copying(self, decoder: Decoder, likely: int, prompt_length: int) -> list[float]:
-        """A model that copies a sentence is sure until that sentence ends."""
+        """Return the features of copying. A model that copies a sentence is sure until it ends."""
         matched, source = decoder.drafter.match([likely])
         ahead = [self._word(id) for id in decoder.ids[source : source + 2 * HORIZON_TOKENS]]
         left = next(

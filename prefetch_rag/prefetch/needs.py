@@ -29,7 +29,7 @@ def is_near(needs: Iterable[int], index: int) -> bool:
 
 
 class NeedCurve(BaseModel):
-    """Holds falling thresholds, and the needs in 1,000 tokens that each gave."""
+    """This holds falling thresholds, and the needs in 1,000 tokens that each gave."""
 
     thresholds: list[float]
     rates: list[float]
@@ -38,7 +38,7 @@ class NeedCurve(BaseModel):
     def of(cls, answers: Sequence[Sequence[float]]) -> Self:
         """Make the curve from the entropy of each token of some answers."""
         entropies = [entropy for answer in answers for entropy in answer]
-        # Closer together at the top, where the usual rates are.
+        # The thresholds lie closer together at the top, where the usual rates are.
         thresholds = np.quantile(entropies, 1 - np.linspace(0, 1, _CURVE_POINTS) ** 2).tolist()
         counts = (sum(len(needs_in(answer, each)) for answer in answers) for each in thresholds)
         rates = [1000 * count / len(entropies) for count in accumulate(counts, max)]

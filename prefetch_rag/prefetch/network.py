@@ -10,13 +10,14 @@ from prefetch_rag.prefetch.signals import OUTER_WIDTH
 
 WINDOW_TOKENS = 16
 WIDTH = 64
-# Thousands of inner signals against hundreds of needs: most are hidden from each training step.
+# There are thousands of inner signals but only hundreds of needs, so most signals are hidden from
+# each training step.
 INNER_DROPOUT = 0.5
 MAX_DEVIATIONS = 5
 
 
 class Scores(NamedTuple):
-    """Holds logits: `need` has one for each threshold, and `wait` one for each count of tokens."""
+    """These are logits. `need` has one for each threshold, and `wait` for each count of tokens."""
 
     need: Tensor
     wait: Tensor

@@ -29,7 +29,7 @@ PREDICTOR, GENERATOR = "predictor.safetensors", "generator.safetensors"
 
 
 class Label(BaseModel):
-    """Says which model the parts are for, and which defaults training chose."""
+    """A label says which model the parts are for, and which defaults training chose."""
 
     model: str
     signature: str
@@ -81,7 +81,7 @@ class Parts:
 
 
 class Predictor:
-    """Runs the trained parts along one answer."""
+    """The predictor runs the trained parts along one answer."""
 
     def __init__(self, parts: Parts, threshold: float) -> None:
         self._parts = parts

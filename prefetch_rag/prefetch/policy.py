@@ -62,7 +62,7 @@ class Rules:
 
 
 class Policy:
-    """Makes the decisions of one answer."""
+    """A policy makes the decisions of one answer."""
 
     def __init__(self, rules: Rules, first_index: int = 1, judge: Judge = by_threshold) -> None:
         self.needs: list[int] = []
@@ -72,7 +72,8 @@ class Policy:
         self._first_index = self._next_need = first_index
         self._fired_at: int | None = None
         self._fired_for = ""  # this is the name that the latest fetch was for
-        self._expected: tuple[int, int] | None = None  # since when, and the wait asked for then
+        # This has the token since which a need is expected, and the wait that was asked for then.
+        self._expected: tuple[int, int] | None = None
 
     def decide(self, state: TokenState) -> Action:
         if state.name and state.name == self._fired_for and self._fired_at is None:

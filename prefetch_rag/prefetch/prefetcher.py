@@ -27,13 +27,13 @@ class EagerStart:
     end_tokens: frozenset[int]
 
     def is_due(self, index: int, decoder: Decoder) -> bool:
-        """An answer that is about to end gets its chunks first."""
+        """Say whether the chunks must join now. An answer that is about to end gets them first."""
         return index >= self.join_at or best_token(decoder.logits) in self.end_tokens
 
 
 @dataclass
 class Prefetcher:
-    """Makes the fetches in the middle of one answer."""
+    """A prefetcher makes the fetches in the middle of one answer."""
 
     policy: Policy
     forecaster: Forecaster | None

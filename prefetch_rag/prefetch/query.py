@@ -1,4 +1,4 @@
-"""What to ask the retriever in the middle of an answer."""
+"""These functions write the query for a fetch in the middle of an answer."""
 
 import re
 from collections import Counter
@@ -7,14 +7,14 @@ RECENT_CHARACTERS = 200
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+|(?<=[\n\u3002\uff01\uff1f])")
 # A sentence with fewer words than this does not say yet what it is about.
 MIN_WORDS = 4
-# Not behind a title in quotes or brackets.
+# No part ends at the question mark of a title in quotes or brackets.
 _PART_BREAK = re.compile(r"(?<=[?\uff1f])(?![\"'\u2019\u201d\u00bb)])|\n(?= *\d+[.)] )")
 _PART = re.compile(r"\d+[.)] .*|.*[?\uff1f]", re.DOTALL)
 _CLAUSE_BREAK = re.compile(r"(?:[,;] and|;) (?=(?:wh(?:at|o|en|ere|y|ich)|how) )")
-# Not behind the number of a list's item.
+# No sentence ends behind the number of a list's item.
 _ANSWER_BREAK = re.compile(r"(?<=[.!?])(?<!^\d\.)(?<!^\d\d\.)\s|[\n\u3002]", re.MULTILINE)
 _TELLING_WORD = re.compile(r"\d+|\w{4,}")
-# The generator's confidence in its query.
+# These are thresholds on the generator's confidence in its query.
 FOCUSED, VARIED = 0.8, 0.5
 
 

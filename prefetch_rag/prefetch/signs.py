@@ -1,4 +1,4 @@
-"""The signs of a need that an answer's words show, whatever the model's entropy.
+"""An answer's words show signs of a need, whatever the model's entropy.
 
 A small model is often sure of what it invents. The strongest sign is therefore a name that the
 answer has just brought up and that no chunk is about, since something will be said of it next.
@@ -26,7 +26,7 @@ _OPEN = re.compile(r"\s*(?:of|of the|the|[-&'\u2019])?\s*")
 
 
 class Signs(NamedTuple):
-    """Holds what the words say just before one token is picked."""
+    """This holds what the words say just before one token is picked."""
 
     name: str = ""
     """The answer is writing this name or has just written it, and no chunk is about it."""
@@ -42,7 +42,7 @@ class Signs(NamedTuple):
 
 
 class SignReader:
-    """Reads one answer as it grows. It must be given the text before each token in turn."""
+    """This reads one answer as it grows. It must be given the text before each token in turn."""
 
     def __init__(self, question: str, texts: Iterable[str]) -> None:
         self._question = question[-MAX_QUESTION_CHARACTERS:]

@@ -15,7 +15,8 @@ Fields = dict[str, Any]
 
 TINTS = {Origin.REUSED: "#cdebd3", Origin.REPAIRED: "#ffdf9e", Origin.COMPUTED: "#e3e5ea"}
 BLUE, RED, PURPLE, GREEN, GREY = "#6b9bd1", "#c9372c", "#7a3fb8", "#1f845a", "#626f86"
-# In pixels: the margin, a token's column, the two plots, a fetch's lane, the tokens' text.
+# These are in pixels: the margin, a token's column, the two plots, a fetch's lane, and the tokens'
+# text.
 LEFT, COLUMN, PLOT, LANE, WORDS = 104, 15, 56, 30, 84
 GAP = 14
 

@@ -1,4 +1,4 @@
-"""What a report is drawn from. It holds the prompt's text, so it stays out of the report's dict."""
+"""A report is drawn from its trace. That holds the prompt, so it stays out of the report's dict."""
 
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto

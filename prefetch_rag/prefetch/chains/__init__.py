@@ -1,1 +1,1 @@
-"""Finding the chunks that together answer a question, from their words alone."""
+"""This package finds the chunks that together answer a question, from their words alone."""

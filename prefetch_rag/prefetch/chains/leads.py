@@ -1,4 +1,4 @@
-"""Proposing the queries that may fetch what a question's chunks lack.
+"""Leads are the queries that may fetch what a question's chunks lack.
 
 A subject is a phrase of the question that may have no chunk yet. A bridge is a phrase of a likely
 chunk that the question does not name but goes on to ask about, such as a film's director.
@@ -27,14 +27,15 @@ from prefetch_rag.util.words import stems
 BRIDGE_ANCHORS, MIN_ANCHOR_CHANCE, MAX_PHRASES = 3, 0.1, 60
 CUE_WORDS, MAX_QUERY_WORDS = 4, 12
 MIN_PHRASE_WEIGHT = 0.6
-# A subject that is described instead of named: "the director of", "the band that", "X's father".
+# This matches a subject that is described instead of named: "the director of", "the band that",
+# "X's father".
 _INDIRECT = re.compile(
     r"\bthe (?:[a-z-]+ ){1,3}(?:of|that|who|which|whose|where)\b|['\u2019]s [a-z]+"
     r"|\b\w+,? (?:who|whose|that) [a-z]+|\u7684\w{1,4}"
 )
 _DIRECT = re.compile(r"\s*wh(?:o|at) (?:is|was|are|were) ")
 _CHOICE = re.compile(r"\b(?:or|both|same)\b|\u8fd8\u662f|\u6216")
-# The two sides of a choice: "..., Harbour Lights or The Long Tide?"
+# This matches the two sides of a choice: "..., Harbour Lights or The Long Tide?"
 _SIDE = re.compile(r"(?<=, )[^,?]{1,80}?(?= or )|(?<= or )[^,?]{1,80}")
 _BY = re.compile(r"\bby (?:the )?$|\u7531$")
 # A question and its chunk often name one relation from its two ends, or by another word.
@@ -68,7 +69,7 @@ def best_leads(pool: Pool, scorers: Scorers) -> list[Lead]:
 
 
 class Proposer:
-    """Lists the leads of a ranked pool, each with its features."""
+    """This lists the leads of a ranked pool, each with its features."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool, self._question = pool, pool.question

@@ -1,4 +1,4 @@
-"""The candidate chunks of one question, and the features by which they are ranked as chains.
+"""A pool holds one question's candidate chunks, and the features that rank them as chains.
 
 The second chunk of a chain may share few words with the question. It shows itself by a link: it is
 about something that a likely chunk mentions, and it holds what that chunk lacks of the question.
@@ -47,7 +47,7 @@ class Candidate:
 
 
 class Pool:
-    """Collects the chunks that a question and its leads have fetched."""
+    """A pool collects the chunks that a question and its leads have fetched."""
 
     def __init__(self, question: str, first: Sequence[Chunk]) -> None:
         self.question = Text(question[-MAX_QUESTION_CHARACTERS:])

@@ -1,4 +1,4 @@
-"""The small trained networks that give a chunk or a query its chance, from named features."""
+"""Scorers are small trained networks that give a chunk or a query its chance, from its features."""
 
 from collections.abc import Sequence
 from functools import cache, cached_property

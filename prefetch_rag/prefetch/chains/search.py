@@ -1,4 +1,4 @@
-"""Deciding, round by round, what one question fetches and which of the chunks it adds."""
+"""A search decides, round by round, what one question fetches and which of the chunks it adds."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -50,7 +50,7 @@ def strategy_for(question: str, first: Sequence[Chunk], scorers: Scorers) -> Str
 
 
 class ChainSearch:
-    """Follows the leads of a single question from chunk to chunk."""
+    """This follows the leads of a single question from chunk to chunk."""
 
     def __init__(self, question: str, first: Sequence[Chunk], scorers: Scorers) -> None:
         self.pool = Pool(question, first[:MAX_RESULTS])
@@ -88,7 +88,7 @@ class ChainSearch:
 
 
 class PartSearch:
-    """Fetches for each of several questions that no chunk meets, and ranks for each apart."""
+    """This fetches for each of several questions that no chunk meets, and ranks for each apart."""
 
     def __init__(self, parts: list[str], first: Sequence[Chunk], scorers: Scorers) -> None:
         self._first, self._scorers = list(first[:MAX_RESULTS]), scorers
@@ -120,7 +120,7 @@ class PartSearch:
         return list(new.values())
 
     def chances(self) -> dict[str, float]:
-        """Each question's best chunk counts as certain, so that no question is left without."""
+        """Return each chunk's chance. A question's best counts as certain, so each keeps one."""
         chances: dict[str, float] = {}
         for pool in self._pools.values():
             for rank, each in enumerate(pool.likeliest()):

@@ -1,4 +1,4 @@
-"""Reading a text as weighted words and phrases, in any script and with or without capitals."""
+"""A text is read as weighted words and phrases, in any script and with or without capitals."""
 
 import json
 import unicodedata
@@ -16,7 +16,8 @@ from prefetch_rag.util.words import FUNCTION_WORDS, UNSPACED, stem
 MAX_PHRASE_WORDS = 6
 # These may stand between two words of one phrase.
 _LINKS = frozenset({"of", "the", "s"})
-# Chinese function words of one character, and the syllables in which Japanese writes its own.
+# These are Chinese function words of one character, and the syllables in which Japanese writes its
+# own.
 _PARTICLES = r"的了是在和与及或由于为被把将从其这那哪什么谁吗呢有个也而并他她它\p{Hiragana}"
 _RUN = rf"[[{UNSPACED}\p{{Hangul}}]--[{_PARTICLES}]]"
 _TOKEN = regex.compile(
@@ -53,7 +54,7 @@ Phrase = Sequence[Word]
 
 
 class Text:
-    """Holds the words of a question or a chunk."""
+    """This holds the words of a question or a chunk."""
 
     def __init__(self, text: str) -> None:
         self.text = text

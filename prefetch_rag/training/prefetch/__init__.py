@@ -1,1 +1,1 @@
-"""Training the predictor, the monitor and the query generator."""
+"""This package trains the predictor, the monitor and the query generator."""

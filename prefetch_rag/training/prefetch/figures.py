@@ -29,7 +29,7 @@ WINNING_ERRORS = 2
 
 
 class PartScore(NamedTuple):
-    """A figure is `None` where the held-out answers have too few cases for it."""
+    """This compares a part with its stand-in. A figure with too few held-out cases is `None`."""
 
     figure: str
     cases: int

@@ -1,4 +1,4 @@
-"""Fitting all the parts together, under one loss."""
+"""All the parts are fitted together, under one loss."""
 
 import math
 import random

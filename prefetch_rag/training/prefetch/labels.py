@@ -13,7 +13,8 @@ from prefetch_rag.training.prefetch.traces import Pair, TraceRecord
 UNKNOWN = -1
 # Without gold chunks, a retrieval helped if it left no more than this share of the entropy.
 RELIEF = 0.8
-# Against a query's worth: 1 for retrieving what the need itself would, 2 for each wanted chunk.
+# Each token of waiting costs this much. A query is worth 1 for retrieving what the need itself
+# would, and 2 for each wanted chunk.
 COST_OF_A_WAIT = 0.1
 
 

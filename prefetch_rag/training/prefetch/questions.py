@@ -1,4 +1,4 @@
-"""Reading questions from JSONL of `{question, gold_ids}`, or from text with one on each line."""
+"""Questions are read from JSONL of `{question, gold_ids}`, or from text with one on each line."""
 
 from pathlib import Path
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""One training run: index the corpus, label the questions, fit, judge and save."""
+"""A training run indexes the corpus, labels the questions, and fits, judges and saves the parts."""
 
 import logging
 import uuid
@@ -85,7 +85,7 @@ def open_index(work: Path, passages: list[Passage]) -> Index:
 def label_all(
     model: LoadedModel, index: Index, questions: list[Question], work: Path
 ) -> list[Trace]:
-    """Each trace is saved as it is made, so that a killed run resumes."""
+    """Return each question's trace. Each is saved as it is made, so that a killed run resumes."""
     labeller = f"{traces.VERSION} {model.runtime.fingerprint} {model.encoder.fingerprint}"
     labelled = []
     with progress("Labelling", len(questions)) as advance:
