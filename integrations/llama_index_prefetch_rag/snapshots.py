@@ -12,9 +12,11 @@ from llama_index.core.base.base_query_engine import BaseQueryEngine
 from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.base.embeddings.base import BaseEmbedding
 from llama_index.core.chat_engine.types import BaseChatEngine
+from llama_index.core.graph_stores.types import PropertyGraphStore
 from llama_index.core.indices.base import BaseIndex
 from llama_index.core.llms import LLM
 from llama_index.core.postprocessor.types import BaseNodePostprocessor
+from llama_index.core.utilities.sql_wrapper import SQLDatabase
 from llama_index.core.vector_stores.types import BasePydanticVectorStore, MetadataFilters
 
 T = TypeVar("T")
@@ -90,6 +92,8 @@ def _is_own_code(value: Any) -> bool:
         return False
     if isinstance(value, BasePydanticVectorStore) and type(value).__name__ not in _STORES:
         return True
+    if isinstance(value, SQLDatabase | PropertyGraphStore) or hasattr(value, "upsert_triplet"):
+        return True  # A database or a graph store may apply a rule of its thread's session.
     if callable(value):
         return not is_stock(value)
     if is_stock(kind := type(value)):

@@ -8,11 +8,17 @@ import chromadb
 import pytest
 from langchain_core.documents import Document
 from langchain_core.runnables import RunnableLambda
-from llama_index.core import MockEmbedding, VectorStoreIndex
+from llama_index.core import MockEmbedding, SQLDatabase, VectorStoreIndex
+from llama_index.core.graph_stores import SimplePropertyGraphStore
 from llama_index.core.llms import MockLLM
 from llama_index.core.postprocessor import KeywordNodePostprocessor, SimilarityPostprocessor
 from llama_index.core.query_engine import RetrieverQueryEngine
-from llama_index.core.retrievers import AutoMergingRetriever, VectorIndexAutoRetriever
+from llama_index.core.retrievers import (
+    AutoMergingRetriever,
+    LLMSynonymRetriever,
+    SQLRetriever,
+    VectorIndexAutoRetriever,
+)
 from llama_index.core.schema import NodeWithScore, TextNode
 from llama_index.core.vector_stores import (
     MetadataFilter,
@@ -21,6 +27,7 @@ from llama_index.core.vector_stores import (
     VectorStoreInfo,
 )
 from llama_index.vector_stores.chroma import ChromaVectorStore
+from sqlalchemy import create_engine
 
 import langchain_prefetch_rag
 from llama_index_prefetch_rag import AsyncPrefetchRetriever, PredictivePrefetchLLM
@@ -145,6 +152,8 @@ def test_only_llama_indexs_own_classes_have_a_snapshot(index):
     assert snapshot(automatic := VectorIndexAutoRetriever(index, info, MockLLM()))
     index._vector_store = AnotherStore()
     assert not snapshot(automatic)
+    assert not snapshot(SQLRetriever(SQLDatabase(create_engine("sqlite://"))))
+    assert not snapshot(LLMSynonymRetriever(SimplePropertyGraphStore(), llm=MockLLM()))
 
 
 @pytest.mark.parametrize("allowed", [{"a"}, ["a"], list(map(str, range(MAX_ITEMS + 1)))])
