@@ -39,7 +39,7 @@ def _number(value: float, format: str) -> str:
     if re.search(r"[Ee][-+]|[?#0]/[?#\d]|^@$", re.sub(_LITERAL, "", format)):
         return general
     at = 1 if value < 0 and len(sections) > 1 else 2 if value == 0 and len(sections) > 2 else 0
-    if _CONDITION.search(format):
+    if has_conditions := _CONDITION.search(format):
         sections.append("General")
         at = next(at for at, section in enumerate(sections) if _is_met(section, value))
     tokens = list(_TOKEN.finditer(sections[at]))
@@ -51,7 +51,8 @@ def _number(value: float, format: str) -> str:
         cut = 0 if place == places[0] else max(0, len(digits) - len(tokens[place][0]))
         digits, pieces[place] = digits[:cut], digits[cut:]
     # A sheet may mark a loss by its colour alone, which text cannot show.
-    is_marked = at == 1 and re.search("[-(\u2212\u25b2\u25b3]|[CD]R", "".join(pieces), re.I)
+    has_sign = re.search("[-(\u2212\u25b2\u25b3]|[CD]R", "".join(pieces), re.I)
+    is_marked = (at == 1 or has_conditions) and has_sign
     return "-" * (value < 0 and not is_marked and bool(places)) + "".join(pieces).strip()
 
 
