@@ -24,11 +24,11 @@ def ceiling(
     split: Split = "tune",
     subjects: Subjects = 1,
     k: K = TOP_K,
-    max_new_tokens: int = 96,
+    max_new_tokens: int = 128,
 ) -> None:
     """Answer from the first retrieval, and from the gold passages alone."""
     ledger = Ledger(out, command="ceiling", model=model, dtype=dtype, tokens=max_new_tokens)
-    runner = Runner(model, dtype=dtype, reuse="off", max_new_tokens=max_new_tokens)
+    runner = Runner(model, subjects, dtype=dtype, reuse="off", max_new_tokens=max_new_tokens)
 
     def row(workload: Workload, question: Question, is_gold: bool) -> Row:
         chunks = workload.gold(question) if is_gold else workload.top(question, k)

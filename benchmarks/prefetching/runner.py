@@ -19,7 +19,9 @@ from prefetch_rag.reporting.report import RetrievalReport
 from prefetch_rag.reporting.trace import Token
 
 OFF = {"mode": "off"}
-LONG_TEMPLATE = f"{TEMPLATE}\n\nAnswer in full sentences, and cover every part and every reading."
+ONE_SUBJECT = "Answer in full sentences, and cover every reading of the question."
+# Without this, the model spends its tokens on the first subjects, and is cut off before the last.
+SEVERAL_SUBJECTS = "Answer each of the questions in one short sentence."
 
 
 def handing_over(documents: list[Document]) -> Retriever:
@@ -29,9 +31,10 @@ def handing_over(documents: list[Document]) -> Retriever:
 class Runner(Ours):
     """The runner loads its model only when an answer is first missing from the ledger."""
 
-    def __init__(self, model: str, **settings: Any) -> None:
+    def __init__(self, model: str, subjects: int, **settings: Any) -> None:
         self._model, self._settings = model, settings
-        self._prompt = ChatPromptTemplate.from_template(LONG_TEMPLATE)
+        task = SEVERAL_SUBJECTS if subjects > 1 else ONE_SUBJECT
+        self._prompt = ChatPromptTemplate.from_template(f"{TEMPLATE}\n\n{task}")
 
     @cached_property
     def _is_loaded(self) -> bool:
@@ -70,6 +73,7 @@ class Runner(Ours):
             "text": result.text,
             "score": score(question, result.text),
             "computing_s": result.total_s - report.retrieval_wait_s,
+            "reused_tokens": report.reused_tokens,
             "ids": [each.id for each in report.chunks],
             "fetches": [(each.query, each.fired_at, each.needed_at) for each in sent],
             "leads_s": [_lead_s(each, tokens) for each in sent if each.needed_at is not None],

@@ -53,7 +53,7 @@ def table(
     split: Split = "test",
     subjects: Subjects = 1,
     k: K = TOP_K,
-    max_new_tokens: int = 96,
+    max_new_tokens: int = 128,
     need_rate: float = DEFAULT_NEED_RATE,
     predictor: Annotated[str, typer.Option(help="A folder of parts, auto or rule.")] = "auto",
 ) -> None:
@@ -62,7 +62,7 @@ def table(
     ledger = Ledger(
         out, command="table", model=model, dtype=dtype, tokens=max_new_tokens, k=k, **method
     )
-    runner = Runner(model, dtype=dtype, max_new_tokens=max_new_tokens)
+    runner = Runner(model, subjects, dtype=dtype, max_new_tokens=max_new_tokens)
     method |= {"max_retrievals": MAX_RETRIEVALS, "timeout_s": TIMEOUT_S}
     calls: dict[str, dict[str, Any]] = {
         STOPPING: {"prefetch": method | {"mode": "sync"}, "reuse": "off"},

@@ -24,6 +24,7 @@ class Rule:
 
     Rising entropy alone foretells nothing, so it counts only while the chunks lack a part of the
     question. If they lack none, and the sentence follows a chunk, the doubt is about wording.
+    Among several questions, it fetches only for those that lack their chunk.
     """
 
     MIN_LACKING = 0.2
@@ -39,6 +40,8 @@ class Rule:
     def forecast(self, entropy: float, signs: Signs) -> Forecast:
         slope = self.SMOOTHING * (entropy - self._level)
         self._level += slope
+        if signs.is_met:
+            return Forecast(0.0, self.SUFFICIENCY)
         if signs.name:
             return Forecast(1.0)
         projected = self._level + self.LOOK_AHEAD_TOKENS * max(slope, 0)

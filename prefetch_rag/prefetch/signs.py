@@ -9,8 +9,10 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from prefetch_rag.chunk import Chunk
+from prefetch_rag.prefetch.chains.leads import INDIRECT
 from prefetch_rag.prefetch.chains.pool import MAX_CHUNK_CHARACTERS, MAX_QUESTION_CHARACTERS
 from prefetch_rag.prefetch.chains.text import APART, LINKED, Phrase, Text, phrases, weight_of
+from prefetch_rag.prefetch.gap import MIN_LACKING
 from prefetch_rag.prefetch.query import RECENT_CHARACTERS, open_part
 
 # A chunk is about a name from this prominence on, and may join for it if it has this share of it.
@@ -36,6 +38,8 @@ class Signs(NamedTuple):
     """No chunk has this share of the words of the question that is being answered."""
     is_supported: bool = False
     """One chunk has every word of the sentence so far."""
+    is_met: bool = False
+    """The answer is at one of several questions, and that one seems to have its chunk."""
 
     def as_features(self) -> list[float]:
         return [bool(self.name), self.is_due, self.lacking, self.is_supported]
@@ -67,9 +71,12 @@ class SignReader:
         is_supported = len(sentence) >= MIN_SUPPORTED_WORDS and any(
             sentence <= each.stems for each in self._chunks
         )
-        asked = Text(open_part(self._question, answer)).words
+        asked = Text(part := open_part(self._question, answer)).words
         lacked = weight_of([word for word in asked if word.stem not in self._stems])
-        return Signs(*self._name(recent), lacked and lacked / weight_of(asked), is_supported)
+        lacking, (name, is_due) = lacked and lacked / weight_of(asked), self._name(recent)
+        may_be_a_hop = name and INDIRECT.search(part.casefold())
+        is_met = part != self._question and lacking < MIN_LACKING and not may_be_a_hop
+        return Signs(name, is_due, lacking, is_supported, is_met)
 
     def query(self, name: str, answer: str) -> str:
         """Put the name around those words of the question that no chunk has."""

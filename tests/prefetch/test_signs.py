@@ -5,6 +5,7 @@ import re
 import pytest
 
 from prefetch_rag.chunk import Chunk
+from prefetch_rag.prefetch.forecast import Rule
 from prefetch_rag.prefetch.signs import SignReader, chunks_about
 
 QUESTION = "Where was the director of the film Harbour Lights born?"
@@ -47,3 +48,21 @@ def test_a_names_query_asks_what_is_lacking_and_only_chunks_with_the_name_join()
     assert SignReader(QUESTION, [FILM]).query("Ines Varga", "") == "Ines Varga born Ines Varga"
     found = [Chunk.of(each) for each in ("Ada Verrin was born in Rome.", FILM, DIRECTOR)]
     assert [each.text for each in chunks_about("Ines Varga", found)] == [DIRECTOR, FILM]
+
+
+@pytest.mark.parametrize(
+    ("first", "answer", "fetches"),
+    [
+        ("Who directed Harbour Lights?", "Harbour Lights is by Ines Varga", False),
+        (QUESTION, "Harbour Lights is by Ines Varga", True),
+        ("Who directed Harbour Lights?", "Harbour Lights is by her. The ferry takes", True),
+    ],
+    ids=["it has its chunk", "the name may be a hop", "it lacks its chunk"],
+)
+def test_among_several_questions_the_rule_fetches_only_where_a_chunk_is_lacking(
+    first, answer, fetches
+):
+    signs = SignReader(f"{first} How many cars does the ferry take?", [FILM]).read(answer)
+    forecast = Rule(2.5).forecast(5, signs)
+    assert (forecast.need > Rule.FIRE_THRESHOLD) == fetches
+    assert (forecast.sufficiency > Rule.REUSE_THRESHOLD) != fetches

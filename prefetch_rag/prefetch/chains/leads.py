@@ -29,7 +29,7 @@ CUE_WORDS, MAX_QUERY_WORDS = 4, 12
 MIN_PHRASE_WEIGHT = 0.6
 # This matches a subject that is described instead of named: "the director of", "the band that",
 # "X's father".
-_INDIRECT = re.compile(
+INDIRECT = re.compile(
     r"\bthe (?:[a-z-]+ ){1,3}(?:of|that|who|which|whose|where)\b|['\u2019]s [a-z]+"
     r"|\b\w+,? (?:who|whose|that) [a-z]+|\u7684\w{1,4}"
 )
@@ -75,7 +75,7 @@ class Proposer:
         self._pool, self._question = pool, pool.question
         self._likely = likely = pool.likeliest(2 * BRIDGE_ANCHORS)
         lowered = pool.question.text.casefold()
-        self._roles = Text(" . ".join(indirect := _INDIRECT.findall(lowered))).stems
+        self._roles = Text(" . ".join(indirect := INDIRECT.findall(lowered))).stems
         missing = [word for word in pool.question.words if word.stem not in likely[0].text.stems]
         chances = [each.chance for each in likely] + [0, 0]
         self._shared = {
