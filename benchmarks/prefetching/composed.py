@@ -69,8 +69,8 @@ def composed_questions(folder: Path) -> list[Question]:
             text = chance.choice(_COMPARING).format(role=role, one=one.title, other=other.title)
             made.append((text, [one.source, one.target, other.source, other.target]))
     for row in chance.sample(rows, FROM_SENTENCES):
-        if text := _from_a_sentence(row["text"], chance):
-            made.append((text, [row["id"]]))
+        if asked := _from_a_sentence(row["text"], chance):
+            made.append((asked, [row["id"]]))
     return [Question(text, text, [], gold) for text, gold in made]
 
 

@@ -22,7 +22,7 @@ from prefetch_rag.training.prefetch.labels import has_helped
 from prefetch_rag.training.prefetch.traces import Pair, TraceRecord, query_at
 
 RESAMPLES = 200
-HEADINGS = ["Set", "Answers", "Helped at a sign", "Helped at high entropy"]
+HEADINGS = ["Set", "Answers", "Helped at a name", "Helped at high entropy"]
 HEADINGS += ["AUROC: entropy", "AUROC: the rule"]
 
 
@@ -68,7 +68,7 @@ def _account(workload: Workload, question: Question, row: Row, threshold: float)
 
 def _summary(name: str, accounts: list[TraceRecord], threshold: float) -> list[object]:
     tried = [(pair.at in it.named, has_helped(it, pair)) for it in accounts for pair in it.pairs]
-    outcomes = ([helped for kind, helped in tried if kind == is_sign] for is_sign in (True, False))
+    outcomes = ([helped for kind, helped in tried if kind == is_name] for is_name in (True, False))
     counts = (f"{sum(each)} of {len(each)}" for each in outcomes)
     return [name, len(accounts), *counts, *(_auroc_text(accounts, threshold, it) for it in (0, 1))]
 
