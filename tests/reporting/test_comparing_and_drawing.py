@@ -73,7 +73,8 @@ def test_a_report_draws_its_call_and_users_text_stays_text(make_llm, tmp_path):
     page = Page((tmp_path / "report.html").read_text("utf-8"))
 
     assert "script" not in page.tags
-    assert page.text.count(HOSTILE.replace("\x1b", "\\x1b")) == 3  # the query, prompt and miss
+    # It stands in the query, the joined chunk's label, the prompt and the miss.
+    assert page.text.count(HOSTILE.replace("\x1b", "\\x1b")) == 4
     assert page.tags.count("rect") == report.output_tokens
     assert ("joined in" in page.text, "polyline" in page.tags) == (True, True)
     key, prompt = page.spans[:3], page.spans[3:]

@@ -9,6 +9,7 @@ from prefetch_rag.reuse.calibration.fitter import QuickFitter
 from prefetch_rag.reuse.calibration.rehearsal import Rehearsal
 from prefetch_rag.reuse.calibration.survey import NOISE_SCALE
 from prefetch_rag.reuse.repair.budget import commonality, share_within_budget
+from prefetch_rag.reuse.repair.decode_time import DecodeRepair
 from prefetch_rag.reuse.repair.policy import RARE_ID
 from tests.helpers import ask, rag_prompt
 from tests.seams import model_of
@@ -71,7 +72,8 @@ def test_where_reuse_does_not_pay_the_answer_is_stocks(with_noise, noise, chunks
     )
 
 
-def test_a_long_answer_cannot_use_up_what_reuse_saved(with_noise):
+def test_a_long_answer_without_figures_cannot_use_up_what_reuse_saved(with_noise, monkeypatch):
+    monkeypatch.setattr(DecodeRepair, "_is_figure", lambda *_: False)
     llm = with_noise(0.15, [A, B, C], max_new_tokens=200, repair_share=0.5)
     early = ask(llm, rag_prompt(A, B, C), max_new_tokens=1)[1].reused_tokens
     assert 0.4 * early <= ask(llm, rag_prompt(A, B, C))[1].reused_tokens < early

@@ -107,8 +107,10 @@ async def test_the_event_loop_runs_during_the_retrieval_and_every_step_of_aquery
 
     steps = Steps(model)
     kind = llama_index_prefetch_rag.PredictivePrefetchLLM
-    llm = make_llm(model, kind=kind, max_new_tokens=4, drafts=False)
     retriever = llama_index_prefetch_rag.AsyncPrefetchRetriever(retriever=Blocking())
+    # A retriever of the user's own leaves the loop only with a setting that allows threads.
+    options = {"retriever": retriever, "prefetch": {"timeout_s": 30}}
+    llm = make_llm(model, kind=kind, max_new_tokens=4, drafts=False, **options)
     steps.start(ticker.wait)
     await ticker.beside(RetrieverQueryEngine.from_args(retriever, llm=llm).aquery("Why?"))
     assert len(ticker.waits) >= 5 and all(ticker.waits)

@@ -341,7 +341,7 @@ def test_a_greedy_row_does_not_change_those_beside_it():
     backend = sequence_on(bf16_model(vocab_size=MIN_VOCABULARY)).backend
 
     def logits(*kinds):
-        asked = (TunedSequence(backend).compute(TOKENS, range(9), 9, (), each) for each in kinds)
+        asked = (TunedSequence(backend).check(TOKENS, [*range(9)], 9, each, []) for each in kinds)
         return [torch.stack(each) for each in backend.step([next(each).rows for each in asked])]
 
     short, full = logits(True, False)
