@@ -1,6 +1,5 @@
 """One model answers for every arm, each time through a LangChain pipeline of its own."""
 
-from functools import cached_property
 from typing import Any
 
 from langchain_core.documents import Document
@@ -36,17 +35,17 @@ class Runner(Ours):
         task = SEVERAL_SUBJECTS if subjects > 1 else ONE_SUBJECT
         self._prompt = ChatPromptTemplate.from_template(f"{TEMPLATE}\n\n{task}")
 
-    @cached_property
-    def _is_loaded(self) -> bool:
+    def _load(self) -> None:
+        if hasattr(self, "llm"):
+            return
         super().__init__(self._model, handing_over([]), build_misses=False, **self._settings)
         self.llm.invoke("Hello", max_new_tokens=2)
-        return True
 
     def run(
         self, question: str, retriever: Retriever, look_ahead: bool = False, **call: Any
     ) -> Result:
         """Answer with a copy of the LLM, so that no arm finds the prefix of another."""
-        assert self._is_loaded
+        self._load()
         wrapped = AsyncPrefetchRetriever(retriever=retriever, look_ahead=look_ahead)
         llm = self.llm.with_retriever(wrapped).bind(**{"prefetch": OFF} | call)
         inputs: Any = {"context": wrapped | join, "question": RunnablePassthrough()}
@@ -84,7 +83,7 @@ class Runner(Ours):
 
     def store(self, documents: list[Document]) -> None:
         """Store the KV of chunks that are known to come, which spares a repeated answer."""
-        assert self._is_loaded
+        self._load()
         self.llm.prebuild(documents)
 
 
