@@ -1,6 +1,6 @@
 """A sequence is a request's handle on the KV that a back end keeps for it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -81,19 +81,12 @@ class TunedSequence:
         self.reserve(max(run.at + run.length for run in runs))
         self.backend.place(self._cache, runs)
 
-    def step(
-        self,
-        tokens: list[int],
-        positions: list[int],
-        keep: int,
-        copies: Tensor | None = None,
-        shift: int = 0,
-    ) -> Tensor:
+    def step(self, tokens: list[int], positions: list[int], keep: int, shift: int = 0) -> Tensor:
         """Compute tokens at these positions now, and return the logits of the last `keep` rows.
 
         The model is told that each position is `shift` further on.
         """
-        return self.backend.forward(tokens, [self.begin(positions, keep, copies)], shift)
+        return self.backend.forward(tokens, [self.begin(positions, keep)], shift)
 
     def begin(self, positions: list[int], keep: int, copies: Tensor | None = None) -> Step:
         """Return this sequence's part in a step that the back end is about to compute."""
@@ -166,13 +159,17 @@ class TunedSequence:
         scores: Scores = asked.logits.result(timeout=0)
         return scores
 
-    def compute_each(self, texts: list[list[int]], start: int) -> Steps[list[Tensor]]:
+    def compute_each(
+        self, texts: list[list[int]], start: int, rough: Collection[int] = ()
+    ) -> Steps[list[Tensor]]:
         """Return the KV of several texts from one step, each as if it alone stood at `start`."""
         tokens = [token for text in texts for token in text]
         positions = [start + row for text in texts for row in range(len(text))]
         copies = self._cache.new_padded(len(tokens))
         while True:
+            step = self.begin(positions, 0, copies)
+            step.rough = frozenset(rough)
             with suppress(Preempted):
-                self.step(tokens, positions, 0, copies)
+                self.backend.forward(tokens, [step], 0)
                 return list(copies.split([len(text) for text in texts], dim=3))
             yield None

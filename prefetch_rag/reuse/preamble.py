@@ -62,17 +62,20 @@ class Preamble:
         self.max_chunk_tokens = runtime.capabilities.tuned_length - len(self.ids)
 
     def prefill_chunks(self, chunks: list[list[int]]) -> Steps[list[Tensor]]:
-        """Return each chunk's KV in fp32, with its keys not rotated. Several must fit one step."""
+        """Return each chunk's KV in fp32, with its keys not rotated. Several must fit one step.
+
+        The rows are rough, since a chunk that is read alone is off by far more than their rounding.
+        """
         assert self._runtime.rotation
         start = len(self.ids)
-        stop = start + max(map(len, chunks))
+        rows = range(start, stop := start + max(map(len, chunks)))
         with self._runtime.tuned_sequence() as sequence:
             sequence.reserve(stop)
             yield from self.fill(sequence, start)
             if len(chunks) > 1:
-                turned = yield from sequence.compute_each(chunks, start)
+                turned = yield from sequence.compute_each(chunks, start, rough=rows)
             else:
-                yield from sequence.compute(self.ids + chunks[0], range(start, stop))
+                yield from sequence.compute(self.ids + chunks[0], rows, rough=rows)
                 turned = [sequence.read(start, stop)]
             return [self._runtime.rotation.unrotated(kv, start) for kv in turned]
 
