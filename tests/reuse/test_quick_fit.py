@@ -7,7 +7,7 @@ import pytest
 import torch
 from sklearn.linear_model import Ridge
 
-from prefetch_rag.reuse.calibration import regression, survey
+from prefetch_rag.reuse.calibration import quick_fit, regression, survey
 from prefetch_rag.reuse.calibration.quick_fit import as_rows, offset_features, place_features
 from prefetch_rag.util import progress
 from tests.helpers import PATIENCE_S
@@ -35,14 +35,32 @@ def test_the_regression_is_scikit_learns_even_where_keys_have_a_large_bias(bias)
     features = place_features(range(600), 2, False)
     (moments := regression.Moments()).add(stored, true, features)
     fit = finish(regression.solve(moments, 4))
-    ours = as_rows(fit.fold(stored) + offset_features(range(600)) @ fit.shifts(2, False) - stored)
+    fitted = fit.fold(stored) + offset_features(range(600)) @ fit.shifts(2, False)
+    ours = as_rows(fitted - stored, 1)
 
-    rows = as_rows(stored)[1, 0].double().numpy()
+    rows = as_rows(stored, 1)[1, 0].double().numpy()
     rows = (rows - rows.mean(0)) / rows.std(0) / (regression.RIDGE * 600) ** 0.5
     inputs = np.hstack([features.numpy() / regression.PLACE_RIDGE**0.5, rows])
-    theirs = Ridge(1, fit_intercept=False).fit(inputs, as_rows(true - stored)[1, 0])
+    theirs = Ridge(1, fit_intercept=False).fit(inputs, as_rows(true - stored, 1)[1, 0])
     np.testing.assert_allclose(ours[1, 0], theirs.predict(inputs), atol=2e-3)
     assert not ours[0].any()
+
+
+def test_a_fit_keeps_the_width_that_it_was_begun_with(monkeypatch):
+    """Stores hold fits of full width for KV that is now fitted head by head."""
+    torch.manual_seed(0)
+    stored, features = torch.randn(2, 2, 2, 600, 4), place_features(range(600), 2, False)
+    true = stored + 0.5 * stored.flip(2)  # only a full matrix sees the other head
+    begun, new = regression.Moments(), regression.Moments()
+    begun.add(stored, true, features)
+    expected = finish(regression.solve(begun, 4)).fold(stored)
+
+    monkeypatch.setattr(quick_fit, "MAX_FULL_WIDTH", 8)
+    for each in (begun, new):
+        each.add(stored, true, features)
+    full, by_head = (finish(regression.solve(each, 4)).fold(stored) for each in (begun, new))
+    torch.testing.assert_close(full, expected, atol=5e-3, rtol=0)
+    assert (full - true)[1].std() < 0.8 * (by_head - true)[1].std()
 
 
 def test_a_cancelled_build_stops_in_the_quick_fit_and_the_next_goes_on(

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from prefetch_rag.store.tensor_file import TensorFile, checksum
 
-# Wider KV than this is fitted head by head: a full matrix would need far more samples.
-MAX_FULL_WIDTH = 1024
+# Wider KV than this is fitted head by head. A full matrix fits it no better from so few samples,
+# and takes several times the memory.
+MAX_FULL_WIDTH = 640
 # Chunks further on in a prompt are corrected as the chunk with this number is.
 MAX_ORDER = 6
 
@@ -40,9 +41,9 @@ def head_groups(kv: Tensor) -> int:
     return 1 if 2 * heads * width <= MAX_FULL_WIDTH else heads
 
 
-def as_rows(kv: Tensor) -> Tensor:
+def as_rows(kv: Tensor, groups: int) -> Tensor:
     """Turn `[layers, 2, heads, tokens, width]` into `[layers, groups, tokens, values]`."""
-    return torch.unflatten(kv, 2, (head_groups(kv), -1)).permute(0, 2, 4, 1, 3, 5).flatten(3)
+    return torch.unflatten(kv, 2, (groups, -1)).permute(0, 2, 4, 1, 3, 5).flatten(3)
 
 
 def as_kv(rows: Tensor, width: int) -> Tensor:
@@ -76,9 +77,10 @@ class QuickFit:
     def fold(self, kv: Tensor) -> Tensor:
         if self.absent_reason:
             return kv
-        rows = as_rows(kv).clone(memory_format=torch.contiguous_format)
+        weights = self.content.tensors["own"]
+        rows = as_rows(kv, weights.shape[1]).clone(memory_format=torch.contiguous_format)
         # This takes a layer at a time, so that the weights in fp32 stay in the CPU's cache.
-        for layer, own in zip(rows, self.content.tensors["own"], strict=True):
+        for layer, own in zip(rows, weights, strict=True):
             layer += layer @ own.to(kv)
         return as_kv(rows, kv.shape[-1])
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prefetch_rag.reuse.calibration.quick_fit import QuickFit, as_kv, as_rows
+from prefetch_rag.reuse.calibration.quick_fit import QuickFit, as_kv, as_rows, head_groups
 from prefetch_rag.scheduling.events import Steps
 from prefetch_rag.store.tensor_file import TensorFile
 
@@ -29,8 +29,9 @@ class Moments:
     count: int = 0
 
     def add(self, stored: Tensor, true: Tensor, features: Tensor) -> None:
-        rows, errors = as_rows(stored), as_rows(true - stored)
-        layers, groups, tokens, values = rows.shape
+        groups = self.xx.shape[1] if self.count else head_groups(stored)
+        rows, errors = as_rows(stored, groups), as_rows(true - stored, groups)
+        layers, _, tokens, values = rows.shape
         features = features.to(rows).expand(groups, -1, -1)
         if not self.count:
             inputs = features.shape[-1] + values
