@@ -11,6 +11,7 @@ from prefetch_rag.reuse.calibration.fitter import ShouldStop, StoppedError
 from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.scheduling.scheduler import MAX_STEP_ROWS
 from prefetch_rag.util.files import require_free_disk
+from prefetch_rag.util.heap import trim_heap
 from prefetch_rag.util.progress import progress
 from prefetch_rag.util.threads import in_background
 
@@ -43,6 +44,7 @@ def prebuild(
             build.flush()
             raise
         build.flush()
+    trim_heap()
     report = build.report
     report.evicted = builder.store.quota.evicted - evicted
     if report.evicted:
