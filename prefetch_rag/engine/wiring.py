@@ -36,6 +36,7 @@ def make_prefiller(
     saved = SavedPrefixes(model.encoder, store, segments) if settings.reuse == "exact" else None
     prefixes = PrefixCache(store, 0 if settings.reuse == "off" else half_memory, saved)
 
-    planner = Planner(model.encoder, components.repair_policy, runtime.backend.rates)
-    chunks = ChunkCache(store, model_store, why_unused, runtime.backend.rates)
+    rates, rough_cost = runtime.backend.rates, runtime.backend.rough_cost
+    planner = Planner(model.encoder, components.repair_policy, rates, rough_cost)
+    chunks = ChunkCache(store, model_store, why_unused, rates)
     return Prefiller(prefixes, chunks, planner, calibration.note, runtime.aside)

@@ -45,12 +45,24 @@ class PrefillPlan(NamedTuple):
     note: str | None = None
     """This says why stored KV was left unused, if it was."""
 
+    @property
+    def rough(self) -> list[int]:
+        """Return the rows that may be rounded coarsely: the repairs, and any text between them.
+
+        A prompt that leaves no row stale is exact, and rounding must not take that from it.
+        """
+        if not len(self.stale):
+            return []
+        start, stop = self.placements[0].run.position, self.placements[-1].run.positions.stop
+        return [at for at in self.rows if start <= at < stop]
+
 
 @dataclass(frozen=True)
 class Planner:
     encoder: PromptEncoder
     policy: RepairPolicy
     rates: Rates | None = None
+    rough_cost: float = 1
 
     def plan(
         self, match: Match, ids: list[int], start: int, share: float | None, noise: float | None
@@ -84,7 +96,8 @@ class Planner:
             return TOO_SHORT
         if look_alike_positions(ids, stored, overlap_positions(match.prompt, match.chunks)):
             return LOOK_ALIKES
-        return None if saves_enough(count, len(ids) - start, share) else SAVES_LITTLE
+        is_worth_it = saves_enough(count, len(ids) - start, share * self.rough_cost)
+        return None if is_worth_it else SAVES_LITTLE
 
 
 def _commonality(match: Match, ids: list[int], stored: list[range]) -> float:

@@ -74,8 +74,7 @@ class Prefiller:
         if len(plan.stale):
             assert quick_fit
             sequence.place(stored_rows(plan, quick_fit))
-        # A prompt that leaves no row stale is exact, and rounding must not take that from it.
-        rough = plan.repairs if len(plan.stale) else []
+        rough = plan.rough
         logits = (yield from sequence.compute(ids, between + plan.rows, keep=1, rough=rough))[0]
 
         if not held and prefix.staleness.is_exact:

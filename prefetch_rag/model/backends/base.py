@@ -99,6 +99,8 @@ class Backend(ABC):
     """One step can score this many rows without reading the weights twice."""
     row_cost = 0.05
     """One more row adds this share of its time to a step of one. Drafts follow it."""
+    rough_cost = 1.0
+    """A plan counts a rough row as this share of another."""
     longest_draft = 8
     """With its token, a draft this long has the most rows that the modules replay as a graph."""
 

@@ -51,7 +51,10 @@ def share_within_budget(noise: float | None, in_common: float, question_first: b
     return max(MIN_SHARE, 1 - math.sqrt(BUDGET / max(unrepaired, BUDGET)))
 
 
-def saves_enough(stored_tokens: int, rows: int, share: float) -> bool:
-    """Say whether reuse at this share is worth its error, where a full prefill has `rows` rows."""
-    saved = stored_tokens * (1 - share - LATER_SHARE)
+def saves_enough(stored_tokens: int, rows: int, cost: float) -> bool:
+    """Say whether reuse is worth its error, where a full prefill has `rows` rows.
+
+    Repair takes the share `cost` of the time that a full prefill spends on the stored tokens.
+    """
+    saved = stored_tokens * (1 - cost - LATER_SHARE)
     return saved >= max(MIN_SAVED_ROWS, MIN_SAVED_SHARE * rows)

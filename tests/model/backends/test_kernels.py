@@ -29,7 +29,7 @@ from prefetch_rag.model.sequence import TunedSequence
 from tests.helpers import ask, entries, hits, rag_prompt
 from tests.model.test_families import MIXED, ORIGINAL, rope
 from tests.seams import PREFER_KERNELS, runtime_of, unprobed
-from tests.tiny import VOCABULARY, A, B, chat_ids, tiny_model, tiny_tokenizer
+from tests.tiny import VOCABULARY, A, B, C, chat_ids, tiny_model, tiny_tokenizer
 
 INSTRUCTION_SETS = build.usable_instruction_sets()
 pytestmark = needs_kernels = pytest.mark.skipif(not INSTRUCTION_SETS, reason="no kernels here")
@@ -288,7 +288,7 @@ def test_rough_rows_among_others_get_the_kv_that_they_get_alone(name, format):
     assert 0 < error(scores[0], expected[0]) < 0.04
 
 
-def test_only_the_repairs_of_an_approximate_prompt_are_rough(make_llm, components):
+def test_only_builds_and_the_context_of_an_approximate_prompt_are_rough(make_llm, components):
     rough = []
 
     class Watched(unprobed(CompiledBackend)):
@@ -298,12 +298,26 @@ def test_only_the_repairs_of_an_approximate_prompt_are_rough(make_llm, component
 
     components.backends = [Watched]
     make = partial(make_llm, bf16_model(), dtype=None, max_new_tokens=1)
-    make().prebuild([A, B])
+    make().prebuild([A])
+    rough.clear()
+    make().prebuild([B])
+    assert len(rough) == make().get_num_tokens(B)
+    rough.clear()
     assert ask(make(reuse="off"), PROMPT)[1].exact
     assert ask(make(repair_share=1), PROMPT)[1].exact
     assert not rough
-    report = ask(make(repair_share=0.4), rag_prompt(A, B))[1]
-    assert 0 < len(rough) == report.repaired_tokens
+    between = "This line stands between the two chunks, and is not stored."
+    report = ask(llm := make(repair_share=0.4), rag_prompt(A, between, B))[1]
+    assert report.repaired_tokens > 0
+    assert 0 <= len(rough) - report.repaired_tokens - llm.get_num_tokens(between) <= 6
+
+
+def test_cheap_rough_rows_keep_reuse_worth_it_for_a_noisy_model(make_llm, monkeypatch):
+    monkeypatch.setattr("prefetch_rag.reuse.planning.share_within_budget", lambda *_: 0.8)
+    llm = make_llm(bf16_model(), dtype="int8", max_new_tokens=1, repair_share=None)
+    llm.prebuild([A, B, C])
+    is_cheap = load_kernels().gains_by_rough_rows({Format.INT8})
+    assert ask(llm, rag_prompt(A, B, C))[1].exact != is_cheap
 
 
 def test_a_shortlist_holds_the_true_logits_of_the_best_tokens(every_kernels):

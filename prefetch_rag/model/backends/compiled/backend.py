@@ -33,6 +33,8 @@ FORMATS = {DTYPES["int8"]: Format.INT8, DTYPES["int4"]: Format.INT4}
 # Rounding to 4 bits moves the scores by less than this, and a fault by more.
 QUANTISED_TOLERANCE = 0.6
 TIMED_ROWS, TIMED_POSITION = 8, 256
+# This holds for 8-bit weights. With 16 bits, a rough row saves too little to change a plan.
+ROUGH_COST = 0.6
 
 
 @dataclass
@@ -79,6 +81,8 @@ class CompiledBackend(Backend):
         )
         if reason := backend.capabilities.plain_reason:
             raise KernelError(f"with them, {reason}")
+        if backend.model.has_rough_rows and backend.model.rounds_inputs_to_bytes:
+            backend.rough_cost = ROUGH_COST
         backend.row_cost = measured_once(RowCost, subject, backend._time_a_row).share
         return backend
 
