@@ -77,6 +77,8 @@ class Track:
         order = random.Random(prompt.question.id).sample(list(streams), len(streams))
         with collect_reports() as reports:
             answers = {arm: timed(streams[arm], prompt.messages()) for arm in order}
+        held = engine._pipeline.prefiller.prefixes._recent._kept.items()
+        tokens = sum(len(it.prefix.ids) for _, it in held) + reports[0].prompt_tokens
         return Race(
             file=self._file.name,
             workload=workload,
@@ -89,7 +91,7 @@ class Track:
             },
             report=reports[0].model_dump(mode="json"),
             peak_mb=self._memory.mb(),
-            kv_mb=engine._model.runtime.kv_bytes(reports[0].prompt_tokens + MAX_NEW_TOKENS) / 1e6,
+            kv_mb=engine._model.runtime.kv_bytes(tokens + MAX_NEW_TOKENS) / 1e6,
         )
 
     def _streams(self) -> dict[str, Stream]:

@@ -49,6 +49,7 @@ class Race(Line):
     report: dict[str, Any]
     peak_mb: float
     kv_mb: float
+    """This is the call's own KV, and what memory keeps of it and of the calls before it."""
 
     def seconds(self, arm: str) -> tuple[float, float]:
         """Return the times to the first token, and to the length of the shortest answer."""

@@ -35,7 +35,8 @@ def llama_server(file: Path, *options: str) -> Iterator[Server]:
     port = _free_port()
     command = ["llama-server", "--model", str(file), "--host", HOST, "--port", str(port)]
     command += ["--ctx-size", str(WINDOW), "--parallel", "1", "--no-warmup", "--offline"]
-    command += ["--threads", str(torch.get_num_threads()), *options]
+    # A mapped file could leave memory while the other arms answer.
+    command += ["--no-mmap", "--threads", str(torch.get_num_threads()), *options]
     with _running(command, f"http://{HOST}:{port}", "/health", {}) as server:
         yield server
 

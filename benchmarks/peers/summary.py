@@ -34,7 +34,7 @@ def print_tables(results: Results) -> None:
     )
     headings = ["File", "MB", "To the first stored chunk", "Peak memory until then"]
     rows = (_start_cells(it, races.get(file, [])) for file, (it,) in results.of(Start).items())
-    print_table([*headings, "Peak memory while answering, less the call's KV"], rows)
+    print_table([*headings, "Peak memory while answering, less KV"], rows)
 
 
 def _race_cells(peer: str, races: list[Race]) -> list[object]:
