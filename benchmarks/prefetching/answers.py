@@ -1,25 +1,32 @@
 """This benchmark counts the right answers that looking ahead wins and loses."""
 
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 from langchain_core.documents import Document
 
 from benchmarks.data import Question, Split
 from benchmarks.output import print_table
-from benchmarks.pipeline import TOP_K, WORK, join
+from benchmarks.pipeline import join
 from benchmarks.prefetching.ledger import Ledger, Row
 from benchmarks.prefetching.options import Out, Questions
 from benchmarks.prefetching.workload import Workload, score
 from benchmarks.task import TEMPLATE
-from langchain_prefetch_rag import PredictivePrefetchLLM
 from prefetch_rag.cli import DEFAULT_MODEL
+from prefetch_rag.config import Settings
+from prefetch_rag.model.decoder import decode_greedily
+from prefetch_rag.model.loaded import LoadedModel
+from prefetch_rag.model.text.chat import Message
 from prefetch_rag.reporting.scoring import Tally
+from prefetch_rag.reuse.prefixes.recent import shared_length
+from prefetch_rag.scheduling.events import Steps
 
 SHORT_TEMPLATE, MAX_NEW_TOKENS = f"{TEMPLATE}\n\nAnswer in a few words.", 24
-HEADINGS = ["Set", "Questions", "With added chunks", "Right: once, control, ours"]
+HEADINGS = ["Set", "Questions", "With other chunks", "Right of those: control, ours"]
 HEADINGS += ["Lost, won", "Ours less the control"]
+
+Verdicts = tuple[bool, bool]
 
 
 def answers(
@@ -30,38 +37,53 @@ def answers(
     questions: Questions = 100,
     split: Split = "test",
 ) -> None:
-    """Compare looking ahead with retrieving as many chunks at once, by exact prefills.
+    """Compare looking ahead with retrieving as many chunks at once, without stored KV.
 
-    Where nothing is added, all arms have the same prompt, so that question is a tie and is not run.
+    A question for which both arms have the same prompt is a tie, and is not run. The sets take
+    turns, so a run that was stopped can be summed up with fewer `questions`.
     """
     ledger = Ledger(out, command="answers", model=model, dtype=dtype)
-    settings: dict[str, Any] = {"reuse": "exact", "store": WORK / "kv", "dtype": dtype}
-    llm = cache(lambda: PredictivePrefetchLLM(model=model, **settings))
+    loaded = cache(lambda: LoadedModel(Settings(model=model, dtype=dtype)))
 
-    def row(question: Question, chunks: list[Document]) -> Row:
-        prompt = SHORT_TEMPLATE.format(context=join(chunks), question=question.text)
-        text = llm().invoke(prompt, max_new_tokens=MAX_NEW_TOKENS).text
-        return {"text": text, "score": score(question, text)}
+    def row(question: Question, arms: Sequence[list[Document]]) -> Row:
+        prompts = [SHORT_TEMPLATE.format(context=join(it), question=question.text) for it in arms]
+        return {"texts": loaded().runtime.worker.run(_answer_each(loaded(), prompts))}
 
-    def is_right(question: Question, chunks: list[Document]) -> bool:
-        key = " ".join([question.id, *(str(each.id) for each in chunks)])
-        return bool(ledger.get(key, partial(row, question, chunks))["score"])
-
-    def verdicts(workload: Workload, question: Question) -> list[bool]:
+    def verdicts(workload: Workload, question: Question) -> Verdicts | None:
         ours = workload.ahead(question)
-        arms = ours[:TOP_K], workload.top(question, len(ours)), ours
-        return [is_right(question, each) for each in arms] if len(ours) > TOP_K else []
+        arms = workload.top(question, len(ours)), ours
+        if join(arms[0]) == join(ours):
+            return None
+        key = " ".join([question.id, *(str(each.id) for arm in arms for each in arm)])
+        texts = ledger.get(key, partial(row, question, arms))["texts"]
+        return bool(score(question, texts[0])), bool(score(question, texts[1]))
 
-    measured = {
-        workload.name: [verdicts(workload, each) for each in workload.questions]
-        for workload in (Workload(each, split, 1, questions) for each in data)
-    }
+    workloads = [Workload(each, split, 1, questions) for each in data]
+    measured: dict[str, list[Verdicts | None]] = {it.name: [] for it in workloads}
+    for number in range(questions):
+        for it in workloads:
+            measured[it.name] += [verdicts(it, each) for each in it.questions[number : number + 1]]
     measured["all"] = [each for own in measured.values() for each in own]
     print_table(HEADINGS, (_summary(*each) for each in measured.items()))
 
 
-def _summary(name: str, verdicts: list[list[bool]]) -> list[object]:
-    tally = Tally.of([(each[1], each[2]) if each else (False, False) for each in verdicts])
+def _answer_each(model: LoadedModel, prompts: list[str]) -> Steps[list[str]]:
+    """Answer prompts that open alike. They are read in rough rows, which takes half the time."""
+    texts, held = [], list[int]()
+    with model.runtime.tuned_sequence() as sequence:
+        for prompt in prompts:
+            ids = model.encoder.encode([Message("user", prompt)]).ids
+            rows, held = range(shared_length(held, ids), last := len(ids) - 1), ids
+            yield from sequence.compute(ids, rows, rough=range(1, last))
+            answer = yield from decode_greedily(
+                sequence, ids, model.end_tokens, MAX_NEW_TOKENS, lambda _: None, start=last
+            )
+            texts.append(model.encoder.backend.decode(answer))
+    return texts
+
+
+def _summary(name: str, verdicts: list[Verdicts | None]) -> list[object]:
+    tally = Tally.of([each or (False, False) for each in verdicts])
     low, high = tally.interval()
     run = [each for each in verdicts if each]
     return [
