@@ -30,7 +30,7 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PREFETCH_RAG_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("ANONYMIZED_TELEMETRY", "False")
-        patch.setattr(survey, "PROMPTS", 3)
+        patch.setattr(survey, "PROMPTS", (0, 1, 2))
         patch.setattr(survey, "REHEARSED", 1)
         yield
 

@@ -11,7 +11,7 @@ from prefetch_rag.reuse.calibration import quick_fit, regression, survey
 from prefetch_rag.reuse.calibration.quick_fit import as_rows, offset_features, place_features
 from prefetch_rag.util import progress
 from tests.helpers import PATIENCE_S
-from tests.tiny import A, B
+from tests.tiny import A, B, tiny_model
 
 
 @pytest.fixture
@@ -81,7 +81,23 @@ def test_a_cancelled_build_stops_in_the_quick_fit_and_the_next_goes_on(
     build.cancel()
     go.set()
     assert (build.result(PATIENCE_S).built, read) == (0, [0])
-    assert (llm.prebuild([A, B]).built, read) == (2, [*range(survey.PROMPTS)])
+    assert (llm.prebuild([A, B]).built, read) == (2, [*range(len(survey.PROMPTS))])
+
+
+def test_a_wide_model_is_fitted_head_by_head_from_fewer_prompts(make_llm, new_model, monkeypatch):
+    numbers, sample_prompt = [], survey.sample_prompt
+
+    def watched(encoder, number, *more):
+        numbers.append(number)
+        return sample_prompt(encoder, number, *more)
+
+    monkeypatch.setattr(survey, "sample_prompt", watched)
+    llm = make_llm(tiny_model(head_dim=192))
+    assert llm.prebuild([A, B]).built == 2
+    assert numbers == [0, 4, 5, 6, 7, 8]
+    fit = llm._engine._pipeline.chunks.read_quick_fit()
+    assert fit.content.tensors["own"].shape == (2, 2, 384, 384)
+    assert fit.noise > 0
 
 
 @pytest.mark.parametrize("wait", [True, False])
@@ -90,5 +106,5 @@ def test_a_pipe_sees_the_progress(make_llm, new_model, monkeypatch, capsys, wait
     build = make_llm().prebuild([A, B], wait=wait)
     assert (build if wait else build.result(PATIENCE_S)).built == 2
     errors = capsys.readouterr().err
-    assert f"Calibrating this model (once): 1 of {survey.PROMPTS}, 0:00:" in errors
+    assert f"Calibrating this model (once): 1 of {len(survey.PROMPTS)}, 0:00:" in errors
     assert ("Storing KV: 1 of 2" in errors) == wait

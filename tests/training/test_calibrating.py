@@ -109,7 +109,7 @@ def test_too_little_time_is_an_error_that_says_how_to_go_on(cli, tiny_folder):
     for prompts in (1, 2):
         status, _, errors = cli("calibrate", "--model", tiny_folder, "--minutes", 1e-9)
         assert status == 1
-        assert f"has read {prompts} of {survey.PROMPTS} prompts. Run it again" in errors
+        assert f"has read {prompts} of {len(survey.PROMPTS)} prompts. Run it again" in errors
 
 
 @pytest.mark.parametrize("minutes", ["0", "-1", "nan", "inf"])

@@ -63,20 +63,18 @@ class QuickFitter:
     def _survey(self, should_stop: ShouldStop) -> survey.Survey:
         runtime, saved = self._model.runtime, self._read("unfinished")
         found = survey.Findings.of(saved, runtime.device) if saved else survey.Findings()
-        reader, left = survey.Survey(self._model, found), survey.PROMPTS - found.prompts
-        saved_at = time.monotonic()
-        with progress("Calibrating this model (once)", left, is_awaited=True) as advance:
-            while found.prompts < survey.PROMPTS:
+        reader, saved_at = survey.Survey(self._model, found), time.monotonic()
+        with progress("Calibrating this model (once)", reader.left, is_awaited=True) as advance:
+            while reader.left:
                 runtime.worker.run(reader.read_next())
                 advance()
-                stops = found.prompts < survey.PROMPTS and should_stop()
+                stops = reader.left and should_stop()
                 if stops or time.monotonic() > saved_at + SAVE_EVERY_S:
                     self._write("unfinished", found.content())
                     saved_at = time.monotonic()
                 if stops:
-                    raise StoppedError(
-                        f"the quick fit has read {found.prompts} of {survey.PROMPTS} prompts"
-                    )
+                    total = found.prompts + reader.left
+                    raise StoppedError(f"the quick fit has read {found.prompts} of {total} prompts")
         return reader
 
     def _finish(self, finished: survey.Survey) -> TensorFile:

@@ -36,8 +36,7 @@ def _order_features(order: int, question_first: bool) -> Tensor:
     return torch.tensor(features, dtype=torch.float32)
 
 
-def head_groups(kv: Tensor) -> int:
-    _, _, heads, _, width = kv.shape
+def head_groups(heads: int, width: int) -> int:
     return 1 if 2 * heads * width <= MAX_FULL_WIDTH else heads
 
 

@@ -29,7 +29,8 @@ class Moments:
     count: int = 0
 
     def add(self, stored: Tensor, true: Tensor, features: Tensor) -> None:
-        groups = self.xx.shape[1] if self.count else head_groups(stored)
+        _, _, heads, _, width = stored.shape
+        groups = self.xx.shape[1] if self.count else head_groups(heads, width)
         rows, errors = as_rows(stored, groups), as_rows(true - stored, groups)
         layers, _, tokens, values = rows.shape
         features = features.to(rows).expand(groups, -1, -1)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.reuse.calibration.prompts import SamplePrompt, sample_passages, sample_prompt
-from prefetch_rag.reuse.calibration.quick_fit import QuickFit, place_features
+from prefetch_rag.reuse.calibration.quick_fit import QuickFit, head_groups, place_features
 from prefetch_rag.reuse.calibration.quick_transform import query_moments, quick_transform
 from prefetch_rag.reuse.calibration.regression import Moments, solve
 from prefetch_rag.reuse.calibration.rehearsal import ANSWER_TOKENS, Rehearsal, stored_runs
@@ -19,7 +19,8 @@ from prefetch_rag.reuse.prefixes.recent import shared_length
 from prefetch_rag.scheduling.events import Steps
 from prefetch_rag.store.tensor_file import TensorFile
 
-PROMPTS = 9
+# These prompts are read. A fit head by head has fewer weights, so it needs fewer samples.
+PROMPTS, BY_HEAD_PROMPTS = tuple(range(9)), (0, 4, 5, 6, 7, 8)
 # The last so many prompts also measure the noise, each with the fit to the prompts before it.
 REHEARSED = 4
 # Chunks of the usual length have this share of the noise that these short passages have.
@@ -63,17 +64,24 @@ class Survey:
         self._model = model
         self._preamble = Preamble(model.runtime, model.encoder)
         self._alone: dict[str, Tensor] = {}
+        heads, self._width = map(max, zip(*model.runtime.backend.kv_shapes, strict=True))
+        self._numbers = PROMPTS if head_groups(heads, self._width) == 1 else BY_HEAD_PROMPTS
+
+    @property
+    def left(self) -> int:
+        """Return how many prompts are still to be read."""
+        return len(self._numbers[self.findings.prompts :])
 
     def read_next(self) -> Steps[None]:
         """Compare the next prompt's passages, read alone, with the same passages in the prompt."""
         runtime, encoder, found = self._model.runtime, self._model.encoder, self.findings
-        room = self._preamble.max_chunk_tokens
-        passages = sample_passages(encoder, found.prompts, room // 2)
+        room, number = self._preamble.max_chunk_tokens, self._numbers[found.prompts]
+        passages = sample_passages(encoder, number, room // 2)
         yield from self._read_alone(passages)
-        # The passages of the topic before were counted with their own prompt.
+        # The passages of the topic before count with their own prompt alone.
         for text in passages[len(passages) // 2 if found.prompts else 0 :]:
             found.spread.add(self._alone[text].float())
-        sample = sample_prompt(encoder, found.prompts, passages, room - ANSWER_TOKENS)
+        sample = sample_prompt(encoder, number, passages, room - ANSWER_TOKENS)
         copied = encoder.encode_text(passages[-1])[0]
         ids = sample.prompt.ids + copied[:COPIED_TOKENS] if sample else copied
         keep = min(QUERIES, len(ids))
@@ -86,7 +94,7 @@ class Survey:
             if sample:
                 assert runtime.rotation
                 true = runtime.rotation.unrotated(sequence.read(0, len(sample.prompt.ids)), 0)
-                if found.prompts >= PROMPTS - REHEARSED:
+                if self.left <= REHEARSED:
                     rehearsal = Rehearsal(self._model, (yield from self._solve()))
                     found.deviations += yield from rehearsal.deviations(
                         sequence, sample, self._alone
@@ -103,8 +111,7 @@ class Survey:
         return quick_transform(self.findings.spread, self.findings.queries / self.findings.prompts)
 
     def _solve(self) -> Steps[QuickFit]:
-        width = max(width for _, width in self._model.runtime.backend.kv_shapes)
-        return solve(self.findings.moments, width)
+        return solve(self.findings.moments, self._width)
 
     def _read_alone(self, passages: list[str]) -> Steps[None]:
         self._alone = {text: kv for text, kv in self._alone.items() if text in passages}
