@@ -16,7 +16,7 @@ from benchmarks.prefetching.workload import Workload
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.config import DEFAULT_NEED_RATE
 from prefetch_rag.prefetch.needs import TYPICAL_CURVE, needs_in
-from prefetch_rag.prefetch.signs import SignReader, chunks_about
+from prefetch_rag.prefetch.signs import SignReader, chunks_for
 from prefetch_rag.training.prefetch.figures import auroc, stand_ins
 from prefetch_rag.training.prefetch.labels import has_helped
 from prefetch_rag.training.prefetch.traces import Pair, TraceRecord, query_at
@@ -61,7 +61,7 @@ def _account(workload: Workload, question: Question, row: Row, threshold: float)
     for at in needs_in(account.entropies, threshold, account.named):
         found = workload.top(question, workload.k, query_at(account, reader, at))
         chunks, name = [Chunk.of(it.page_content, it.id) for it in found], account.signs[at].name
-        new = {each.id: "" for each in (chunks_about(name, chunks) if name else chunks)}
+        new = {each.id: "" for each in chunks_for(name, chunks)}
         account.pairs.append(Pair(at=at, rankings=[], new=new, entropy_after=None))
     return account
 

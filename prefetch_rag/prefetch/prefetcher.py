@@ -13,7 +13,7 @@ from prefetch_rag.prefetch.forecast import Forecast
 from prefetch_rag.prefetch.gap import Gap
 from prefetch_rag.prefetch.policy import Action, Policy, TokenState
 from prefetch_rag.prefetch.query import make_query, open_part
-from prefetch_rag.prefetch.signs import SignReader, Signs, chunks_about
+from prefetch_rag.prefetch.signs import SignReader, Signs, chunks_for
 from prefetch_rag.reporting.report import Report, RetrievalReport
 from prefetch_rag.scheduling.events import Notice, Steps
 
@@ -67,7 +67,7 @@ class Prefetcher:
         if action in (Action.USE_PREFETCHED, Action.FETCH_NOW):
             fetch, name = self._unused.pop()
             yield from self._wait_for(fetch, index)
-            chunks = chunks_about(name, fetch.chunks) if name else fetch.chunks
+            chunks = chunks_for(name, fetch.chunks)
             chunks = [each for each in chunks if not self.gap or self.gap.is_narrowed_by(each.text)]
             self.reader.add(each.text for each in chunks)
             return Fetched(chunks, fetch.record)
@@ -90,12 +90,8 @@ class Prefetcher:
         return action
 
     def _fire_for(self, index: int, answer: str, name: str) -> Notice:
-        if name:
-            return self._fire(index, self.reader.query(name, answer), name=name)
-        part = open_part(self.question, answer)
-        return self._fire(
-            index, make_query(part, answer), partial(self.write_queries, part, answer)
-        )
+        write = partial(self.write_queries, open_part(self.question, answer), answer)
+        return self._fire(index, self.reader.query(name, answer), None if name else write, name)
 
     def _fire(
         self, index: int, query: str, write: Callable[[], list[str]] | None = None, name: str = ""

@@ -6,6 +6,7 @@ answer has just brought up and that no chunk is about, since something will be s
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from prefetch_rag.chunk import Chunk
@@ -13,7 +14,7 @@ from prefetch_rag.prefetch.chains.leads import INDIRECT
 from prefetch_rag.prefetch.chains.pool import MAX_CHUNK_CHARACTERS, MAX_QUESTION_CHARACTERS
 from prefetch_rag.prefetch.chains.text import APART, LINKED, Phrase, Text, phrases, weight_of
 from prefetch_rag.prefetch.gap import MIN_LACKING
-from prefetch_rag.prefetch.query import RECENT_CHARACTERS, open_part
+from prefetch_rag.prefetch.query import RECENT_CHARACTERS, make_query, open_part
 
 # A chunk is about a name from this prominence on, and may join for it if it has this share of it.
 ABOUT, MIN_SHARE = 0.5, 0.6
@@ -50,7 +51,9 @@ class SignReader:
 
     def __init__(self, question: str, texts: Iterable[str]) -> None:
         self._question = question[-MAX_QUESTION_CHARACTERS:]
-        self._asked = Text(self._question)
+        self._parsed = cache(Text)
+        """This parses each part of the question once."""
+        self._asked = self._parsed(self._question)
         self._chunks: list[Text] = []
         self._stems: set[str] = set()
         self._known = set(map(self._asked.quote, _names(self._asked)))
@@ -71,7 +74,7 @@ class SignReader:
         is_supported = len(sentence) >= MIN_SUPPORTED_WORDS and any(
             sentence <= each.stems for each in self._chunks
         )
-        asked = Text(part := open_part(self._question, answer)).words
+        asked = self._parsed(part := open_part(self._question, answer)).words
         lacked = weight_of([word for word in asked if word.stem not in self._stems])
         lacking, (name, is_due) = lacked and lacked / weight_of(asked), self._name(recent)
         may_be_a_hop = name and INDIRECT.search(part.casefold())
@@ -79,8 +82,11 @@ class SignReader:
         return Signs(name, is_due, lacking, is_supported, is_met)
 
     def query(self, name: str, answer: str) -> str:
-        """Put the name around those words of the question that no chunk has."""
-        asked, own = Text(open_part(self._question, answer)), Text(name).stems
+        """Return a fetch's query. A name stands around the question's words that no chunk has."""
+        part = open_part(self._question, answer)
+        if not name:
+            return make_query(part, answer)
+        asked, own = self._parsed(part), Text(name).stems
         rest = phrases(asked.words, lambda it: it.stem not in self._stems and it.stem not in own)
         return f"{name} {words} {name}" if (words := " ".join(map(asked.quote, rest))) else name
 
@@ -116,8 +122,10 @@ class SignReader:
         return all(each.is_about(name) < ABOUT for each in self._chunks)
 
 
-def chunks_about(name: str, found: list[Chunk]) -> list[Chunk]:
-    """Return the few chunks that have the name, those that are most about it first."""
+def chunks_for(name: str, found: list[Chunk]) -> list[Chunk]:
+    """Return what may join of a fetch: for a name, the few chunks that are most about it."""
+    if not name:
+        return found
     phrase, texts = Text(name).words, {it: Text(it.text[:MAX_CHUNK_CHARACTERS]) for it in found}
     holders = [it for it, text in texts.items() if text.share_of(phrase) >= MIN_SHARE]
     return sorted(holders, key=lambda it: -texts[it].is_about(phrase))[:MAX_JOINED]

@@ -6,7 +6,7 @@ import pytest
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.prefetch.forecast import Rule
-from prefetch_rag.prefetch.signs import SignReader, chunks_about
+from prefetch_rag.prefetch.signs import SignReader, chunks_for
 
 QUESTION = "Where was the director of the film Harbour Lights born?"
 FILM = "Harbour Lights is a 1952 American comedy film that was directed by Ines Varga."
@@ -47,7 +47,7 @@ def test_only_a_whole_new_name_without_a_chunk_is_due(answer, texts, due):
 def test_a_names_query_asks_what_is_lacking_and_only_chunks_with_the_name_join():
     assert SignReader(QUESTION, [FILM]).query("Ines Varga", "") == "Ines Varga born Ines Varga"
     found = [Chunk.of(each) for each in ("Ada Verrin was born in Rome.", FILM, DIRECTOR)]
-    assert [each.text for each in chunks_about("Ines Varga", found)] == [DIRECTOR, FILM]
+    assert [each.text for each in chunks_for("Ines Varga", found)] == [DIRECTOR, FILM]
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,8 @@ from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.model.text.chat import Message
 from prefetch_rag.prefetch.lexical import LexicalFeatures
 from prefetch_rag.prefetch.needs import HORIZON_TOKENS, NEED_GAP_TOKENS
-from prefetch_rag.prefetch.query import make_query, open_part
 from prefetch_rag.prefetch.signals import read_signals
-from prefetch_rag.prefetch.signs import SignReader, Signs, chunks_about
+from prefetch_rag.prefetch.signs import SignReader, Signs, chunks_for
 from prefetch_rag.reuse.prefixes.recent import shared_length
 from prefetch_rag.scheduling.events import Steps
 from prefetch_rag.store.tensor_file import TensorFile, read_tensor_file, write_tensor_file
@@ -173,16 +172,12 @@ class _Runs:
     def _new(self, ids: list[str], name: str, passages: list[Passage]) -> list[Passage]:
         """Return those results of a fetch that would join the prompt."""
         found = {each.chunk: each for each in self.index.passages(ids)}
-        chunks = chunks_about(name, list(found)) if name else found
-        return [found[each] for each in chunks if found[each] not in passages]
+        return [found[it] for it in chunks_for(name, list(found)) if found[it] not in passages]
 
 
 def query_at(account: TraceRecord, reader: SignReader, index: int) -> str:
     """Return the query that a fetch would send just before this token."""
-    answer, name = account.before(index), account.signs[index].name
-    if name:
-        return reader.query(name, answer)
-    return make_query(open_part(account.question, answer), answer)
+    return reader.query(account.signs[index].name, account.before(index))
 
 
 def _likely_needs(account: TraceRecord) -> list[int]:
