@@ -4,8 +4,8 @@ Nothing here needs a model, so it also serves a pipeline that has another vendor
 """
 
 import asyncio
-import contextvars
 import logging
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
@@ -19,7 +19,7 @@ from prefetch_rag.errors import describe
 from prefetch_rag.prefetch.chains.pool import Lead
 from prefetch_rag.prefetch.chains.scorers import Scorers
 from prefetch_rag.prefetch.chains.search import strategy_for
-from prefetch_rag.prefetch.fetch import AsyncSearch, Search, as_a_fetch
+from prefetch_rag.prefetch.fetch import AT_ONCE, AsyncSearch, Search, as_a_fetch
 from prefetch_rag.reporting.report import RetrievalReport
 from prefetch_rag.util.escapes import printable
 from prefetch_rag.util.threads import HungCalls, in_background, on_this_thread
@@ -57,9 +57,9 @@ class LookAhead:
         access rule. None is then cut short, but no round begins after the time limit.
         """
         rounds, context = _Rounds(question, first, self.config, k), as_a_fetch()
-        start = on_this_thread if in_turn else in_background
+        start, turns = on_this_thread if in_turn else in_background, threading.Semaphore(AT_ONCE)
         for queries in rounds:
-            running = [start(partial(self._timed, search, it), context) for it in queries]
+            running = [start(partial(self._timed, search, it, turns), context) for it in queries]
             wait(running, rounds.time_left())
             rounds.take(running)
         return rounds.result()
@@ -68,9 +68,9 @@ class LookAhead:
         self, question: str, first: list[Chunk], search: AsyncSearch, k: int | None = None
     ) -> Found:
         """Do the same as `run`, with a task for each lead."""
-        rounds = _Rounds(question, first, self.config, k)
+        rounds, turns = _Rounds(question, first, self.config, k), asyncio.Semaphore(AT_ONCE)
         for queries in rounds:
-            running = [_start(search, query, as_a_fetch()) for query in queries]
+            running = [_start(search, query, turns) for query in queries]
             try:
                 await asyncio.wait(running, timeout=rounds.time_left())
                 rounds.take(running)
@@ -79,18 +79,19 @@ class LookAhead:
                     task.cancel()
         return rounds.result()
 
-    def _timed(self, search: Search, query: str) -> _Outcome:
+    def _timed(self, search: Search, query: str, turns: threading.Semaphore) -> _Outcome:
         began = time.perf_counter()
-        with self._hung_calls.watch(None, self.config.timeout_s):
+        with self._hung_calls.watch(None, self.config.timeout_s), turns:
             return search(query), time.perf_counter() - began
 
 
-def _start(search: AsyncSearch, query: str, context: contextvars.Context) -> asyncio.Task[_Outcome]:
+def _start(search: AsyncSearch, query: str, turns: asyncio.Semaphore) -> asyncio.Task[_Outcome]:
     async def timed() -> _Outcome:
         began = time.perf_counter()
-        return await search(query), time.perf_counter() - began
+        async with turns:
+            return await search(query), time.perf_counter() - began
 
-    return asyncio.create_task(timed(), context=context)
+    return asyncio.create_task(timed(), context=as_a_fetch())
 
 
 class _Rounds:

@@ -1,6 +1,8 @@
 """A fetch writes its queries and retrieves for them, off the model's thread."""
 
 import contextvars
+import sys
+import threading
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -19,6 +21,9 @@ Search = Callable[[str], list[Chunk]]
 AsyncSearch = Callable[[str], Coroutine[Any, Any, list[Chunk]]]
 # A retriever may call the LLM that it is bound to. Such a call must not fetch in its turn.
 IS_FETCHING = contextvars.ContextVar("is_fetching", default=False)
+# A call sends this many queries at once. On a Mac, embedders choose MPS by default, and PyTorch
+# ends a process in which two threads use it.
+AT_ONCE = 1 if sys.platform == "darwin" else sys.maxsize
 
 
 def as_a_fetch(context: contextvars.Context | None = None) -> contextvars.Context:
@@ -42,6 +47,7 @@ class Searcher:
         self._search = search
         self._context = as_a_fetch(caller)
         self._found: dict[str, list[Chunk]] = {}
+        self._turns = threading.Semaphore(AT_ONCE)
 
     def in_background(self, work: Callable[[], T]) -> Future[T]:
         return in_background(work, self._context)
@@ -49,7 +55,8 @@ class Searcher:
     def search(self, query: str, fired_at: int) -> tuple[RetrievalReport, list[Chunk]]:
         record = RetrievalReport(query=query, fired_at=fired_at, cached=query in self._found)
         try:
-            chunks = self._found[query] if record.cached else self._search(query)
+            with self._turns:
+                chunks = self._found[query] if record.cached else self._search(query)
         except Exception as error:
             record.error = describe(error)
             return record, []

@@ -50,6 +50,7 @@ class SignReader:
     """This reads one answer as it grows. It must be given the text before each token in turn."""
 
     def __init__(self, question: str, texts: Iterable[str]) -> None:
+        self._whole_question = question
         self._question = question[-MAX_QUESTION_CHARACTERS:]
         self._parsed = cache(Text)
         """This parses each part of the question once."""
@@ -83,10 +84,9 @@ class SignReader:
 
     def query(self, name: str, answer: str) -> str:
         """Return a fetch's query. A name stands around the question's words that no chunk has."""
-        part = open_part(self._question, answer)
         if not name:
-            return make_query(part, answer)
-        asked, own = self._parsed(part), Text(name).stems
+            return make_query(open_part(self._whole_question, answer), answer)
+        asked, own = self._parsed(open_part(self._question, answer)), Text(name).stems
         rest = phrases(asked.words, lambda it: it.stem not in self._stems and it.stem not in own)
         return f"{name} {words} {name}" if (words := " ".join(map(asked.quote, rest))) else name
 

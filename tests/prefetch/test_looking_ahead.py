@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 
 import pytest
 from hypothesis import given, settings
@@ -80,6 +81,26 @@ async def test_what_is_missing_is_returned_behind_the_first_results(retriever, q
     for nodes in (theirs.retrieve(question), await theirs.aretrieve(question)):
         found.append([each.node_id for each in nodes])
     assert found == [["film", added]] * 4
+
+
+@pytest.mark.parametrize("at_once", [1, 8], ids=["a Mac", "elsewhere"])
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_mac_gets_one_query_at_a_time(monkeypatch, at_once, is_async):
+    monkeypatch.setattr("prefetch_rag.prefetch.ahead.AT_ONCE", at_once)
+    meeting, met = threading.Barrier(2), []
+
+    def find(query):
+        with suppress(threading.BrokenBarrierError):
+            met.append(meeting.wait(0.3 if at_once == 1 else PATIENCE_S))
+        return [Chunk.of(TEXTS["other"])]
+
+    question = "How many cars does the ferry take? Where was Ines Varga born?"
+    ahead, first = LookAhead(), [Chunk.of(TEXTS["other"])]
+    if is_async:
+        found = await ahead.arun(question, first, lambda it: asyncio.to_thread(find, it))
+    else:
+        found = ahead.run(question, first, find)
+    assert (len(found.fetches), len(met)) == (2, 0 if at_once == 1 else 2)
 
 
 def test_the_other_subject_of_a_comparison_is_added(retriever):
