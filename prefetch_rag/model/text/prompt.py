@@ -54,9 +54,16 @@ class Prompt:
 class PromptEncoder:
     def __init__(self, tokenizer: Any, window: int) -> None:
         self.tokenizer = tokenizer
-        self.backend, self._literal = (_copy_of(tokenizer.backend_tokenizer) for _ in range(2))
+        # We use copies, since the user's tokenizer is not thread-safe and may truncate or pad.
+        definition = tokenizer.backend_tokenizer.to_str()
+        self.backend, self._literal = Tokenizer.from_str(definition), Tokenizer.from_str(definition)
+        for copy in (self.backend, self._literal):
+            copy.no_truncation()
+            copy.no_padding()
         self._literal.encode_special_tokens = True
         self.fingerprint = content_hash(self.backend.to_str())
+        # A large vocabulary takes 50 MB, and is only read, so the copies share the user's.
+        self.backend.model = self._literal.model = tokenizer.backend_tokenizer.model
 
         added = self.backend.get_added_tokens_decoder()
         self.special = {id: token.content for id, token in added.items() if token.special}
@@ -248,18 +255,6 @@ def is_long(request: Request) -> bool:
     chat = request if isinstance(request, Chat) else Chat(request)
     others = [chat.tools, chat.template_kwargs, *(each.extras for each in chat.messages)]
     return sum(len(each.content) for each in chat.messages) + len(str(others)) > LONG_CHARACTERS
-
-
-def _copy_of(tokenizer: Tokenizer) -> Tokenizer:
-    """Copy the user's tokenizer, which is not thread-safe and may truncate or pad.
-
-    The copy shares the vocabulary, which is only read, and takes 50 MB at 128,000 tokens.
-    """
-    copy = Tokenizer.from_str(tokenizer.to_str())
-    copy.model = tokenizer.model
-    copy.no_truncation()
-    copy.no_padding()
-    return copy
 
 
 def _encoded(tokenizer: Tokenizer, text: str, adds_special: bool = False) -> Encoding:
