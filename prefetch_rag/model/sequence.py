@@ -1,6 +1,6 @@
 """A sequence is a request's handle on the KV that a back end keeps for it."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -160,7 +160,7 @@ class TunedSequence:
         return scores
 
     def compute_each(
-        self, texts: list[list[int]], start: int, rough: Collection[int] = ()
+        self, texts: list[list[int]], start: int, is_rough: bool = False
     ) -> Steps[list[Tensor]]:
         """Return the KV of several texts from one step, each as if it alone stood at `start`."""
         tokens = [token for text in texts for token in text]
@@ -168,7 +168,7 @@ class TunedSequence:
         copies = self._cache.new_padded(len(tokens))
         while True:
             step = self.begin(positions, 0, copies)
-            step.rough = frozenset(rough)
+            step.rough = frozenset(positions if is_rough else ())
             with suppress(Preempted):
                 self.backend.forward(tokens, [step], 0)
                 return list(copies.split([len(text) for text in texts], dim=3))

@@ -47,7 +47,7 @@ class PrefillPlan(NamedTuple):
 
     @property
     def rough(self) -> list[int]:
-        """Return the rows that may be rounded coarsely: the repairs, and any text between them.
+        """Return the rows that may be rounded coarsely: repairs, and text between stored chunks.
 
         A prompt that leaves no row stale is exact, and rounding must not take that from it.
         """

@@ -1,10 +1,12 @@
 """A new model's quick fit is right, shows its progress, and can be cancelled."""
 
 import threading
+import time
 
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from sklearn.linear_model import Ridge
 
 from prefetch_rag.reuse.calibration import quick_fit, regression, survey
@@ -46,21 +48,39 @@ def test_the_regression_is_scikit_learns_even_where_keys_have_a_large_bias(bias)
     assert not ours[0].any()
 
 
-def test_a_fit_keeps_the_width_that_it_was_begun_with(monkeypatch):
+def test_a_stored_fit_keeps_its_width(monkeypatch):
     """Stores hold fits of full width for KV that is now fitted head by head."""
     torch.manual_seed(0)
     stored, features = torch.randn(2, 2, 2, 600, 4), place_features(range(600), 2, False)
     true = stored + 0.5 * stored.flip(2)  # only a full matrix sees the other head
-    begun, new = regression.Moments(), regression.Moments()
-    begun.add(stored, true, features)
-    expected = finish(regression.solve(begun, 4)).fold(stored)
 
+    def fitted():
+        (moments := regression.Moments()).add(stored, true, features)
+        return finish(regression.solve(moments, 4))
+
+    expected = (full := fitted()).fold(stored)
     monkeypatch.setattr(quick_fit, "MAX_FULL_WIDTH", 8)
-    for each in (begun, new):
-        each.add(stored, true, features)
-    full, by_head = (finish(regression.solve(each, 4)).fold(stored) for each in (begun, new))
-    torch.testing.assert_close(full, expected, atol=5e-3, rtol=0)
-    assert (full - true)[1].std() < 0.8 * (by_head - true)[1].std()
+    assert torch.equal(full.fold(stored), expected)
+    assert (expected - true)[1].std() < 0.8 * (fitted().fold(stored) - true)[1].std()
+
+
+def test_findings_of_another_version_are_not_resumed():
+    saved, cpu = survey.Findings(prompts=5).content(), torch.device("cpu")
+    assert survey.Findings.of(saved, cpu).prompts == 5
+    assert survey.Findings.of(saved._replace(metadata={}), cpu).prompts == 0
+
+
+def test_a_build_that_waits_for_anothers_fit_says_so_and_can_be_cancelled(make_llm, caplog):
+    llm = make_llm()
+    (folder := llm._engine._pipeline.chunks.model_store.path).mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".calibrating"):
+        build, deadline = llm.prebuild([A], wait=False), time.monotonic() + PATIENCE_S
+        while "waiting for another build" not in caplog.text:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        build.cancel()
+        assert build.result(PATIENCE_S).built == 0
+    assert llm.prebuild([A]).built == 1
 
 
 def test_a_cancelled_build_stops_in_the_quick_fit_and_the_next_goes_on(

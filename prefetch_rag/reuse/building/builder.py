@@ -1,18 +1,20 @@
 """The builder computes the KV of chunks, and writes it to the store."""
 
+import logging
 import time
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from filelock import FileLock
+from filelock import AcquireReturnProxy, FileLock, Timeout
 from torch import Tensor
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.reuse.building.encoder import EntryEncoder
-from prefetch_rag.reuse.calibration.fitter import QuickFitter, ShouldStop
+from prefetch_rag.reuse.calibration.fitter import QuickFitter, ShouldStop, StoppedError
 from prefetch_rag.reuse.calibration.quick_fit import QuickFit
 from prefetch_rag.reuse.chunk_cache import ChunkCache
 from prefetch_rag.reuse.preamble import Preamble
@@ -22,6 +24,10 @@ from prefetch_rag.store.keys import MIN_CHARACTERS, ChunkKey
 from prefetch_rag.store.model_store import QUICK_FIT, entry_path, write_calibration
 from prefetch_rag.store.tensor_file import MissError, TensorFile
 from prefetch_rag.util.files import make_private_dir
+
+logger = logging.getLogger(__name__)
+
+LOCK_POLL_S = 1
 
 
 class TokenisedChunk(NamedTuple):
@@ -142,7 +148,7 @@ class ChunkBuilder:
         self.model_store.agree_on_calibration()
         if not (quick_fit := self._cache.read_quick_fit()):
             make_private_dir(self.model_store.path)
-            with FileLock(self.model_store.path / ".calibrating", mode=0o600):
+            with _turn_to_fit(self.model_store.path, should_stop):
                 if not (quick_fit := self._cache.read_quick_fit()):
                     quick_fit = self._fitter.result(should_stop)
                     write_calibration(
@@ -154,3 +160,16 @@ class ChunkBuilder:
                     quick_fit = self._cache.read_quick_fit() or quick_fit
         self._entries.prepare(self.model_store, should_stop)
         return quick_fit
+
+
+def _turn_to_fit(folder: Path, should_stop: ShouldStop) -> AcquireReturnProxy:
+    """Wait until no other build is making this store's quick fit, and keep the others out."""
+    lock, has_said = FileLock(folder / ".calibrating", mode=0o600), False
+    while True:
+        with suppress(Timeout):
+            return lock.acquire(LOCK_POLL_S)
+        if should_stop():
+            raise StoppedError("another build is still making the quick fit")
+        if not has_said:
+            logger.warning("waiting for another build, which is calibrating this model")
+        has_said = True

@@ -61,8 +61,8 @@ class QuickFitter:
         return self._read("transform") or self._finish(self._survey(should_stop))
 
     def _survey(self, should_stop: ShouldStop) -> survey.Survey:
-        runtime, saved = self._model.runtime, self._read("unfinished")
-        found = survey.Findings.of(saved, runtime.device) if saved else survey.Findings()
+        runtime = self._model.runtime
+        found = survey.Findings.of(self._read("unfinished"), runtime.device)
         reader, saved_at = survey.Survey(self._model, found), time.monotonic()
         with progress("Calibrating this model (once)", reader.left, is_awaited=True) as advance:
             while reader.left:

@@ -1,7 +1,7 @@
 """The quick fit predicts how a chunk's KV in a real prompt differs from its stored KV.
 
-For each layer, `true - stored ≈ stored @ own + place_features @ place`. The first term is folded
-in when an entry is built; the second is added when a prompt is assembled.
+For each layer or head, `true - stored ≈ stored @ own + place_features @ place`. The first term is
+folded in when an entry is built; the second is added when a prompt is assembled.
 """
 
 import math

@@ -30,7 +30,7 @@ class Moments:
 
     def add(self, stored: Tensor, true: Tensor, features: Tensor) -> None:
         _, _, heads, _, width = stored.shape
-        groups = self.xx.shape[1] if self.count else head_groups(heads, width)
+        groups = head_groups(heads, width)
         rows, errors = as_rows(stored, groups), as_rows(true - stored, groups)
         layers, _, tokens, values = rows.shape
         features = features.to(rows).expand(groups, -1, -1)
@@ -39,7 +39,7 @@ class Moments:
             self.xx = rows.new_zeros(layers, groups, inputs, inputs)
             self.xy = rows.new_zeros(layers, groups, inputs, values)
             self.centre = rows.mean(2, keepdim=True)
-        # The first layer's KV depends on the token alone, so it has no error.
+        # The first layer's KV depends on the token alone, so its place adds no error.
         for layer in range(1, layers):
             given = torch.cat([features, rows[layer] - self.centre[layer]], dim=-1)
             self.xx[layer].baddbmm_(given.mT, given)

@@ -19,6 +19,8 @@ from prefetch_rag.reuse.prefixes.recent import shared_length
 from prefetch_rag.scheduling.events import Steps
 from prefetch_rag.store.tensor_file import TensorFile
 
+# This changes with the prompts, and with the shape of the sums over them.
+VERSION = "2"
 # These prompts are read. A fit head by head has fewer weights, so it needs fewer samples.
 PROMPTS, BY_HEAD_PROMPTS = tuple(range(9)), (0, 4, 5, 6, 7, 8)
 # The last so many prompts also measure the noise, each with the fit to the prompts before it.
@@ -43,10 +45,14 @@ class Findings:
         parts = {name: vars(self)[name] for name in ("prompts", "queries", "deviations")}
         for name in ("moments", "spread"):
             parts |= {f"{name}.{key}": it for key, it in vars(vars(self)[name]).items()}
-        return TensorFile({name: torch.as_tensor(it).cpu() for name, it in parts.items()}, {})
+        tensors = {name: torch.as_tensor(it).cpu() for name, it in parts.items()}
+        return TensorFile(tensors, {"version": VERSION})
 
     @classmethod
-    def of(cls, content: TensorFile, device: torch.device) -> Self:
+    def of(cls, content: TensorFile | None, device: torch.device) -> Self:
+        """Return the saved findings, or empty ones if they are over other prompts."""
+        if not content or content.metadata.get("version") != VERSION:
+            return cls()
         saved = content.tensors
         sums = [saved[f"moments.{name}"].to(device, copy=True) for name in ("xx", "xy", "centre")]
         return cls(
