@@ -2,13 +2,13 @@
 
 import logging
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import FileLock, Timeout
 from torch import Tensor
 
 from prefetch_rag.chunk import Chunk
@@ -162,7 +162,7 @@ class ChunkBuilder:
         return quick_fit
 
 
-def _turn_to_fit(folder: Path, should_stop: ShouldStop) -> AcquireReturnProxy:
+def _turn_to_fit(folder: Path, should_stop: ShouldStop) -> AbstractContextManager[object]:
     """Wait until no other build is making this store's quick fit, and keep the others out."""
     lock, has_said = FileLock(folder / ".calibrating", mode=0o600), False
     while True:
