@@ -1,5 +1,6 @@
 """This module turns a run's results into tables and a plot."""
 
+from itertools import chain, product
 from pathlib import Path
 from statistics import fmean
 
@@ -17,14 +18,14 @@ COLOURS = {OURS: "#08519c", "llama.cpp": "#d95f02", "Ollama": "#636363"}
 
 def print_tables(results: Results) -> None:
     races = results.of(Race)
-    headings = ["File", "Peer", "Its instructions", "Prompts", "Same prompt", "Tokens: in, out"]
-    headings += ["Seconds: peer, ours", "First token", "Whole answer", "Right: peer, ours"]
-    rows = (
-        [file, peer, *_race_cells(peer, [it for it in own if peer in it.answers])]
-        for file, own in races.items()
-        for peer in sorted({name for it in own for name in it.instructions})
-    )
-    print_table(headings, rows)
+    headings = ["File", "Peer", "Workload", "Its instructions", "Prompts", "Same prompt"]
+    headings += ["Tokens: in, out", "Seconds: peer, ours", "First token", "Whole answer"]
+    by_row: dict[tuple[str, str, str], list[Race]] = {}
+    for race in chain(*races.values()):
+        for peer, workload in product(race.instructions, ("all", race.workload)):
+            by_row.setdefault((race.file, peer, workload), []).append(race)
+    rows = ([*key, *_race_cells(key[1], by_row[key])] for key in sorted(by_row))
+    print_table([*headings, "Right: peer, ours"], rows)
     print_table(
         ["File", "Prompts", "Computed", "KL", "Same text", "Right: full, ours", "Lost, won"],
         (
