@@ -49,6 +49,9 @@ def main(
     scored: Annotated[int, typer.Option(min=0, help="Score all prompts of so many groups.")] = 20,
     peer: Annotated[list[str] | None, typer.Option(help=f"One of {', '.join(PEERS)}.")] = None,
     system: Annotated[str, typer.Option(help="It ends every system message.")] = "",
+    quick: Annotated[
+        bool, typer.Option(help="Score no group that has the question first.")
+    ] = False,
     split: Split = "test",
 ) -> None:
     if unknown := set(peer or []) - set(PEERS):
@@ -72,7 +75,9 @@ def main(
                 for workload, number, group in races:
                     results.add(track.race(workload, number, group.prompts[0]))
                     advance()
-    if unscored := missing(Scored, scored):
+    # Prompts that open with their question share no prefill, so they take three times as long.
+    is_slow = {it[:2] for it in groups if it[2].prompts[0].template == "question first"}
+    if unscored := [it for it in missing(Scored, scored) if not (quick and it[:2] in is_slow)]:
         ours, references = ScoringArm(str(file), store=store), References(str(file))
         with progress("Scoring", len(unscored)) as advance:
             for workload, number, group in unscored:
