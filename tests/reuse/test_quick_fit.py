@@ -1,7 +1,6 @@
 """A new model's quick fit is right, shows its progress, and can be cancelled."""
 
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from sklearn.linear_model import Ridge
 from prefetch_rag.reuse.calibration import quick_fit, regression, survey
 from prefetch_rag.reuse.calibration.quick_fit import as_rows, offset_features, place_features
 from prefetch_rag.util import progress
-from tests.helpers import PATIENCE_S
+from tests.helpers import PATIENCE_S, until
 from tests.tiny import A, B, tiny_model
 
 
@@ -74,10 +73,8 @@ def test_a_build_that_waits_for_anothers_fit_says_so_and_can_be_cancelled(make_l
     llm = make_llm()
     (folder := llm._engine._pipeline.chunks.model_store.path).mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".calibrating"):
-        build, deadline = llm.prebuild([A], wait=False), time.monotonic() + PATIENCE_S
-        while "waiting for another build" not in caplog.text:
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
+        build = llm.prebuild([A], wait=False)
+        until(lambda: "waiting for another build" in caplog.text)
         build.cancel()
         assert build.result(PATIENCE_S).built == 0
     assert llm.prebuild([A]).built == 1

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from prefetch_rag.model.kv_layout import kv_heads
 from prefetch_rag.model.loaded import LoadedModel
 from prefetch_rag.reuse.calibration.prompts import SamplePrompt, sample_passages, sample_prompt
 from prefetch_rag.reuse.calibration.quick_fit import QuickFit, head_groups, place_features
@@ -70,7 +71,7 @@ class Survey:
         self._model = model
         self._preamble = Preamble(model.runtime, model.encoder)
         self._alone: dict[str, Tensor] = {}
-        heads, self._width = map(max, zip(*model.runtime.backend.kv_shapes, strict=True))
+        heads, self._width = kv_heads(model.runtime.backend.model.config.get_text_config())
         self._numbers = PROMPTS if head_groups(heads, self._width) == 1 else BY_HEAD_PROMPTS
 
     @property
