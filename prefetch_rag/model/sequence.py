@@ -159,16 +159,17 @@ class TunedSequence:
         scores: Scores = asked.logits.result(timeout=0)
         return scores
 
-    def compute_each(
-        self, texts: list[list[int]], start: int, is_rough: bool = False
-    ) -> Steps[list[Tensor]]:
-        """Return the KV of several texts from one step, each as if it alone stood at `start`."""
+    def compute_each(self, texts: list[list[int]], start: int) -> Steps[list[Tensor]]:
+        """Return the KV of several texts from one step, each as if it alone stood at `start`.
+
+        All rows are rough.
+        """
         tokens = [token for text in texts for token in text]
         positions = [start + row for text in texts for row in range(len(text))]
         copies = self._cache.new_padded(len(tokens))
         while True:
             step = self.begin(positions, 0, copies)
-            step.rough = frozenset(positions if is_rough else ())
+            step.rough = frozenset(positions)
             with suppress(Preempted):
                 self.backend.forward(tokens, [step], 0)
                 return list(copies.split([len(text) for text in texts], dim=3))

@@ -73,7 +73,7 @@ class Preamble:
             sequence.reserve(stop)
             yield from self.fill(sequence, start)
             if len(chunks) > 1:
-                turned = yield from sequence.compute_each(chunks, start, is_rough=True)
+                turned = yield from sequence.compute_each(chunks, start)
             else:
                 yield from sequence.compute(self.ids + chunks[0], rows, rough=rows)
                 turned = [sequence.read(start, stop)]

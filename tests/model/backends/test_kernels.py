@@ -378,7 +378,8 @@ def test_texts_that_share_a_step_get_the_kv_that_they_get_alone():
     with pytest.raises(StopIteration) as end:
         next(sequence.compute_each(texts, 20))
     for text, kv in zip(texts, end.value.value, strict=True):
-        sequence.step(text, list(range(20, 20 + len(text))), keep=0)
+        rows = range(20, 20 + len(text))
+        sequence.backend.step([next(sequence.compute(TOKENS[:20] + text, rows, rough=rows)).rows])
         assert torch.equal(kv, sequence.read(20, 20 + len(text)))
 
 
