@@ -75,9 +75,10 @@ def main(
                 for workload, number, group in races:
                     results.add(track.race(workload, number, group.prompts[0]))
                     advance()
-    # Prompts that open with their question share no prefill, so they take three times as long.
-    is_slow = {it[:2] for it in groups if it[2].prompts[0].template == "question first"}
-    if unscored := [it for it in missing(Scored, scored) if not (quick and it[:2] in is_slow)]:
+    unscored = missing(Scored, scored)
+    if quick:  # prompts that open with their question share no prefill, and take thrice as long
+        unscored = [it for it in unscored if it[2].prompts[0].template != "question first"]
+    if unscored:
         ours, references = ScoringArm(str(file), store=store), References(str(file))
         with progress("Scoring", len(unscored)) as advance:
             for workload, number, group in unscored:
