@@ -1,7 +1,7 @@
 """This benchmark counts the right answers that looking ahead wins and loses."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 from langchain_core.documents import Document
@@ -11,16 +11,11 @@ from benchmarks.output import print_table
 from benchmarks.pipeline import join
 from benchmarks.prefetching.ledger import Ledger, Row
 from benchmarks.prefetching.options import Out, Questions
+from benchmarks.prefetching.plain import PlainAnswers
 from benchmarks.prefetching.workload import Workload, score
 from benchmarks.task import TEMPLATE
 from prefetch_rag.cli import DEFAULT_MODEL
-from prefetch_rag.config import Settings
-from prefetch_rag.model.decoder import decode_greedily
-from prefetch_rag.model.loaded import LoadedModel
-from prefetch_rag.model.text.chat import Message
 from prefetch_rag.reporting.scoring import Tally
-from prefetch_rag.reuse.prefixes.recent import shared_length
-from prefetch_rag.scheduling.events import Steps
 
 SHORT_TEMPLATE, MAX_NEW_TOKENS = f"{TEMPLATE}\n\nAnswer in a few words.", 24
 HEADINGS = ["Set", "Questions", "With other chunks", "Right of those: control, ours"]
@@ -43,11 +38,11 @@ def answers(
     turns, so a run that was stopped can be summed up with fewer `questions`.
     """
     ledger = Ledger(out, command="answers", model=model, dtype=dtype)
-    loaded = cache(lambda: LoadedModel(Settings(model=model, dtype=dtype)))
+    plain = PlainAnswers(model, dtype, MAX_NEW_TOKENS)
 
     def row(question: Question, arms: Sequence[list[Document]]) -> Row:
         prompts = [SHORT_TEMPLATE.format(context=join(it), question=question.text) for it in arms]
-        return {"texts": loaded().runtime.worker.run(_answer_each(loaded(), prompts))}
+        return {"texts": [each["text"] for each in plain.to(prompts)]}
 
     def verdicts(workload: Workload, question: Question) -> Verdicts | None:
         ours = workload.ahead(question)
@@ -65,21 +60,6 @@ def answers(
             measured[it.name] += [verdicts(it, each) for each in it.questions[number : number + 1]]
     measured["all"] = [each for own in measured.values() for each in own]
     print_table(HEADINGS, (_summary(*each) for each in measured.items()))
-
-
-def _answer_each(model: LoadedModel, prompts: list[str]) -> Steps[list[str]]:
-    """Answer prompts that open alike. They are read in rough rows, which takes half the time."""
-    texts, held = [], list[int]()
-    with model.runtime.tuned_sequence() as sequence:
-        for prompt in prompts:
-            ids = model.encoder.encode([Message("user", prompt)]).ids
-            rows, held = range(shared_length(held, ids), last := len(ids) - 1), ids
-            yield from sequence.compute(ids, rows, rough=range(1, last))
-            answer = yield from decode_greedily(
-                sequence, ids, model.end_tokens, MAX_NEW_TOKENS, lambda _: None, start=last
-            )
-            texts.append(model.encoder.backend.decode(answer))
-    return texts
 
 
 def _summary(name: str, verdicts: list[Verdicts | None]) -> list[object]:

@@ -6,11 +6,11 @@ from statistics import fmean
 
 from benchmarks.data import Question, Split
 from benchmarks.output import print_table
-from benchmarks.pipeline import TOP_K
+from benchmarks.pipeline import TOP_K, join
 from benchmarks.prefetching.ledger import Ledger, Row
 from benchmarks.prefetching.options import K, Out, Questions, Subjects
-from benchmarks.prefetching.runner import Runner, handing_over
-from benchmarks.prefetching.workload import Workload
+from benchmarks.prefetching.plain import PlainAnswers
+from benchmarks.prefetching.workload import Workload, score, template_for
 from benchmarks.scoring import difference_text
 from prefetch_rag.cli import DEFAULT_MODEL
 
@@ -28,11 +28,13 @@ def ceiling(
 ) -> None:
     """Answer from the first retrieval, and from the gold passages alone."""
     ledger = Ledger(out, command="ceiling", model=model, dtype=dtype, tokens=max_new_tokens)
-    runner = Runner(model, subjects, dtype=dtype, reuse="off", max_new_tokens=max_new_tokens)
+    plain = PlainAnswers(model, dtype, max_new_tokens)
 
     def row(workload: Workload, question: Question, is_gold: bool) -> Row:
         chunks = workload.gold(question) if is_gold else workload.top(question, k)
-        return runner.measure(workload, question, handing_over(chunks))
+        prompt = template_for(subjects).format(context=join(chunks), question=question.text)
+        [answer] = plain.to([prompt])
+        return answer | {"score": score(question, answer["text"]), "ids": [it.id for it in chunks]}
 
     def scored(workload: Workload, question: Question, is_gold: bool) -> float:
         key = f"{workload.name} {question.id} {'gold' if is_gold else k}"

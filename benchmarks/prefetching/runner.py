@@ -11,16 +11,13 @@ from benchmarks.arms import Ours, Retriever
 from benchmarks.data import Question
 from benchmarks.pipeline import join
 from benchmarks.prefetching.ledger import Row
-from benchmarks.prefetching.workload import Workload, score
-from benchmarks.task import TEMPLATE, Result
+from benchmarks.prefetching.workload import Workload, score, template_for
+from benchmarks.task import Result
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag.reporting.report import RetrievalReport
 from prefetch_rag.reporting.trace import Token
 
 OFF = {"mode": "off"}
-ONE_SUBJECT = "Answer in full sentences, and cover every reading of the question."
-# Without this, the model spends its tokens on the first subjects, and is cut off before the last.
-SEVERAL_SUBJECTS = "Answer each of the questions in one short sentence."
 
 
 def handing_over(documents: list[Document]) -> Retriever:
@@ -32,8 +29,7 @@ class Runner(Ours):
 
     def __init__(self, model: str, subjects: int, **settings: Any) -> None:
         self._model, self._settings = model, settings
-        task = SEVERAL_SUBJECTS if subjects > 1 else ONE_SUBJECT
-        self._prompt = ChatPromptTemplate.from_template(f"{TEMPLATE}\n\n{task}")
+        self._prompt = ChatPromptTemplate.from_template(template_for(subjects))
 
     def _load(self) -> None:
         if hasattr(self, "llm"):

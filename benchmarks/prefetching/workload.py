@@ -10,6 +10,7 @@ from langchain_core.documents import Document
 
 from benchmarks.data import Question, Split, read_questions, read_rows, several_subjects
 from benchmarks.pipeline import TOP_K
+from benchmarks.task import TEMPLATE
 from benchmarks.vectors import chroma_of
 from prefetch_rag import PrefetchConfig
 from prefetch_rag.chunk import Chunk
@@ -20,6 +21,9 @@ from prefetch_rag.reporting.scoring import contains_gold, f1
 MAX_GOLD = 8
 # A longer gold answer is a summary, which no answer holds word for word.
 MAX_SHORT_WORDS = 15
+ONE_SUBJECT = "Answer in full sentences, and cover every reading of the question."
+# Without this, the model spends its tokens on the first subjects, and is cut off before the last.
+SEVERAL_SUBJECTS = "Answer each of the questions in one short sentence."
 
 
 class Workload:
@@ -66,6 +70,10 @@ class Workload:
         """Keep a question about one document, such as a meeting, to that document."""
         own = self.gold(question)[0].metadata
         return {"filter": own} if own else {}
+
+
+def template_for(subjects: int) -> str:
+    return f"{TEMPLATE}\n\n{SEVERAL_SUBJECTS if subjects > 1 else ONE_SUBJECT}"
 
 
 def score(question: Question, answer: str) -> float:

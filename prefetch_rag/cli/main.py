@@ -11,7 +11,7 @@ import typer
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.cli.llm_options import DTYPES, checked_prompt, with_llm_options
 from prefetch_rag.cli.terminal import escape_what_the_locale_lacks, quiet_libraries, warn
-from prefetch_rag.config import Decoding, Reuse
+from prefetch_rag.config import Decoding, Reuse, Settings
 from prefetch_rag.errors import describe, require_extra
 
 app = typer.Typer(
@@ -217,12 +217,13 @@ def train(
     out: Annotated[Path, typer.Option(help="The folder for the trained parts.")],
     model: Annotated[str, typer.Option(help="A hub id, a folder or a GGUF file.")] = DEFAULT_MODEL,
     limit: Annotated[int | None, typer.Option(min=1, help="Use this many questions.")] = None,
+    dtype: Annotated[str | None, typer.Option(help=f"{DTYPES}. The parts serve any.")] = None,
 ) -> None:
     """Train a model's predictor, monitor and query generator. Run it again to resume."""
     require_extra("peft", "train")
     from prefetch_rag.cli.training import train_parts
 
-    if not train_parts(model, corpus, questions, out, limit):
+    if not train_parts(Settings(model=model, dtype=dtype), corpus, questions, out, limit):
         raise typer.Exit(1)
 
 

@@ -19,7 +19,7 @@ FIGURES = "figures.md"
 
 
 def train_parts(
-    model: str, corpus: list[Path], question_files: list[Path], out: Path, limit: int | None
+    settings: Settings, corpus: list[Path], question_files: list[Path], out: Path, limit: int | None
 ) -> bool:
     """Train and save the parts, and say whether the whole corpus could be read."""
     questions = read_questions(question_files)[:limit]
@@ -37,7 +37,7 @@ def train_parts(
     if not os.access(out, os.W_OK):  # Fail now, and not after an hour's work.
         raise PrefetchRagError(f"cannot write to {out}")
 
-    summary = _summary(train(LoadedModel(Settings(model=model)), passages, questions, out))
+    summary = _summary(train(LoadedModel(settings), passages, questions, out))
     write_atomically(out / FIGURES, summary.encode())
     print(printable(f"{summary}\nUse them with PrefetchConfig(predictor={str(out)!r})."))
     return is_whole

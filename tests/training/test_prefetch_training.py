@@ -11,6 +11,7 @@ from langchain_prefetch_rag import PredictivePrefetchLLM
 from prefetch_rag import PrefetchRagError
 from prefetch_rag.cli import DEFAULT_MODEL
 from prefetch_rag.cli.training import train_parts
+from prefetch_rag.config import Settings
 from prefetch_rag.prefetch import parts
 from prefetch_rag.prefetch.generator import QueryGenerator
 from prefetch_rag.prefetch.network import Network
@@ -49,7 +50,7 @@ def trained(inputs, tiny_folder, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(traces, "ANSWER_TOKENS", 24)
         patch.setattr(fit, "EPOCHS", 3)
-        assert train_parts(str(tiny_folder), [inputs[0]], [inputs[1]], out, None)
+        assert train_parts(Settings(model=tiny_folder), [inputs[0]], [inputs[1]], out, None)
     return out
 
 

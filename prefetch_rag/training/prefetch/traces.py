@@ -138,8 +138,10 @@ class _Runs:
             rows.append(read_signals(decoder, len(entropies), lexical, signs[-1]))
             entropies.append(decoder.entropy)
 
-        ends = model.end_tokens
-        answer = yield from decode_greedily(sequence, prompt, ends, ANSWER_TOKENS, watch)
+        ends, last = model.end_tokens, len(prompt) - 1
+        # A chunk's KV is rough in use too, where it comes from the store.
+        yield from sequence.compute(prompt, range(last), rough=range(1, last))
+        answer = yield from decode_greedily(sequence, prompt, ends, ANSWER_TOKENS, watch, last)
         gold = self.index.passages_of(list(self.question.gold_ids))
         account = TraceRecord(
             question=self.question.text,
