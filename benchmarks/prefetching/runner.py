@@ -15,7 +15,6 @@ from benchmarks.prefetching.workload import Workload, score, template_for
 from benchmarks.task import Result
 from langchain_prefetch_rag import AsyncPrefetchRetriever
 from prefetch_rag.reporting.report import RetrievalReport
-from prefetch_rag.reporting.trace import Token
 
 OFF = {"mode": "off"}
 
@@ -37,26 +36,26 @@ class Runner(Ours):
         super().__init__(self._model, handing_over([]), build_misses=False, **self._settings)
         self.llm.invoke("Hello", max_new_tokens=2)
 
-    def run(
-        self, question: str, retriever: Retriever, look_ahead: bool = False, **call: Any
-    ) -> Result:
+    def run(self, question: str, retriever: Retriever, **call: Any) -> Result:
         """Answer with a copy of the LLM, so that no arm finds the prefix of another."""
         self._load()
-        wrapped = AsyncPrefetchRetriever(retriever=retriever, look_ahead=look_ahead)
+        wrapped = AsyncPrefetchRetriever(retriever=retriever, look_ahead=False)
         llm = self.llm.with_retriever(wrapped).bind(**{"prefetch": OFF} | call)
         inputs: Any = {"context": wrapped | join, "question": RunnablePassthrough()}
         self._chain = inputs | self._prompt | llm | StrOutputParser()
         return self.answer(question)
 
-    def measure(self, workload: Workload, question: Question, *how: Any, **call: Any) -> Row:
+    def measure(
+        self, workload: Workload, question: Question, retriever: Retriever, **call: Any
+    ) -> Row:
         """Answer and score. While a chunk lacks its stored KV, store it and answer again."""
         stored: set[str] = set()
         while True:
-            result = self.run(question.text, *how, **call)
+            result = self.run(question.text, retriever, **call)
             report = result.report
             assert report
             missed = {each.id for each in report.chunks if not each.hit} - stored
-            if not missed or call.get("reuse", self._settings.get("reuse")) == "off":
+            if not missed or call.get("reuse") == "off":
                 break
             self.store([workload.documents[id] for id in missed])
             stored |= missed
@@ -67,11 +66,11 @@ class Runner(Ours):
         return {
             "text": result.text,
             "score": score(question, result.text),
-            "computing_s": result.total_s - report.retrieval_wait_s,
+            "total_s": result.total_s,
             "reused_tokens": report.reused_tokens,
             "ids": [each.id for each in report.chunks],
             "fetches": [(each.query, each.fired_at, each.needed_at) for each in sent],
-            "leads_s": [_lead_s(each, tokens) for each in sent if each.needed_at is not None],
+            "leads_s": _leads_s(sent),
             "pieces": [each.text for each in tokens],
             "entropies": [each.entropy for each in tokens],
             "is_cut": report.finish_reason == "length",
@@ -83,7 +82,7 @@ class Runner(Ours):
         self.llm.prebuild(documents)
 
 
-def _lead_s(fetch: RetrievalReport, tokens: list[Token]) -> float:
-    """Return how long the model wrote between a fetch and its need, without the last step."""
-    between = tokens[fetch.fired_at : fetch.needed_at]
-    return between[-1].at_s - between[0].at_s if between else 0
+def _leads_s(fetches: list[RetrievalReport]) -> list[float]:
+    """Return how long before each need its fetches began. Those of one need run in parallel."""
+    needs = sorted({each.needed_at for each in fetches if each.needed_at is not None})
+    return [min(each.lead_s for each in fetches if each.needed_at == need) for need in needs]

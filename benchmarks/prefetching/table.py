@@ -1,8 +1,7 @@
 """This benchmark fetches in the middle of long answers, from a deliberately slow Chroma server.
 
-Timing never changes an answer, so each arm answers once, with the delay off, for both delays. Its
-time is what it spent computing, and the part of each round trip that this did not hide. The round
-trips are timed on the same server, with the delay on.
+Each arm is timed at the shorter delay. Timing never changes an answer, so its time at the longer
+one follows from how early each fetch began. The round trips of both are timed on the same server.
 """
 
 import time
@@ -25,21 +24,19 @@ from benchmarks.prefetching.server import Proxy, slow_chroma
 from benchmarks.prefetching.workload import Workload
 from benchmarks.scoring import difference_text, ratio_text
 from prefetch_rag.cli import DEFAULT_MODEL
-from prefetch_rag.config import DEFAULT_NEED_RATE
 
 DELAYS_IN_TOKENS = (2, 10)
-ONCE, AS_MANY, STOPPING, SYNC, PREDICTIVE, AHEAD = ARMS = (
+ONCE, AS_MANY, STOPPING, SYNC, PREDICTIVE = ARMS = (
     "Retrieve once",
     "As many chunks at once",
     "Stop, retrieve and prefill",
     "sync",
     "predictive",
-    "predictive, and looking ahead",
 )
 # The default budget would cut every arm's retrievals to the same number.
 MAX_RETRIEVALS, TIMEOUT_S = 32, 600
 ROUND_TRIPS = 5
-HEADINGS = ["Arm", "Computing, s", *(f"Time at {it}, against stopping" for it in DELAYS_IN_TOKENS)]
+HEADINGS = ["Arm", "Seconds", *(f"Time at {it}, against stopping" for it in DELAYS_IN_TOKENS)]
 HEADINGS += ["Retrievals", "Against stopping", "Tokens", "Chunks"]
 HEADINGS += ["Score", "Less stopping", "Less as many at once"]
 
@@ -54,10 +51,13 @@ def table(
     subjects: Subjects = 1,
     k: K = TOP_K,
     max_new_tokens: int = 128,
-    need_rate: float = DEFAULT_NEED_RATE,
+    need_rate: float | None = None,
     predictor: Annotated[str, typer.Option(help="A folder of parts, auto or rule.")] = "auto",
 ) -> None:
-    """Run every arm. Those that fetch share their definition of a need, and their queries."""
+    """Run every arm. Those that fetch share their definition of a need, and their queries.
+
+    The retriever does not look ahead, so that the effect of these fetches stands alone.
+    """
     method = {"need_rate": need_rate, "predictor": predictor}
     ledger = Ledger(
         out, command="table", model=model, dtype=dtype, tokens=max_new_tokens, k=k, **method
@@ -68,7 +68,6 @@ def table(
         STOPPING: {"prefetch": method | {"mode": "sync"}, "reuse": "off"},
         SYNC: {"prefetch": method | {"mode": "sync"}},
         PREDICTIVE: {"prefetch": method | {"mode": "predictive"}},
-        AHEAD: {"prefetch": method | {"mode": "predictive"}, "look_ahead": True},
     }
     workloads = [Workload(each, split, subjects, questions, k) for each in data]
     token_s = ledger.get("token", partial(_token_time, runner, workloads[0]))["token_s"]
@@ -80,9 +79,9 @@ def table(
             return served(workload).as_retriever(search_kwargs=search)
 
         def row(workload: Workload, question: Question, arm: str, k: int, seen: set[str]) -> Row:
-            coming = workload.ahead(question) if arm == AHEAD else workload.top(question, k)
+            coming = workload.ahead(question) if arm == PREDICTIVE else workload.top(question, k)
             runner.store([*coming, *(workload.documents[id] for id in seen)])
-            own = retriever(workload, question, k)
+            own, server.delay_s = retriever(workload, question, k), DELAYS_IN_TOKENS[0] * token_s
             return runner.measure(workload, question, own, **calls.get(arm, {}))
 
         def arms(workload: Workload, question: Question) -> dict[str, Row]:
@@ -127,27 +126,26 @@ def _round_trip(
         server.delay_s, began = delay_s, time.perf_counter()
         own.invoke(question.text)
         times.append(time.perf_counter() - began)
-    server.delay_s = 0
     return {"trip_s": median(times)}
 
 
-def answer_s(row: Row, trip_s: float) -> float:
-    """Add the waits to an answer's computing. Nothing hides the pipeline's own retrieval."""
-    waits = (max(0, trip_s - lead_s) for lead_s in [0, *row["leads_s"]])
-    return float(row["computing_s"] + sum(waits))
+def answer_s(row: Row, timed_trip_s: float, trip_s: float) -> float:
+    """Return an answer's time at another round trip. Nothing hides the pipeline's own retrieval."""
+    longer = (max(trip_s, lead_s) - max(timed_trip_s, lead_s) for lead_s in [0, *row["leads_s"]])
+    return float(row["total_s"] + sum(longer))
 
 
 def _summary(arm: str, measured: list[dict[str, Row]], trips: list[float]) -> list[object]:
     ours, stopping, as_many = ([rows[it] for rows in measured] for it in (arm, STOPPING, AS_MANY))
     times = (
-        ratio_text(*([answer_s(it, trip_s) for it in rows] for rows in (ours, stopping)))
+        ratio_text(*([answer_s(it, trips[0], trip_s) for it in rows] for rows in (ours, stopping)))
         for trip_s in trips
     )
     counts = [[1 + len(it["fetches"]) for it in rows] for rows in (ours, stopping)]
     scores = [[it["score"] for it in rows] for rows in (ours, stopping, as_many)]
     return [
         arm,
-        f"{fmean(it['computing_s'] for it in ours):.1f}",
+        f"{fmean(it['total_s'] for it in ours):.1f}",
         *times,
         f"{fmean(counts[0]):.2f}",
         ratio_text(*counts),

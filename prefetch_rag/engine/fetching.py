@@ -98,7 +98,7 @@ class Fetching:
             gap,
             is_tuned,
             call.decoding.max_new_tokens,
-            max(0, config.max_retrievals - len(source.looked_ahead)),
+            [each.query for each in source.looked_ahead],
             report,
         )
 

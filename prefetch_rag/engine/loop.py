@@ -4,6 +4,8 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from torch import Tensor
+
 from prefetch_rag.engine.context import Context
 from prefetch_rag.engine.joining import Joiner
 from prefetch_rag.engine.recorder import Recorder
@@ -38,9 +40,7 @@ class Loop:
     def run(self, max_new_tokens: int) -> Steps[list[int]]:
         """Yield the answer's text, and return the tokens whose KV the sequence holds."""
         context, report, reader = self.context, self.recorder.report, self.reader
-        if self.prefetcher:
-            yield from self.prefetcher.start()
-        decoder = Decoder(context.sequence, *(yield from context.prefill()), self.drafting)
+        decoder = Decoder(context.sequence, *(yield from self._read_prompt()), self.drafting)
         for index in range(max_new_tokens):
             remaining = max_new_tokens - index
             yield from context.repair(decoder, remaining, is_first=index == 0)
@@ -64,21 +64,37 @@ class Loop:
             self.prefetcher.finish()
         return decoder.ids
 
+    def _read_prompt(self) -> Steps[tuple[list[int], Tensor]]:
+        """Prefill. The chunks of any opening fetches join before the question is read."""
+        context, prefetcher = self.context, self.prefetcher
+        if not (prefetcher and (yield from prefetcher.start())):
+            return (yield from context.prefill())
+        ids, logits = yield from context.prefill(expects_chunks=True)
+        if replayed := (yield from self._join(ids, (yield from prefetcher.before_question()))):
+            return replayed
+        is_whole = len(ids) == len(context.match.prompt.ids)
+        return (ids, logits) if is_whole else (yield from context.replay(context.match, ids))
+
     def _fetch(self, decoder: Decoder, index: int, remaining: int) -> Steps[Decoder]:
         """Let the prefetcher act, and return the decoder, which is a new one if chunks joined."""
         if not self.prefetcher:
             return decoder
         written = self.reader.reasoning + self.reader.text
         fetched = yield from self.prefetcher.before_token(index, decoder, written)
-        if (joined := (yield from self._join(decoder, fetched))) is not decoder:
-            yield from self.context.repair(joined, remaining, is_first=index == 0)
-        return joined
-
-    def _join(self, decoder: Decoder, fetched: Fetched | None) -> Steps[Decoder]:
-        began, match = time.perf_counter(), self.context.match
-        written = len(decoder.ids) - len(match.prompt.ids)
-        if fetched and (joined := (yield from self.joiner.join(match, fetched.chunks, written))):
-            replayed = yield from self.context.replay(joined, decoder.ids)
-            fetched.record.join_s = time.perf_counter() - began
-            return Decoder(self.context.sequence, *replayed, self.drafting)
+        if replayed := (yield from self._join(decoder.ids, fetched)):
+            decoder = Decoder(self.context.sequence, *replayed, self.drafting)
+            yield from self.context.repair(decoder, remaining, is_first=index == 0)
         return decoder
+
+    def _join(
+        self, ids: list[int], fetched: Fetched | None
+    ) -> Steps[tuple[list[int], Tensor] | None]:
+        """Return what `Context.replay` does, or `None` if no chunk joined."""
+        began, match = time.perf_counter(), self.context.match
+        written = len(ids[len(match.prompt.ids) :])
+        if fetched and (joined := (yield from self.joiner.join(match, fetched.chunks, written))):
+            replayed = yield from self.context.replay(joined, ids)
+            for record in fetched.records:
+                record.join_s = time.perf_counter() - began
+            return replayed
+        return None

@@ -20,6 +20,7 @@ from prefetch_rag.prefetch.gap import Gap
 from prefetch_rag.prefetch.generator import QueryGenerator
 from prefetch_rag.prefetch.lexical import LexicalFeatures
 from prefetch_rag.prefetch.needs import NEED_GAP_TOKENS, TYPICAL_CURVE
+from prefetch_rag.prefetch.opening import Opening
 from prefetch_rag.prefetch.parts import GENERATOR, PREDICTOR, Parts, Predictor
 from prefetch_rag.prefetch.policy import Policy, Rules, by_threshold
 from prefetch_rag.prefetch.prefetcher import EagerStart, Forecaster, Prefetcher, QueryWriter
@@ -74,10 +75,13 @@ class PrefetcherFactory:
         gap: Gap | None,
         is_tuned: bool,
         max_new_tokens: int,
-        budget: int,
+        sent: list[str],
         report: Report,
     ) -> Prefetcher:
-        """Return the prefetcher of one answer. `texts` are the prompt's chunks."""
+        """Return the prefetcher of one answer.
+
+        `texts` are the prompt's chunks, and `sent` the queries with which it has looked ahead.
+        """
         assert self._write_queries
         config, eager, forecaster, episode = self.config, None, None, None
         is_grounded = bool(texts)
@@ -95,24 +99,30 @@ class PrefetcherFactory:
         if config.eager_start and not is_grounded:
             eager = EagerStart(min(config.eager_tokens, max_new_tokens - 1), self._model.end_tokens)
             first_index = eager.join_at + NEED_GAP_TOKENS
-        rules = self._rules(trained, self.threshold, budget)
+        opening = None
+        if forecaster and is_grounded and not (gap or sent):
+            opening = Opening(question, texts, config.max_retrievals)
+            sent = opening.queries
+        rules = self._rules(trained, self.threshold, max(0, config.max_retrievals - len(sent)))
         return Prefetcher(
             Policy(rules, first_index, episode.judge if episode else by_threshold),
             forecaster,
             self._write_queries,
             searcher,
             question,
-            SignReader(question, texts),
+            SignReader(question, texts, sent),
             config.timeout_s,
             report,
             eager,
             episode,
             gap,
+            opening,
         )
 
     def _forecaster(self, trained: Parts | None, question: str, threshold: float) -> Forecaster:
+        config = self.config
+        rule = Rule(threshold, (config.entropy_threshold, config.need_rate) != (None, None))
         if not trained:
-            rule = Rule(threshold)
             return lambda decoder, _, signs: rule.forecast(decoder.entropy, signs)
         predictor = Predictor(trained, threshold)
         lexical = LexicalFeatures(self._model.encoder, question)
@@ -120,7 +130,7 @@ class PrefetcherFactory:
         def forecast(decoder: Decoder, index: int, signs: Signs) -> Forecast | None:
             if not index:
                 return None
-            seen = signs if trained.sees_signs else None
+            seen = signs.as_features()[: trained.sign_count]
             own = predictor.forecast(read_signals(decoder, index, lexical, seen))
             # A name always gets its fetch, unless the monitor has seen it and expects no gain.
             return Forecast(1.0, own.sufficiency if seen else 0) if signs.name else own
@@ -152,15 +162,14 @@ def _parts_for(config: PrefetchConfig, signature: str) -> Parts | None:
 
     With the rule, shipped parts still give the threshold and the queries.
     """
-    predictor, is_named = config.predictor, isinstance(config.predictor, Path)
-    if not is_named and (config.mode == "off" or not (parts.SHIPPED / PREDICTOR).exists()):
-        return None
-    found = Parts.load(Path(predictor).expanduser() if is_named else parts.SHIPPED)
-    if found.label.signature == signature:
-        return found
-    if is_named:
+    if not isinstance(predictor := config.predictor, Path):
+        files = sorted(parts.SHIPPED.glob(f"*/{PREDICTOR}")) if config.mode != "off" else []
+        shipped = (Parts.load(each.parent) for each in files)
+        return next((each for each in shipped if each.label.signature == signature), None)
+    found = Parts.load(predictor.expanduser())
+    if found.label.signature != signature:
         raise PrefetchRagError(
             f"the parts in {predictor} were trained for another model, {found.label.model}, whose "
             f"weights differ from this one's: make new ones with `prefetch-rag train`"
         )
-    return None
+    return found

@@ -36,8 +36,8 @@ def as_a_fetch(context: contextvars.Context | None = None) -> contextvars.Contex
 class Fetched(NamedTuple):
     chunks: list[Chunk]
     """These chunks are to join the prompt."""
-    record: RetrievalReport
-    """This record is given the time that the join takes."""
+    records: list[RetrievalReport]
+    """These fetches brought them, and are given the time that the join takes."""
 
 
 class Searcher:
@@ -83,6 +83,15 @@ class Fetch:
         self._duration_s = time.perf_counter() - self._began
         return found
 
+    def need(self, index: int, report: Report, deadline: float) -> Steps[None]:
+        """Note that the answer cannot go on without this fetch, and wait for it."""
+        record, start = self.record, time.perf_counter()
+        record.needed_at, record.lead_s = index, start - self._began
+        if not self.result.done():
+            yield Wait(self.result, deadline)
+            record.wait_s = time.perf_counter() - start
+            report.retrieval_wait_s += record.wait_s
+
     def collect(self) -> None:
         """Take in what has arrived by now. Only the model's thread writes to the report."""
         if not self.result.done():
@@ -96,18 +105,8 @@ class Fetch:
             setattr(self.record, field, getattr(first, field))
         for each in (self.record, *self.variants):
             each.needed_at, each.finished = self.record.needed_at, True
-            each.duration_s = self._duration_s
+            each.duration_s, each.lead_s = self._duration_s, self.record.lead_s
         self.chunks = interleave(list(rankings))
-
-
-def wait_for(
-    result: Future[Any], record: RetrievalReport, report: Report, deadline: float
-) -> Steps[None]:
-    if not result.done():
-        start = time.monotonic()
-        yield Wait(result, deadline)
-        record.wait_s = time.monotonic() - start
-        report.retrieval_wait_s += record.wait_s
 
 
 def interleave(rankings: list[list[T]]) -> list[T]:

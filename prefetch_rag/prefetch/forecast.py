@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from prefetch_rag.prefetch.gap import MIN_LACKING
 from prefetch_rag.prefetch.signs import Signs
 
 MAX_WAIT_TOKENS = 5
@@ -22,30 +23,29 @@ class Forecast:
 class Rule:
     """The rule predicts without training, from the answer's signs and the slope of its entropy.
 
-    Rising entropy alone foretells nothing, so it counts only while the chunks lack a part of the
-    question. If they lack none, and the sentence follows a chunk, the doubt is about wording.
-    Among several questions, it fetches only for those that lack their chunk.
+    Neither a name nor rising entropy foretells much alone. They count only if a lead promises a
+    chunk, or if the chunks lack half of the question. Otherwise the doubt is about wording.
     """
 
-    MIN_LACKING = 0.2
+    # A name says which chunk to fetch, so a less likely lead is worth it.
+    MIN_GAIN, MIN_GAIN_OF_A_NAME = 0.2, 0.02
     SUFFICIENCY, REUSE_THRESHOLD = 0.9, 0.8
     SMOOTHING = 0.4
     LOOK_AHEAD_TOKENS = 2
-    FIRE_THRESHOLD = 0.6
+    FIRE_THRESHOLD = 0.65
 
-    def __init__(self, threshold: float) -> None:
-        self._threshold = threshold
+    def __init__(self, threshold: float, is_users: bool = False) -> None:
+        """If the threshold `is_users`, any doubt is fetched for unless it follows a chunk."""
+        self._threshold, self._is_users = threshold, is_users
         self._level = 0.0
 
     def forecast(self, entropy: float, signs: Signs) -> Forecast:
         slope = self.SMOOTHING * (entropy - self._level)
         self._level += slope
-        if signs.is_met:
-            return Forecast(0.0, self.SUFFICIENCY)
-        if signs.name:
-            return Forecast(1.0)
         projected = self._level + self.LOOK_AHEAD_TOKENS * max(slope, 0)
         doubt = projected / self._threshold if projected < self._threshold else 1.0
-        if signs.lacking >= self.MIN_LACKING:
-            return Forecast(0.3 + 0.6 * doubt)
-        return Forecast(0.2 * doubt, self.SUFFICIENCY * signs.is_supported)
+        least_gain = self.MIN_GAIN_OF_A_NAME if signs.name else self.MIN_GAIN
+        if signs.gain < least_gain and signs.lacking < MIN_LACKING:
+            suffices = signs.is_supported or not (self._is_users and entropy > self._threshold)
+            return Forecast(signs.gain + 0.05 * doubt, self.SUFFICIENCY * suffices)
+        return Forecast(1.0 if signs.name else 0.3 + 0.4 * doubt)

@@ -13,7 +13,7 @@ from prefetch_rag.errors import PrefetchRagError
 from prefetch_rag.prefetch.forecast import Forecast
 from prefetch_rag.prefetch.needs import NeedCurve
 from prefetch_rag.prefetch.network import WIDTH, WINDOW_TOKENS, Network, Scores
-from prefetch_rag.prefetch.signals import OUTER_WIDTH
+from prefetch_rag.prefetch.signals import SIGNS_START
 from prefetch_rag.store.tensor_file import (
     AbsentError,
     MissError,
@@ -22,8 +22,8 @@ from prefetch_rag.store.tensor_file import (
     write_tensor_file,
 )
 
-# In format 2 the predictor has the signs among its inputs.
-FORMAT, READ_FORMATS = 2, ("1", "2")
+# Each format adds signs behind the predictor's other outer inputs.
+FORMAT, READ_FORMATS = 3, ("1", "2", "3")
 SHIPPED = Path(__file__).parent / "weights"
 PREDICTOR, GENERATOR = "predictor.safetensors", "generator.safetensors"
 
@@ -62,8 +62,9 @@ class Parts:
         return cls(folder, label, network.eval())
 
     @property
-    def sees_signs(self) -> bool:
-        return self.network.outer.in_features == OUTER_WIDTH
+    def sign_count(self) -> int:
+        """Return how many of the signs these parts were trained with."""
+        return self.network.outer.in_features - SIGNS_START
 
     def save(self) -> None:
         metadata = {"label": self.label.model_dump_json()}
@@ -108,5 +109,5 @@ def read_part(path: Path) -> TensorFile:
     except MissError as error:
         raise PrefetchRagError(f"cannot use {path}: {error}") from error
     if (found := content.metadata.get("parts")) not in READ_FORMATS:
-        raise PrefetchRagError(f"{path} has parts format {found}; this version reads 1 and 2")
+        raise PrefetchRagError(f"{path} has parts format {found}; this version reads 1 to {FORMAT}")
     return content

@@ -8,9 +8,10 @@ from functools import partial
 from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.model.scores import best_token
 from prefetch_rag.prefetch.bandit import Episode
-from prefetch_rag.prefetch.fetch import Fetch, Fetched, Searcher, wait_for
+from prefetch_rag.prefetch.fetch import Fetch, Fetched, Searcher
 from prefetch_rag.prefetch.forecast import Forecast
 from prefetch_rag.prefetch.gap import Gap
+from prefetch_rag.prefetch.opening import Opening
 from prefetch_rag.prefetch.policy import Action, Policy, TokenState
 from prefetch_rag.prefetch.query import make_query, open_part
 from prefetch_rag.prefetch.signs import SignReader, Signs, chunks_for
@@ -47,16 +48,29 @@ class Prefetcher:
     episode: Episode | None = None
     gap: Gap | None = None
     """If this is given, only chunks that hold what the question still lacks may join."""
+    opening: Opening | None = None
     need: float | None = None
     """This is the chance that the latest forecast gave."""
     _is_starting: bool = True
     _unused: list[tuple[Fetch, str]] = field(default_factory=list)
     """Each fetch comes with the name that it is for, if any."""
 
-    def start(self) -> Steps[None]:
-        """Fire an eager start's fetch. This is called before the prompt is read."""
+    def start(self) -> Steps[bool]:
+        """Fire what needs no answer yet, and say whether `before_question` has chunks to give."""
         if self.eager:
             yield self._fire(0, make_query(self.question, ""))
+        for query in (queries := self.opening.queries if self.opening else []):
+            yield self._fire(0, query)
+        return bool(queries)
+
+    def before_question(self) -> Steps[Fetched]:
+        """Return the chunks of the opening fetches. This is called once the first ones are read."""
+        assert self.opening
+        fetches, self._unused = [fetch for fetch, _ in self._unused], []
+        yield from self._wait_for(fetches, 0)
+        chunks = self.opening.chunks_for([each.chunks for each in fetches])
+        self.reader.add(each.text for each in chunks)
+        return Fetched(chunks, [it.record for it in fetches if set(it.chunks) & set(chunks)])
 
     def before_token(self, index: int, decoder: Decoder, answer: str) -> Steps[Fetched | None]:
         """Return the chunks that are to join before this token is picked."""
@@ -66,11 +80,11 @@ class Prefetcher:
             yield self._fire_for(index, answer, signs.name)
         if action in (Action.USE_PREFETCHED, Action.FETCH_NOW):
             fetch, name = self._unused.pop()
-            yield from self._wait_for(fetch, index)
+            yield from self._wait_for([fetch], index)
             chunks = chunks_for(name, fetch.chunks)
             chunks = [each for each in chunks if not self.gap or self.gap.is_narrowed_by(each.text)]
             self.reader.add(each.text for each in chunks)
-            return Fetched(chunks, fetch.record)
+            return Fetched(chunks, [fetch.record])
         return None
 
     def _decide(self, index: int, decoder: Decoder, signs: Signs) -> Action:
@@ -101,14 +115,14 @@ class Prefetcher:
         self._unused.append((Fetch(self.searcher, write or (lambda: [query]), record), name))
         return Notice("prefetch", {"query": record.query, "token": index})
 
-    def _wait_for(self, fetch: Fetch, index: int) -> Steps[None]:
-        fetch.record.needed_at = index
+    def _wait_for(self, fetches: list[Fetch], index: int) -> Steps[None]:
         deadline = time.monotonic() + self.timeout_s
-        yield from wait_for(fetch.result, fetch.record, self.report, deadline)
-        if fetch.result.done():
-            self._collect(fetch)
-        else:
-            fetch.record.error = f"timed out after {self.timeout_s:g} s"
+        for fetch in fetches:
+            yield from fetch.need(index, self.report, deadline)
+            if fetch.result.done():
+                self._collect(fetch)
+            else:
+                fetch.record.error = f"timed out after {self.timeout_s:g} s"
 
     def _collect(self, fetch: Fetch) -> None:
         fetch.collect()

@@ -4,17 +4,18 @@ A small model is often sure of what it invents. The strongest sign is therefore 
 answer has just brought up and that no chunk is about, since something will be said of it next.
 """
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
 from prefetch_rag.chunk import Chunk
-from prefetch_rag.prefetch.chains.leads import INDIRECT
 from prefetch_rag.prefetch.chains.pool import MAX_CHUNK_CHARACTERS, MAX_QUESTION_CHARACTERS
 from prefetch_rag.prefetch.chains.text import APART, LINKED, Phrase, Text, phrases, weight_of
 from prefetch_rag.prefetch.gap import MIN_LACKING
-from prefetch_rag.prefetch.query import RECENT_CHARACTERS, make_query, open_part
+from prefetch_rag.prefetch.prospects import Prospects
+from prefetch_rag.prefetch.query import RECENT_CHARACTERS, make_query, open_part, parts_of
 
 # A chunk is about a name from this prominence on, and may join for it if it has this share of it.
 ABOUT, MIN_SHARE = 0.5, 0.6
@@ -39,17 +40,20 @@ class Signs(NamedTuple):
     """No chunk has this share of the words of the question that is being answered."""
     is_supported: bool = False
     """One chunk has every word of the sentence so far."""
-    is_met: bool = False
-    """The answer is at one of several questions, and that one seems to have its chunk."""
+    gain: float = 0.0
+    """This is the chance that a fetch, for the name if there is one, brings a needed chunk."""
 
     def as_features(self) -> list[float]:
-        return [bool(self.name), self.is_due, self.lacking, self.is_supported]
+        gain = math.log(self.gain + 0.01)
+        return [bool(self.name), self.is_due, self.lacking, self.is_supported, gain]
 
 
 class SignReader:
     """This reads one answer as it grows. It must be given the text before each token in turn."""
 
-    def __init__(self, question: str, texts: Iterable[str]) -> None:
+    def __init__(self, question: str, texts: Iterable[str], sent: Iterable[str] = ()) -> None:
+        """`sent` are the queries that have been made for this question already."""
+        self._prospects = Prospects(sent)
         self._whole_question = question
         self._question = question[-MAX_QUESTION_CHARACTERS:]
         self._parsed = cache(Text)
@@ -64,7 +68,8 @@ class SignReader:
 
     def add(self, texts: Iterable[str]) -> None:
         """Take note of chunks that have joined the prompt."""
-        for text in (Text(each[:MAX_CHUNK_CHARACTERS]) for each in texts):
+        self._prospects.add(cut := [each[:MAX_CHUNK_CHARACTERS] for each in texts])
+        for text in map(Text, cut):
             self._chunks.append(text)
             self._stems |= text.stems
             self._known.update(map(text.quote, _names(text)))
@@ -75,12 +80,20 @@ class SignReader:
         is_supported = len(sentence) >= MIN_SUPPORTED_WORDS and any(
             sentence <= each.stems for each in self._chunks
         )
-        asked = self._parsed(part := open_part(self._question, answer)).words
+        part, (name, is_due) = open_part(self._question, answer), self._name(recent)
+        gain = self._prospects.gain(self._served_by_a_name(part) if name else part, name)
+        return Signs(name, is_due, self._lacking(part), is_supported, gain)
+
+    def _lacking(self, part: str) -> float:
+        asked = self._parsed(part).words
         lacked = weight_of([word for word in asked if word.stem not in self._stems])
-        lacking, (name, is_due) = lacked and lacked / weight_of(asked), self._name(recent)
-        may_be_a_hop = name and INDIRECT.search(part.casefold())
-        is_met = part != self._question and lacking < MIN_LACKING and not may_be_a_hop
-        return Signs(name, is_due, lacking, is_supported, is_met)
+        return lacked and lacked / weight_of(asked)
+
+    def _served_by_a_name(self, part: str) -> str:
+        """Add the later questions that lack their chunk, as they may ask about this one's answer."""
+        parts = parts_of(self._question) or [part]
+        later = parts[parts.index(part) + 1 :]
+        return " ".join([part, *(it for it in later if self._lacking(it) >= MIN_LACKING)])
 
     def query(self, name: str, answer: str) -> str:
         """Return a fetch's query. A name stands around the question's words that no chunk has."""

@@ -34,6 +34,8 @@ class RetrievalReport(BaseModel):
     needed_at: int | None = None
     duration_s: float | None = None
     """This is the time from the start of the fetch until its chunks were loaded."""
+    lead_s: float = 0.0
+    """The model went on for this long between the start of the fetch and its need."""
     wait_s: float = 0.0
     join_s: float = 0.0
     """The answer paused this long to read the new chunks."""

@@ -51,12 +51,14 @@ class Prefiller:
         self,
         sequence: TunedSequence,
         match: Match,
-        answer: list[int],
+        ids: list[int],
         share: float | None,
         held: Prefix | None = None,
     ) -> Steps[PrefillResult]:
-        """Compute the prompt and the answer so far. After a join, `held` is already in place."""
-        ids = match.prompt.ids + answer
+        """Compute the prompt's `ids`, which may stop short of its end or go on into the answer.
+
+        After a join, `held` is already in place.
+        """
         sequence.reserve(len(ids))
         prefix, fault = (held, None) if held else self.prefixes.restore(sequence, match, ids)
         if prefix.logits is not None:
@@ -65,7 +67,7 @@ class Prefiller:
             )
         prefix = prefix.cut(len(ids) - 1)
         start, may_move = len(prefix.ids), not (held or self.chunks.why_unused or share == 1)
-        moved = self.prefixes.restore_moved(sequence, match, start) if may_move else []
+        moved = self.prefixes.restore_moved(sequence, match, ids, start) if may_move else []
         between = sorted(set(range(start, end := max(moved, default=start - 1) + 1)) - set(moved))
         prefix = prefix._replace(staleness=prefix.staleness.extended(np.array(moved, np.int64), []))
         quick_fit = self.chunks.quick_fit

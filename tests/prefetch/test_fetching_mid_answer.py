@@ -16,6 +16,7 @@ from prefetch_rag import PrefetchConfig, collect_reports
 from prefetch_rag.model.sampling import Sampler
 from prefetch_rag.prefetch.fetch import IS_FETCHING
 from tests.helpers import PATIENCE_S, ask, documents, hits, rag_prompt, retriever_of
+from tests.seams import watch_steps
 from tests.tiny import (
     EOS,
     A,
@@ -264,12 +265,47 @@ def test_a_name_that_a_sure_model_brings_up_fetches_the_chunk_about_it(make_llm,
     )
     llm.prebuild(documents(a=A))
     with collect_reports() as reports:
-        llm.invoke(rag_prompt(A))
+        llm.invoke(rag_prompt(A, question="Why?"))
     (report,) = reports
     (fetch,) = report.retrievals
     assert fetch.query.startswith("Qzkvx") and fetch.needed_at - fetch.fired_at == lead
     assert [each.id for each in report.chunks] == ["a", "about"]
     assert "about joined in" in report._repr_html_()
+
+
+TWO = "What was the company's total revenue? How much does a cabin on the ferry cost?"
+FORESEEN = {"mode": "predictive", "max_retrievals": 1, "timeout_s": PATIENCE_S}
+
+
+@pytest.mark.parametrize("found", [{"c": C, "b": B}, {}], ids=["it joins", "nothing is found"])
+@pytest.mark.parametrize("how", [{"repair_share": 1}, {"reuse": "off"}, {"reuse": "exact"}])
+def test_a_foreseen_chunk_is_fetched_during_the_prefill_and_no_token_is_read_twice(
+    make_llm, components, found, how
+):
+    model, tokenizer, rows, is_reading = tiny_model(), tiny_tokenizer(), [], threading.Event()
+    watch_steps(components, lambda tokens, _: (rows.append(len(tokens)), is_reading.set()))
+    inner = retriever_of(lambda _: is_reading.wait(PATIENCE_S) and documents(**found))
+    llm = make_llm(model, retriever=inner, prefetch=FORESEEN, **how)
+    llm.prebuild(documents(a=A, b=B))
+    rows.clear(), is_reading.clear()
+    text, report = ask(llm, rag_prompt(A, question=TWO), drafts=False)
+
+    whole = rag_prompt(A, *[B] * bool(found), question=TWO)
+    assert text == stock_text(model, tokenizer, whole, 12)
+    assert sum(rows) <= len(chat_ids(tokenizer, whole)) + 12
+    (fetch,) = report.retrievals
+    assert "cabin" in fetch.query and "revenue" not in fetch.query and not fetch.error
+    assert (fetch.fired_at, fetch.needed_at, fetch.join_s > 0) == (0, 0, bool(found))
+    assert [each.id for each in report.chunks] == ["a", "b"][: 1 + bool(found)]
+
+
+def test_the_answer_goes_on_if_a_foreseen_fetch_fails(make_llm):
+    model, prompt = tiny_model(), rag_prompt(A, question=TWO)
+    llm = make_llm(model, retriever=retriever_of(broken), prefetch=FORESEEN, repair_share=1)
+    llm.prebuild([A])
+    text, report = ask(llm, prompt)
+    assert text == stock_text(model, tiny_tokenizer(), prompt, 12)
+    assert [each.error for each in report.retrievals] == ["ConnectionError: the server is down"]
 
 
 def test_a_fetch_that_is_inside_torch_does_not_abort_the_exit():

@@ -27,19 +27,24 @@ def decisions(entropies, forecasts=None, budget=4, **rules):
     return {index: action.name for index, action in actions.items() if action != Action.GENERATE}
 
 
-def by_rule(entropies, signs=LACKING):
-    forecasts = map(Rule(3).forecast, entropies, [signs] * len(entropies))
+def by_rule(entropies, signs=LACKING, is_users=False):
+    forecasts = map(Rule(3, is_users).forecast, entropies, [signs] * len(entropies))
     rules = {"fire_threshold": Rule.FIRE_THRESHOLD, "reuse_threshold": Rule.REUSE_THRESHOLD}
     return decisions(entropies, list(forecasts), **rules)
 
 
 def test_rising_entropy_is_fetched_for_before_the_need():
-    assert by_rule(RISING) == {3: "PREFETCH", 5: "USE_PREFETCHED", 6: "PREFETCH"}
+    assert by_rule(RISING) == {4: "PREFETCH", 5: "USE_PREFETCHED", 6: "PREFETCH"}
 
 
-def test_doubt_is_not_fetched_for_ahead_while_the_chunks_lack_nothing():
-    assert by_rule(RISING, Signs()) == {5: "FETCH_NOW"}
-    assert by_rule(RISING, Signs(is_supported=True)) == {5: "REUSE"}
+def test_doubt_is_not_fetched_for_unless_the_chunks_lack_words_or_a_lead_promises_one():
+    assert by_rule(RISING, Signs(gain=0.1)) == {5: "REUSE"}
+    assert by_rule(RISING, Signs(gain=0.3)) == by_rule(RISING)
+
+
+def test_a_threshold_that_the_user_set_is_fetched_at_unless_the_sentence_follows_a_chunk():
+    assert by_rule(RISING, Signs(), is_users=True) == {5: "FETCH_NOW"}
+    assert by_rule(RISING, Signs(is_supported=True), is_users=True) == {5: "REUSE"}
 
 
 @pytest.mark.parametrize(

@@ -50,19 +50,50 @@ def test_a_names_query_asks_what_is_lacking_and_only_chunks_with_the_name_join()
     assert [each.text for each in chunks_for("Ines Varga", found)] == [DIRECTOR, FILM]
 
 
+def fetches(question, texts, answer, entropy=0, sent=()):
+    forecast = Rule(2.5).forecast(entropy, SignReader(question, texts, sent).read(answer))
+    is_worth_it = forecast.need > Rule.FIRE_THRESHOLD
+    assert (forecast.sufficiency > Rule.REUSE_THRESHOLD) != is_worth_it
+    return is_worth_it
+
+
 @pytest.mark.parametrize(
-    ("first", "answer", "fetches"),
+    ("question", "name", "sent", "is_fetched"),
     [
-        ("Who directed Harbour Lights?", "Harbour Lights is by Ines Varga", False),
-        (QUESTION, "Harbour Lights is by Ines Varga", True),
-        ("Who directed Harbour Lights?", "Harbour Lights is by her. The ferry takes", True),
+        (QUESTION, "Ines Varga", [], True),
+        (QUESTION.lower(), "Ines Varga", [], True),
+        (QUESTION, "Ines Varga", ["Ines Varga born Ines Varga"], False),
+        (QUESTION, "Ada Verrin", [], False),
+        ("Who directed Harbour Lights?", "Ines Varga", [], False),
+        ("Who directed Harbour Lights? Where was that person born?", "Ines Varga", [], True),
+        ("Who directed Harbour Lights? Is it a comedy film?", "Ines Varga", [], False),
     ],
-    ids=["it has its chunk", "the name may be a hop", "it lacks its chunk"],
+    ids=[
+        "the next hop",
+        "asked in lower case",
+        "looked for already",
+        "invented",
+        "the answer itself",
+        "a later question is about it",
+        "the later question has its chunk",
+    ],
 )
-def test_among_several_questions_the_rule_fetches_only_where_a_chunk_is_lacking(
-    first, answer, fetches
+def test_the_rule_fetches_for_a_name_only_if_the_question_goes_on_to_ask_of_it(
+    question, name, sent, is_fetched
 ):
-    signs = SignReader(f"{first} How many cars does the ferry take?", [FILM]).read(answer)
-    forecast = Rule(2.5).forecast(5, signs)
-    assert (forecast.need > Rule.FIRE_THRESHOLD) == fetches
-    assert (forecast.sufficiency > Rule.REUSE_THRESHOLD) != fetches
+    assert fetches(question, [FILM], f"Harbour Lights is by {name},", sent=sent) == is_fetched
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_fetched"), [("Harbour Lights is by", False), ("By her. The ferry takes", True)]
+)
+def test_among_several_questions_doubt_is_fetched_for_only_where_a_chunk_is_lacking(
+    answer, is_fetched
+):
+    question = "Who directed Harbour Lights? How many cars does the ferry take?"
+    assert fetches(question, [FILM], answer, entropy=5) == is_fetched
+
+
+@pytest.mark.parametrize(("question", "texts"), [("Why?", [FILM]), (QUESTION, [])])
+def test_doubt_is_fetched_for_where_nothing_shows_that_the_chunks_suffice(question, texts):
+    assert fetches(question, texts, "It is", entropy=5)

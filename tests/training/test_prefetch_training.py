@@ -132,17 +132,22 @@ def test_parts_for_another_model_or_damaged_ones_are_refused(make_trained, train
         make_trained(predictor=damaged.parent)
 
 
-def test_the_shipped_parts_open_and_are_small():
-    assert Parts.load(parts.SHIPPED).label.model == DEFAULT_MODEL
-    assert parts.read_part(parts.SHIPPED / parts.PREDICTOR).metadata["parts"] == "1"
-    assert sum(each.stat().st_size for each in parts.SHIPPED.iterdir()) < 15e6
-    generator = QueryGenerator.load(parts.SHIPPED / parts.GENERATOR)
+@pytest.mark.parametrize(
+    ("model", "version"), [(DEFAULT_MODEL, "1"), ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "3")]
+)
+def test_the_shipped_parts_open_and_are_small(model, version):
+    folder = parts.SHIPPED / model.partition("/")[2]
+    assert Parts.load(folder).label.model == model
+    assert parts.read_part(folder / parts.PREDICTOR).metadata["parts"] == version
+    assert sum(each.stat().st_size for each in folder.iterdir()) < 3e6
+    generator = QueryGenerator.load(folder / parts.GENERATOR)
     queries = generator.queries("Who directed Jaws, and where was he born?", "Steven Spielberg")
     assert any("Jaws" in query or "Spielberg" in query for query in queries)
 
 
-def test_shipped_parts_are_used_only_for_their_model(make_trained, trained, monkeypatch):
-    monkeypatch.setattr(parts, "SHIPPED", trained)
+def test_shipped_parts_are_used_only_for_their_model(make_trained, trained, monkeypatch, tmp_path):
+    shutil.copytree(trained, tmp_path / "shipped" / "tiny")
+    monkeypatch.setattr(parts, "SHIPPED", tmp_path / "shipped")
     llms = [make_trained(tiny_model(seed=seed), predictor="auto") for seed in (0, 1)]
     assert [ask(llm, "Why?")[1].predictor for llm in llms] == ["trained", "rule"]
 

@@ -93,15 +93,15 @@ class PartSearch:
     def __init__(self, parts: list[str], first: Sequence[Chunk], scorers: Scorers) -> None:
         self._first, self._scorers = list(first[:MAX_RESULTS]), scorers
         self._pools = {part: self._ranked(part, self._first) for part in parts}
-        met = {
-            part: max(each.match["best sentence"] for each in pool.candidates)
+        self._open = [
+            Lead(part, (), chance=1 - pool.likeliest()[0].chance)
             for part, pool in self._pools.items()
-        }
-        self._open = sorted((it for it in parts if met[it] < PART_MET), key=met.__getitem__)
+            if max(each.match["best sentence"] for each in pool.candidates) < PART_MET
+        ]
 
     def next_leads(self, budget: int) -> list[Lead]:
-        parts, self._open = self._open[:budget], []
-        return [Lead(part, ()) for part in parts]
+        leads, self._open = sorted(self._open, key=lambda lead: -lead.chance)[:budget], []
+        return leads
 
     def take(self, results: Results) -> None:
         for lead, found in results:

@@ -42,17 +42,17 @@ class DecodeRepair:
     def __init__(self, encoder: PromptEncoder) -> None:
         self.staleness = Staleness()
         self._encoder = encoder
-        self._share = 0.0
+        self.share = 0.0
         self._budget = 0
 
     def begin(self, staleness: Staleness, share: float) -> None:
         """Start on a prefill. Stale tokens from the chat's earlier turns count like new ones."""
-        self.staleness, self._share = staleness, share
+        self.staleness, self.share = staleness, share
         self._budget = math.ceil(min(BUDGET * share, MAX_BUDGET) * len(staleness.stale))
 
     def before_token(self, decoder: Decoder, remaining: int, is_first: bool) -> Steps[list[int]]:
         """Score the next token again if that is worth a step, and return the repaired positions."""
-        if not (self._share and len(self.staleness.stale)):
+        if not (self.share and len(self.staleness.stale)):
             return []
         is_figure = self._is_figure(decoder)
         is_unsure = self._budget > 0 and decoder.entropy >= MIN_ENTROPY
@@ -74,7 +74,7 @@ class DecodeRepair:
 
     def _worth_a_step(self, attention: NDArray[np.float32], entropy: float) -> list[int]:
         stale = self.staleness.stale
-        worth = attention[stale] ** 2 * (min(entropy, FULL_ENTROPY) * self._share**2 / PRICE)
+        worth = attention[stale] ** 2 * (min(entropy, FULL_ENTROPY) * self.share**2 / PRICE)
         best = np.argsort(-worth, kind="stable")[: min(self._budget, MAX_ROUND_TOKENS)]
         best = best[worth[best] > 1]
         return stale[best].tolist() if (worth[best] - 1).sum() >= STEP_ROWS else []

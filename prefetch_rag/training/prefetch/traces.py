@@ -25,7 +25,7 @@ from prefetch_rag.scheduling.events import Steps
 from prefetch_rag.store.tensor_file import TensorFile, read_tensor_file, write_tensor_file
 from prefetch_rag.training.prefetch.questions import Question
 
-VERSION = 2
+VERSION = 3
 ANSWER_TOKENS = 64
 # A fetch is tried at this many of an answer's names, and at this many of its highest entropies.
 PAIRED_RUNS = 2
@@ -135,7 +135,7 @@ class _Runs:
 
         def watch(decoder: Decoder) -> None:
             signs.append(reader.read(model.encoder.backend.decode(decoder.ids[len(prompt) :])))
-            rows.append(read_signals(decoder, len(entropies), lexical, signs[-1]))
+            rows.append(read_signals(decoder, len(entropies), lexical, signs[-1].as_features()))
             entropies.append(decoder.entropy)
 
         ends, last = model.end_tokens, len(prompt) - 1
