@@ -70,7 +70,7 @@ class Runner(Ours):
             "reused_tokens": report.reused_tokens,
             "ids": [each.id for each in report.chunks],
             "fetches": [(each.query, each.fired_at, each.needed_at) for each in sent],
-            "leads_s": _leads_s(sent),
+            "spare_s": _spare_s(sent),
             "pieces": [each.text for each in tokens],
             "entropies": [each.entropy for each in tokens],
             "is_cut": report.finish_reason == "length",
@@ -82,7 +82,10 @@ class Runner(Ours):
         self.llm.prebuild(documents)
 
 
-def _leads_s(fetches: list[RetrievalReport]) -> list[float]:
-    """Return how long before each need its fetches began. Those of one need run in parallel."""
-    needs = sorted({each.needed_at for each in fetches if each.needed_at is not None})
-    return [min(each.lead_s for each in fetches if each.needed_at == need) for need in needs]
+def _spare_s(fetches: list[RetrievalReport]) -> list[float]:
+    """Return, for each need, how long before it the last of its parallel fetches had arrived."""
+    spare: dict[int, list[float]] = {}
+    for each in fetches:
+        if each.needed_at is not None and each.duration_s is not None:
+            spare.setdefault(each.needed_at, []).append(max(0, each.lead_s - each.duration_s))
+    return list(map(min, spare.values()))

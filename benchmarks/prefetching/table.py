@@ -1,7 +1,7 @@
 """This benchmark fetches in the middle of long answers, from a deliberately slow Chroma server.
 
 Each arm is timed at the shorter delay. Timing never changes an answer, so its time at the longer
-one follows from how early each fetch began. The round trips of both are timed on the same server.
+one follows from how early each fetch arrived. The round trips of both are timed on the same server.
 """
 
 import time
@@ -56,7 +56,7 @@ def table(
 ) -> None:
     """Run every arm. Those that fetch share their definition of a need, and their queries.
 
-    The retriever does not look ahead, so that the effect of these fetches stands alone.
+    The retriever does not look ahead. Only `predictive` foresees, so only it has opening fetches.
     """
     method = {"need_rate": need_rate, "predictor": predictor}
     ledger = Ledger(
@@ -129,16 +129,16 @@ def _round_trip(
     return {"trip_s": median(times)}
 
 
-def answer_s(row: Row, timed_trip_s: float, trip_s: float) -> float:
-    """Return an answer's time at another round trip. Nothing hides the pipeline's own retrieval."""
-    longer = (max(trip_s, lead_s) - max(timed_trip_s, lead_s) for lead_s in [0, *row["leads_s"]])
-    return float(row["total_s"] + sum(longer))
+def answer_s(row: Row, longer_s: float) -> float:
+    """Return an answer's time with longer round trips. Nothing hides the pipeline's own."""
+    waits = (max(0, longer_s - spare_s) for spare_s in [0, *row["spare_s"]])
+    return float(row["total_s"] + sum(waits))
 
 
 def _summary(arm: str, measured: list[dict[str, Row]], trips: list[float]) -> list[object]:
     ours, stopping, as_many = ([rows[it] for rows in measured] for it in (arm, STOPPING, AS_MANY))
     times = (
-        ratio_text(*([answer_s(it, trips[0], trip_s) for it in rows] for rows in (ours, stopping)))
+        ratio_text(*([answer_s(it, trip_s - trips[0]) for it in rows] for rows in (ours, stopping)))
         for trip_s in trips
     )
     counts = [[1 + len(it["fetches"]) for it in rows] for rows in (ours, stopping)]

@@ -8,7 +8,6 @@ from prefetch_rag.model.plain_sequence import PlainSequence
 from prefetch_rag.model.sequence import TunedSequence
 from prefetch_rag.model.text.prompt import Request
 from prefetch_rag.reuse.matching.match import Match
-from prefetch_rag.reuse.matching.spans import tokens_of
 from prefetch_rag.reuse.prefill import Prefiller, PrefillResult
 from prefetch_rag.reuse.prefixes.recent import Prefix, shared_length
 from prefetch_rag.reuse.repair.decode_time import DecodeRepair
@@ -40,15 +39,13 @@ class Context:
 
         If it `expects_chunks`, it may stop where they would join. `replay` then computes the rest.
         """
-        prompt, end = self.match.prompt, self.match.context_end
-        may_stop = expects_chunks and isinstance(self.sequence, TunedSequence)
-        ids = prompt.ids[: tokens_of(prompt, 0, end).stop if may_stop and end else None]
-        result = yield from self._prefill(ids, held=0)
+        prompt = self.match.prompt
+        result = yield from self._prefill([], held=0, may_stop=expects_chunks)
         self._repair.begin(result.staleness, result.share)
         self._recorder.prefilled(prompt, result)
         for chunk, why_missed in zip(self.match.chunks, result.misses, strict=True):
             yield from self._recorder.chunk(chunk.id, why_missed)
-        return ids, result.logits
+        return prompt.ids[: len(prompt.ids) - result.unread], result.logits
 
     def repair(self, decoder: Decoder, remaining: int, is_first: bool) -> Steps[None]:
         """Compute again the stored tokens that the next one depends on, if it is uncertain."""
@@ -62,23 +59,26 @@ class Context:
         `ids` are the tokens that the sequence holds. It returns what `prefill` does.
         """
         before, prompt, self.match = self.match.prompt, match.prompt, match
-        held = min(shared_length(ids[: len(before.ids)], prompt.ids), len(prompt.ids) - 1)
-        ids = prompt.ids + ids[len(before.ids) :]
-        result = yield from self._prefill(ids, held)
+        answer = ids[len(before.ids) :]
+        held = min(shared_length(before.ids, prompt.ids), len(prompt.ids) - 1, len(ids))
+        result = yield from self._prefill(answer, held)
         # The chunks before the join are as stale as they were, and keep their share.
         self._repair.begin(result.staleness, max(result.share, self._repair.share))
         self._recorder.replayed(result, held)
-        return ids, result.logits
+        return prompt.ids + answer, result.logits
 
     def as_prefix(self, ids: list[int]) -> Prefix:
         """Describe these tokens, which the sequence holds, with what is approximate in them."""
         return Prefix(ids, None, self._repair.staleness)
 
-    def _prefill(self, ids: list[int], held: int) -> Steps[PrefillResult]:
-        """Compute these tokens of the prompt and the answer. The first `held` are in place."""
+    def _prefill(
+        self, answer: list[int], held: int, may_stop: bool = False
+    ) -> Steps[PrefillResult]:
+        """Compute the prompt and the answer so far, whose first `held` tokens are in place."""
         sequence, match = self.sequence, self.match
         if isinstance(sequence, PlainSequence):
-            answer = ids[len(match.prompt.ids) :]
             return self._prefiller.prefill_plainly(sequence, match, answer, self._request)
-        prefix = self.as_prefix(ids).cut(held) if held else None
-        return self._prefiller.prefill(sequence, match, ids, self._repair_share, prefix)
+        prefix = self.as_prefix(match.prompt.ids + answer).cut(held) if held else None
+        return self._prefiller.prefill(
+            sequence, match, answer, self._repair_share, prefix, may_stop
+        )

@@ -83,14 +83,8 @@ class Fetch:
         self._duration_s = time.perf_counter() - self._began
         return found
 
-    def need(self, index: int, report: Report, deadline: float) -> Steps[None]:
-        """Note that the answer cannot go on without this fetch, and wait for it."""
-        record, start = self.record, time.perf_counter()
-        record.needed_at, record.lead_s = index, start - self._began
-        if not self.result.done():
-            yield Wait(self.result, deadline)
-            record.wait_s = time.perf_counter() - start
-            report.retrieval_wait_s += record.wait_s
+    def need(self, index: int) -> None:
+        self.record.needed_at, self.record.lead_s = index, time.perf_counter() - self._began
 
     def collect(self) -> None:
         """Take in what has arrived by now. Only the model's thread writes to the report."""
@@ -107,6 +101,16 @@ class Fetch:
             each.needed_at, each.finished = self.record.needed_at, True
             each.duration_s, each.lead_s = self._duration_s, self.record.lead_s
         self.chunks = interleave(list(rankings))
+
+
+def wait_for(
+    result: Future[Any], record: RetrievalReport, report: Report, deadline: float
+) -> Steps[None]:
+    if not result.done():
+        start = time.monotonic()
+        yield Wait(result, deadline)
+        record.wait_s = time.monotonic() - start
+        report.retrieval_wait_s += record.wait_s
 
 
 def interleave(rankings: list[list[T]]) -> list[T]:

@@ -32,7 +32,7 @@ class Rule:
     SUFFICIENCY, REUSE_THRESHOLD = 0.9, 0.8
     SMOOTHING = 0.4
     LOOK_AHEAD_TOKENS = 2
-    FIRE_THRESHOLD = 0.65
+    FIRE_THRESHOLD = 0.8
 
     def __init__(self, threshold: float, is_users: bool = False) -> None:
         """If the threshold `is_users`, any doubt is fetched for unless it follows a chunk."""
@@ -48,4 +48,4 @@ class Rule:
         if signs.gain < least_gain and signs.lacking < MIN_LACKING:
             suffices = signs.is_supported or not (self._is_users and entropy > self._threshold)
             return Forecast(signs.gain + 0.05 * doubt, self.SUFFICIENCY * suffices)
-        return Forecast(1.0 if signs.name else 0.3 + 0.4 * doubt)
+        return Forecast(1.0 if signs.name else 0.3 + 0.6 * doubt)

@@ -8,7 +8,7 @@ from functools import partial
 from prefetch_rag.model.decoder import Decoder
 from prefetch_rag.model.scores import best_token
 from prefetch_rag.prefetch.bandit import Episode
-from prefetch_rag.prefetch.fetch import Fetch, Fetched, Searcher
+from prefetch_rag.prefetch.fetch import Fetch, Fetched, Searcher, wait_for
 from prefetch_rag.prefetch.forecast import Forecast
 from prefetch_rag.prefetch.gap import Gap
 from prefetch_rag.prefetch.opening import Opening
@@ -83,7 +83,7 @@ class Prefetcher:
             yield from self._wait_for([fetch], index)
             chunks = chunks_for(name, fetch.chunks)
             chunks = [each for each in chunks if not self.gap or self.gap.is_narrowed_by(each.text)]
-            self.reader.add(each.text for each in chunks)
+            self.reader.add((each.text for each in chunks), [fetch.record.query])
             return Fetched(chunks, [fetch.record])
         return None
 
@@ -118,7 +118,9 @@ class Prefetcher:
     def _wait_for(self, fetches: list[Fetch], index: int) -> Steps[None]:
         deadline = time.monotonic() + self.timeout_s
         for fetch in fetches:
-            yield from fetch.need(index, self.report, deadline)
+            fetch.need(index)
+        for fetch in fetches:
+            yield from wait_for(fetch.result, fetch.record, self.report, deadline)
             if fetch.result.done():
                 self._collect(fetch)
             else:

@@ -4,7 +4,7 @@ Most names in an answer lead nowhere, and most doubt is about wording. The score
 from the question and its chunks, for any model.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from prefetch_rag.chunk import Chunk
 from prefetch_rag.prefetch.chains.leads import best_leads
@@ -20,14 +20,15 @@ MIN_SHARE = 0.5
 class Prospects:
     """This keeps the leads of one answer's questions that have not been followed yet."""
 
-    def __init__(self, sent: Iterable[str]) -> None:
-        self._sent = [query.casefold() for query in sent]
+    def __init__(self, parse: Callable[[str], Text]) -> None:
+        self._parse = parse
+        self._sent: list[Text] = []
         self._chunks: list[Chunk] = []
         self._leads: dict[str, list[Lead] | None] = {}
 
-    def add(self, texts: list[str]) -> None:
-        if texts:
-            self._chunks, self._leads = [*self._chunks, *map(Chunk.of, texts)][-MAX_RESULTS:], {}
+    def add(self, texts: Iterable[str], sent: Iterable[str]) -> None:
+        self._chunks, self._leads = [*self._chunks, *map(Chunk.of, texts)][-MAX_RESULTS:], {}
+        self._sent += map(self._parse, sent)
 
     def gain(self, question: str, name: str = "") -> float:
         """Return the chance of the best lead for a question, or of the best that is this name.
@@ -38,17 +39,14 @@ class Prospects:
             self._leads[question] = self._open_leads(question)
         if (leads := self._leads[question]) is None:
             return 1.0
-        said = Text(name)
+        said = self._parse(name)
         own = (it for it in leads if not name or said.share_of(it.phrase) > MIN_SHARE)
-        return max((lead.chance for lead in own), default=0.0)
+        return next((lead.chance for lead in own), 0.0)
 
     def _open_leads(self, question: str) -> list[Lead] | None:
-        pool, scorers = Pool(question, self._chunks), Scorers.shipped()
+        pool, scorers = Pool(question, self._chunks, self._parse), Scorers.shipped()
         if not (pool.candidates and pool.weights):
             return None
         pool.rank(scorers)
-        return [lead for lead in best_leads(pool, scorers) if not self._was_sent(lead, pool)]
-
-    def _was_sent(self, lead: Lead, pool: Pool) -> bool:
-        phrase = (lead.anchor.text if lead.anchor else pool.question).quote(lead.phrase).casefold()
-        return any(phrase in query for query in self._sent)
+        leads = best_leads(pool, scorers)
+        return [it for it in leads if not any(query.holds(it.phrase) for query in self._sent)]

@@ -52,24 +52,23 @@ class SignReader:
     """This reads one answer as it grows. It must be given the text before each token in turn."""
 
     def __init__(self, question: str, texts: Iterable[str], sent: Iterable[str] = ()) -> None:
-        """`sent` are the queries that have been made for this question already."""
-        self._prospects = Prospects(sent)
         self._whole_question = question
         self._question = question[-MAX_QUESTION_CHARACTERS:]
         self._parsed = cache(Text)
-        """This parses each part of the question once."""
+        """This parses each chunk, and each part of the question, once."""
+        self._prospects = Prospects(self._parsed)
         self._asked = self._parsed(self._question)
         self._chunks: list[Text] = []
         self._stems: set[str] = set()
         self._known = set(map(self._asked.quote, _names(self._asked)))
         self._met: set[str] = set()
         self._waiting, self._tokens_left = "", 0
-        self.add(texts)
+        self.add(texts, sent)
 
-    def add(self, texts: Iterable[str]) -> None:
-        """Take note of chunks that have joined the prompt."""
-        self._prospects.add(cut := [each[:MAX_CHUNK_CHARACTERS] for each in texts])
-        for text in map(Text, cut):
+    def add(self, texts: Iterable[str], sent: Iterable[str] = ()) -> None:
+        """Take note of chunks that have joined the prompt, and of the queries that were `sent`."""
+        self._prospects.add(cut := [each[:MAX_CHUNK_CHARACTERS] for each in texts], sent)
+        for text in map(self._parsed, cut):
             self._chunks.append(text)
             self._stems |= text.stems
             self._known.update(map(text.quote, _names(text)))
@@ -90,7 +89,7 @@ class SignReader:
         return lacked and lacked / weight_of(asked)
 
     def _served_by_a_name(self, part: str) -> str:
-        """Add the later questions that lack their chunk, as they may ask about this one's answer."""
+        """Add the later questions that lack their chunk, as they may ask about the name."""
         parts = parts_of(self._question) or [part]
         later = parts[parts.index(part) + 1 :]
         return " ".join([part, *(it for it in later if self._lacking(it) >= MIN_LACKING)])

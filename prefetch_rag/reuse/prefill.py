@@ -36,6 +36,8 @@ class PrefillResult:
     notes: list[str | None] = field(default_factory=list)
     misses: list[str | None] = field(default_factory=list)
     """For each chunk of the match, this says why it was a miss, or is None for a hit."""
+    unread: int = 0
+    """The prefill stopped this many tokens before the end of the prompt."""
 
 
 @dataclass(frozen=True)
@@ -51,14 +53,16 @@ class Prefiller:
         self,
         sequence: TunedSequence,
         match: Match,
-        ids: list[int],
+        answer: list[int],
         share: float | None,
         held: Prefix | None = None,
+        may_stop: bool = False,
     ) -> Steps[PrefillResult]:
-        """Compute the prompt's `ids`, which may stop short of its end or go on into the answer.
+        """Compute the prompt and the answer so far. After a join, `held` is already in place.
 
-        After a join, `held` is already in place.
+        With `may_stop` it ends behind the last chunk, unless an earlier call left KV beyond that.
         """
+        ids = match.prompt.ids + answer
         sequence.reserve(len(ids))
         prefix, fault = (held, None) if held else self.prefixes.restore(sequence, match, ids)
         if prefix.logits is not None:
@@ -67,8 +71,11 @@ class Prefiller:
             )
         prefix = prefix.cut(len(ids) - 1)
         start, may_move = len(prefix.ids), not (held or self.chunks.why_unused or share == 1)
-        moved = self.prefixes.restore_moved(sequence, match, ids, start) if may_move else []
+        moved = self.prefixes.restore_moved(sequence, match, start) if may_move else []
         between = sorted(set(range(start, end := max(moved, default=start - 1) + 1)) - set(moved))
+        stop = tokens_of(match.prompt, 0, match.context_end or 0).stop if may_stop else 0
+        unread = len(ids) - stop if stop > end else 0
+        ids = ids[: len(ids) - unread]
         prefix = prefix._replace(staleness=prefix.staleness.extended(np.array(moved, np.int64), []))
         quick_fit = self.chunks.quick_fit
         noise = quick_fit.noise if quick_fit else None
@@ -87,7 +94,15 @@ class Prefiller:
         name, note = (None, None) if staleness.is_exact else self._calibration()
         notes, misses = [fault, plan.note, note], self.prefixes.misses(match, len(prefix.ids))
         return PrefillResult(
-            logits, len(prefix.ids), plan.repairs, staleness, plan.share, name, notes, misses
+            logits,
+            len(prefix.ids),
+            plan.repairs,
+            staleness,
+            plan.share,
+            name,
+            notes,
+            misses,
+            unread,
         )
 
     def prefill_plainly(

@@ -299,6 +299,15 @@ def test_a_foreseen_chunk_is_fetched_during_the_prefill_and_no_token_is_read_twi
     assert [each.id for each in report.chunks] == ["a", "b"][: 1 + bool(found)]
 
 
+def test_a_foreseen_fetch_that_adds_nothing_leaves_a_chats_earlier_turns_in_place(make_llm):
+    llm = make_llm(retriever=retriever_of(lambda _: []), prefetch=FORESEEN, repair_share=1)
+    llm.prebuild([A])
+    chat = [("user", rag_prompt(A, question="What was the revenue?"))]
+    text, first = ask(llm, chat)
+    report = ask(llm, [*chat, ("assistant", text), ("user", TWO)])[1]
+    assert report.retrievals[0].needed_at == 0 and report.reused_tokens >= first.prompt_tokens
+
+
 def test_the_answer_goes_on_if_a_foreseen_fetch_fails(make_llm):
     model, prompt = tiny_model(), rag_prompt(A, question=TWO)
     llm = make_llm(model, retriever=retriever_of(broken), prefetch=FORESEEN, repair_share=1)

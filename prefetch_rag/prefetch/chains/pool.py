@@ -6,7 +6,7 @@ about something that a likely chunk mentions, and it holds what that chunk lacks
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import NamedTuple
@@ -49,7 +49,11 @@ class Candidate:
 class Pool:
     """A pool collects the chunks that a question and its leads have fetched."""
 
-    def __init__(self, question: str, first: Sequence[Chunk]) -> None:
+    def __init__(
+        self, question: str, first: Sequence[Chunk], parse: Callable[[str], Text] = Text
+    ) -> None:
+        """Pools of the same chunks can share a `parse` that remembers them."""
+        self._parse = parse
         self.question = Text(question[-MAX_QUESTION_CHARACTERS:])
         self.weights = {word.stem: word.rarity for word in self.question.words}
         self._total = sum(self.weights.values()) or 1
@@ -123,7 +127,7 @@ class Pool:
 
     def _candidate(self, chunk: Chunk, first_rank: int | None = None) -> Candidate:
         if chunk.text not in self._by_text:
-            text = Text(chunk.text[:MAX_CHUNK_CHARACTERS])
+            text = self._parse(chunk.text[:MAX_CHUNK_CHARACTERS])
             self._by_text[chunk.text] = Candidate(chunk, text, first_rank, self._match(text))
             self._holders.update(text.forms.keys())
         return self._by_text[chunk.text]

@@ -1,6 +1,7 @@
 """A search decides, round by round, what one question fetches and which of the chunks it adds."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Protocol
 
 from prefetch_rag.chunk import Chunk
@@ -92,6 +93,7 @@ class PartSearch:
 
     def __init__(self, parts: list[str], first: Sequence[Chunk], scorers: Scorers) -> None:
         self._first, self._scorers = list(first[:MAX_RESULTS]), scorers
+        self._parse = cache(Text)
         self._pools = {part: self._ranked(part, self._first) for part in parts}
         self._open = [
             Lead(part, (), chance=1 - pool.likeliest()[0].chance)
@@ -129,7 +131,7 @@ class PartSearch:
         return chances
 
     def _ranked(self, part: str, chunks: list[Chunk]) -> Pool:
-        pool = Pool(part, chunks)
+        pool = Pool(part, chunks, self._parse)
         pool.set_chances(self._scorers.alone.chances(pool.features_alone()))
         return pool
 

@@ -54,9 +54,7 @@ class PrefixCache:
         length, fault = self._saved.load(scope, ids, sequence, len(prefix.ids))
         return Prefix(ids[:length]), fault
 
-    def restore_moved(
-        self, sequence: TunedSequence, match: Match, ids: list[int], start: int
-    ) -> list[int]:
+    def restore_moved(self, sequence: TunedSequence, match: Match, start: int) -> list[int]:
         """Give the sequence the last turn's tool results that now stand elsewhere behind `start`.
 
         Return their positions. Their KV is approximate.
@@ -66,7 +64,7 @@ class PrefixCache:
             prompt.has_results and (own := self._recent.last_turn(match.lease.scope, prompt)[0])
         ):
             return []
-        runs = moved_runs(own.prefix.ids[: own.prompt_length], prompt.ids[: len(ids)][:-1], start)
+        runs = moved_runs(own.prefix.ids[: own.prompt_length], prompt.ids[:-1], start)
         for run in runs:
             move(own, run, sequence)
         return [at for run in runs for at in run.positions]
