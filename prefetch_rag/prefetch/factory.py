@@ -47,7 +47,8 @@ class PrefetcherFactory:
             raise PrefetchRagError(
                 "generate_queries needs trained parts: make them with `prefetch-rag train`"
             )
-        self._trained = None if config.predictor == "rule" else self.parts
+        is_best = config.predictor == "auto" and self.parts and self.parts.label.beats_the_rule
+        self._trained = self.parts if is_best or isinstance(config.predictor, Path) else None
         if config.adaptation:
             subject = f"{model.signature} {'trained' if self._trained else 'rule'}"
             self.adaptation = Adaptation(config.adaptation, subject)
@@ -132,8 +133,11 @@ class PrefetcherFactory:
                 return None
             seen = signs.as_features()[: trained.sign_count]
             own = predictor.forecast(read_signals(decoder, index, lexical, seen))
-            # A name always gets its fetch, unless the monitor has seen it and expects no gain.
-            return Forecast(1.0, own.sufficiency if seen else 0) if signs.name else own
+            by_rule = rule.forecast(decoder.entropy, signs)
+            # Parts of format 1 foresee doubt, but have not learnt where a fetch helps.
+            if not seen and (signs.name or by_rule.sufficiency):
+                return by_rule
+            return Forecast(1.0, own.sufficiency) if signs.name else own
 
         return forecast
 

@@ -38,6 +38,8 @@ class Label(BaseModel):
     """These are the thresholds of the predictor's outputs, in rising order."""
     fire_threshold: float
     reuse_threshold: float
+    beats_the_rule: bool = True
+    """A shipped predictor that did not is used only where its folder is named."""
     waits: bool = False
     generates_queries: bool = False
 

@@ -145,11 +145,17 @@ def test_the_shipped_parts_open_and_are_small(model, version):
     assert any("Jaws" in query or "Spielberg" in query for query in queries)
 
 
-def test_shipped_parts_are_used_only_for_their_model(make_trained, trained, monkeypatch, tmp_path):
-    shutil.copytree(trained, tmp_path / "shipped" / "tiny")
+@pytest.mark.parametrize(("has_won", "used"), [(True, "trained"), (False, "rule")])
+def test_a_shipped_predictor_is_used_only_for_its_model_and_if_it_beat_the_rule(
+    make_trained, trained, monkeypatch, tmp_path, has_won, used
+):
+    shipped = Parts.load(shutil.copytree(trained, tmp_path / "shipped" / "tiny"))
+    shipped.label.beats_the_rule = has_won
+    shipped.save()
     monkeypatch.setattr(parts, "SHIPPED", tmp_path / "shipped")
     llms = [make_trained(tiny_model(seed=seed), predictor="auto") for seed in (0, 1)]
-    assert [ask(llm, "Why?")[1].predictor for llm in llms] == ["trained", "rule"]
+    llms.append(make_trained(predictor=shipped.folder))
+    assert [ask(llm, "Why?")[1].predictor for llm in llms] == [used, "rule", "trained"]
 
 
 def test_the_loop_forecasts_as_training_did_with_drafts_or_without(
@@ -250,10 +256,11 @@ def test_a_need_counts_only_if_its_fetch_helped(brought, label):
     assert labels_of(account, [3]).need[:, 0].tolist() == [label, label, 0, 0]
 
 
-def test_parts_from_before_the_signs_still_predict(make_trained, trained, tmp_path):
+@pytest.mark.parametrize(("version", "width"), [("1", 19), ("2", 23)])
+def test_parts_of_earlier_formats_still_predict(make_trained, trained, tmp_path, version, width):
     new = Parts.load(trained)
-    network = Network(len(new.network.mean) - 4, len(new.label.levels), outer_width=19)
-    metadata = {"label": new.label.model_dump_json(), "parts": "1"}
+    network = Network(new.network.inner.in_features + width, len(new.label.levels), width)
+    metadata = {"label": new.label.model_dump_json(exclude={"beats_the_rule"}), "parts": version}
     write_tensor_file(tmp_path / parts.PREDICTOR, TensorFile(network.state_dict(), metadata))
     report = ask(make_trained(predictor=tmp_path, **ALWAYS), rag_prompt(A))[1]
     assert (report.predictor, len(report.retrievals)) == ("trained", 4)

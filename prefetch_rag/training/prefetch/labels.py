@@ -30,7 +30,7 @@ def labels_of(account: TraceRecord, thresholds: list[float]) -> Labels:
     wait, sufficiency = torch.full((size,), UNKNOWN), torch.full((size,), float(UNKNOWN))
     for pair in reversed(account.pairs):  # where they overlap, a name or more entropy wins
         wait[pair.first : pair.at] = torch.tensor(_best_waits(account, pair), dtype=torch.long)
-        sufficiency[pair.first : pair.at + 1] = _sufficiency(account, pair)
+        sufficiency[pair.first : pair.at + 1] = not has_helped(account, pair)
     need = torch.tensor([need_labels(account, threshold) for threshold in thresholds]).T
     clarity = torch.tensor([_is_whole(account, index) for index in range(size)]).long()
     return Labels(need[1:], wait[1:], sufficiency[1:], clarity[1:])
@@ -72,11 +72,6 @@ def query_examples(account: TraceRecord) -> list[tuple[str, str, str]]:
         for pair in account.pairs
         for title in wanted(account, pair).values()
     ]
-
-
-def _sufficiency(account: TraceRecord, pair: Pair) -> float:
-    """Score how well the context sufficed. Few retrievals help, so any new chunk counts half."""
-    return 0 if has_helped(account, pair) else 0.5 if pair.new else 1
 
 
 def _best_waits(account: TraceRecord, pair: Pair) -> list[int]:

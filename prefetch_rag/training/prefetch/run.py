@@ -38,7 +38,8 @@ HOLD_OUT_ONE_IN = 5
 PUBLISHED_RATE = 86
 RATES = (PUBLISHED_RATE, 40, 20, 10, 5)
 FIRE_THRESHOLD = 0.2
-REUSE_THRESHOLD = 0.8
+# Few fetches help, and a miss costs more than a fetch.
+REUSE_THRESHOLD = 0.9
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,8 @@ def _fit_and_save(model: LoadedModel, index: Index, labelled: list[Trace], out: 
 
     judge = HeldOut(parts, held_out)
     part_scores = [*judge.need(DEFAULT_NEED_RATE), *judge.need(PUBLISHED_RATE)]
-    if not part_scores[1].is_won:
+    label.beats_the_rule = part_scores[1].is_won
+    if not label.beats_the_rule:
         logger.warning("the predictor did not beat the untrained rule: train on more questions")
     sufficiency, waiting = judge.sufficiency(), judge.waiting()
     part_scores += [sufficiency, judge.clarity(), waiting]
