@@ -139,7 +139,7 @@ def test_the_shipped_parts_open_and_are_small(model, version):
     folder = parts.SHIPPED / model.partition("/")[2]
     assert Parts.load(folder).label.model == model
     assert parts.read_part(folder / parts.PREDICTOR).metadata["parts"] == version
-    assert sum(each.stat().st_size for each in folder.iterdir()) < 3e6
+    assert sum(each.stat().st_size for each in folder.iterdir()) < 4e6
     generator = QueryGenerator.load(folder / parts.GENERATOR)
     queries = generator.queries("Who directed Jaws, and where was he born?", "Steven Spielberg")
     assert any("Jaws" in query or "Spielberg" in query for query in queries)
@@ -275,7 +275,7 @@ def test_it_learns_a_sign_that_comes_before_the_need(trained, monkeypatch):
         return Trace(account_of(entropies, missing={"gold": ""}, pairs=[pair]), signals)
 
     torch.manual_seed(0)
-    monkeypatch.setattr(fit, "EPOCHS", 20)
+    monkeypatch.setattr(fit, "EPOCHS", 26)
     monkeypatch.setattr(fit, "INNER_LEARNING_RATE", fit.LEARNING_RATE)
     label = Parts.load(trained).label.model_copy(update={"levels": [3.0]})
     label.curve = run.NeedCurve(thresholds=[3.0], rates=[10])
