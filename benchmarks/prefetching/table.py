@@ -36,7 +36,8 @@ ONCE, AS_MANY, STOPPING, SYNC, PREDICTIVE = ARMS = (
 # The default budget would cut every arm's retrievals to the same number.
 MAX_RETRIEVALS, TIMEOUT_S = 32, 600
 ROUND_TRIPS = 5
-HEADINGS = ["Arm", "Seconds", *(f"Time at {it}, against stopping" for it in DELAYS_IN_TOKENS)]
+HEADINGS = ["Arm", "Prompts", "Seconds"]
+HEADINGS += [f"Time at {it}, against stopping" for it in DELAYS_IN_TOKENS]
 HEADINGS += ["Retrievals", "Against stopping", "Tokens", "Chunks"]
 HEADINGS += ["Score", "Less stopping", "Less as many at once"]
 
@@ -53,6 +54,9 @@ def table(
     max_new_tokens: int = 128,
     need_rate: float | None = None,
     predictor: Annotated[str, typer.Option(help="A folder of parts, auto or rule.")] = "auto",
+    every_arm: Annotated[
+        int | None, typer.Option(help="Past this many questions, skip sync and retrieving once.")
+    ] = None,
 ) -> None:
     """Run every arm. Those that fetch share their definition of a need, and their queries.
 
@@ -84,10 +88,10 @@ def table(
             own, server.delay_s = retriever(workload, question, k), DELAYS_IN_TOKENS[0] * token_s
             return runner.measure(workload, question, own, **calls.get(arm, {}))
 
-        def arms(workload: Workload, question: Question) -> dict[str, Row]:
+        def arms(workload: Workload, question: Question, is_whole: bool) -> dict[str, Row]:
             """Run the arms so that each finds stored the chunks that an earlier one fetched."""
             rows: dict[str, Row] = {}
-            for arm in (*calls, ONCE, AS_MANY):
+            for arm in (*calls, ONCE, AS_MANY) if is_whole else (STOPPING, PREDICTIVE, AS_MANY):
                 own_k = len(rows[PREDICTIVE]["ids"]) if arm == AS_MANY else k
                 key = f"{workload.name} {question.id} {arm if arm in calls else own_k}"
                 seen = {id for each in rows.values() for id in each["ids"]}
@@ -95,7 +99,8 @@ def table(
             return rows
 
         for workload in workloads:
-            measured = [arms(workload, question) for question in workload.questions]
+            whole = workload.questions[:every_arm]
+            measured = [arms(workload, each, each in whole) for each in workload.questions]
             print(f"\n{workload.name}: {len(measured)} questions.")
             trips = []
             for delay in DELAYS_IN_TOKENS:
@@ -136,6 +141,7 @@ def answer_s(row: Row, longer_s: float) -> float:
 
 
 def _summary(arm: str, measured: list[dict[str, Row]], trips: list[float]) -> list[object]:
+    measured = [rows for rows in measured if arm in rows]
     ours, stopping, as_many = ([rows[it] for rows in measured] for it in (arm, STOPPING, AS_MANY))
     times = (
         ratio_text(*([answer_s(it, trip_s - trips[0]) for it in rows] for rows in (ours, stopping)))
@@ -145,6 +151,7 @@ def _summary(arm: str, measured: list[dict[str, Row]], trips: list[float]) -> li
     scores = [[it["score"] for it in rows] for rows in (ours, stopping, as_many)]
     return [
         arm,
+        len(ours),
         f"{fmean(it['total_s'] for it in ours):.1f}",
         *times,
         f"{fmean(counts[0]):.2f}",

@@ -24,7 +24,7 @@ class Rule:
     """The rule predicts without training, from the answer's signs and the slope of its entropy.
 
     Neither a name nor rising entropy foretells much alone. They count only if a lead promises a
-    chunk, or if the chunks lack half of the question. Otherwise the doubt is about wording.
+    chunk. Doubt also counts if the chunks lack half of the question, and is otherwise about wording.
     """
 
     # A name says which chunk to fetch, so a less likely lead is worth it.
@@ -44,8 +44,8 @@ class Rule:
         self._level += slope
         projected = self._level + self.LOOK_AHEAD_TOKENS * max(slope, 0)
         doubt = projected / self._threshold if projected < self._threshold else 1.0
-        least_gain = self.MIN_GAIN_OF_A_NAME if signs.name else self.MIN_GAIN
-        if signs.gain < least_gain and signs.lacking < MIN_LACKING:
+        may_help = signs.gain >= self.MIN_GAIN or signs.lacking >= MIN_LACKING
+        if not (signs.gain >= self.MIN_GAIN_OF_A_NAME if signs.name else may_help):
             suffices = signs.is_supported or not (self._is_users and entropy > self._threshold)
             return Forecast(signs.gain + 0.05 * doubt, self.SUFFICIENCY * suffices)
         return Forecast(1.0 if signs.name else 0.3 + 0.6 * doubt)

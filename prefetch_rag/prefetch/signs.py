@@ -6,11 +6,12 @@ answer has just brought up and that no chunk is about, since something will be s
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from prefetch_rag.chunk import Chunk
+from prefetch_rag.prefetch.chains.leads import INDIRECT
 from prefetch_rag.prefetch.chains.pool import MAX_CHUNK_CHARACTERS, MAX_QUESTION_CHARACTERS
 from prefetch_rag.prefetch.chains.text import APART, LINKED, Phrase, Text, phrases, weight_of
 from prefetch_rag.prefetch.gap import MIN_LACKING
@@ -37,7 +38,7 @@ class Signs(NamedTuple):
     is_due: bool = False
     """The answer is about to say something of that name, so this token is a need."""
     lacking: float = 0.0
-    """No chunk has this share of the words of the question that is being answered."""
+    """No chunk has this share of the words of the open question, which was not fetched for yet."""
     is_supported: bool = False
     """One chunk has every word of the sentence so far."""
     gain: float = 0.0
@@ -51,7 +52,7 @@ class Signs(NamedTuple):
 class SignReader:
     """This reads one answer as it grows. It must be given the text before each token in turn."""
 
-    def __init__(self, question: str, texts: Iterable[str], sent: Iterable[str] = ()) -> None:
+    def __init__(self, question: str, texts: Iterable[str], sent: Sequence[str] = ()) -> None:
         self._whole_question = question
         self._question = question[-MAX_QUESTION_CHARACTERS:]
         self._parsed = cache(Text)
@@ -63,6 +64,7 @@ class SignReader:
         self._known = set(map(self._asked.quote, _names(self._asked)))
         self._met: set[str] = set()
         self._waiting, self._tokens_left = "", 0
+        self._searched = set(sent)
         self.add(texts, sent)
 
     def add(self, texts: Iterable[str], sent: Iterable[str] = ()) -> None:
@@ -80,19 +82,21 @@ class SignReader:
             sentence <= each.stems for each in self._chunks
         )
         part, (name, is_due) = open_part(self._question, answer), self._name(recent)
-        gain = self._prospects.gain(self._served_by_a_name(part) if name else part, name)
-        return Signs(name, is_due, self._lacking(part), is_supported, gain)
+        lacking = 0 if part in self._searched else self._lacking(part)
+        return Signs(name, is_due, lacking, is_supported, self._gain(part, name))
 
     def _lacking(self, part: str) -> float:
         asked = self._parsed(part).words
         lacked = weight_of([word for word in asked if word.stem not in self._stems])
         return lacked and lacked / weight_of(asked)
 
-    def _served_by_a_name(self, part: str) -> str:
-        """Add the later questions that lack their chunk, as they may ask about the name."""
-        parts = parts_of(self._question) or [part]
-        later = parts[parts.index(part) + 1 :]
-        return " ".join([part, *(it for it in later if self._lacking(it) >= MIN_LACKING)])
+    def _gain(self, part: str, name: str) -> float:
+        """Among several questions, a name counts if this has a hop or a later one lacks a chunk."""
+        if not (name and (parts := parts_of(self._question))):
+            return self._prospects.gain(part, name)
+        later = [it for it in parts[parts.index(part) + 1 :] if self._lacking(it) >= MIN_LACKING]
+        may_be_asked_about = later or INDIRECT.search(part.casefold())
+        return self._prospects.gain(" ".join([part, *later]), name) if may_be_asked_about else 0
 
     def query(self, name: str, answer: str) -> str:
         """Return a fetch's query. A name stands around the question's words that no chunk has."""
