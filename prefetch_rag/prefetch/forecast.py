@@ -24,7 +24,7 @@ class Rule:
     """The rule predicts without training, from the answer's signs and the slope of its entropy.
 
     Neither a name nor rising entropy foretells much alone. They count only if a lead promises a
-    chunk. Doubt also counts if the chunks lack half of the question, and is otherwise about wording.
+    chunk, or, for entropy, if the chunks lack half of the question. Other doubt is about wording.
     """
 
     # A name says which chunk to fetch, so a less likely lead is worth it.
