@@ -107,6 +107,7 @@ async def test_async_requests_may_change_the_filter_of_one_stock_retriever(index
 def test_a_stream_that_is_read_later_takes_no_other_tenants_rule(
     make_llm, components, index, monkeypatch, rule
 ):
+    monkeypatch.setattr("prefetch_rag.prefetch.forecast.MIN_LACKING", 0)
     monkeypatch.setattr("prefetch_rag.prefetch.gap.MIN_LACKING", 0)
     local, reads, streams = threading.local(), Reads(components), []
     llm = make_llm(kind=PredictivePrefetchLLM)

@@ -139,6 +139,7 @@ def make(make_llm, reads, monkeypatch):
 @pytest.fixture
 def always_lacking(monkeypatch):
     """Every answer fetches by default, and `Store` passes for a retriever of LlamaIndex's own."""
+    monkeypatch.setattr("prefetch_rag.prefetch.forecast.MIN_LACKING", 0)
     monkeypatch.setattr("prefetch_rag.prefetch.gap.MIN_LACKING", 0)
     monkeypatch.setattr(Store, "__module__", "llama_index.core")
     monkeypatch.setattr(Store, "__copy__", lambda self: self, raising=False)
